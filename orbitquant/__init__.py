@@ -1,0 +1,6 @@
+"""A fast single-user runtime for 4-bit language and song models."""
+
+import pkgutil
+
+# A checkout shadows the installed package, whose compiled extensions it then still needs.
+__path__ = pkgutil.extend_path(__path__, __name__)

@@ -1,0 +1,97 @@
+"""Lloyd-Max codebooks for one coordinate of a random unit vector, and their INT8 surrogates."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Doubles = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Codebook:
+    centroids: Tensor  # float32 [2^bits], ascending
+    boundaries: Tensor  # float32 [2^bits - 1]
+
+    @classmethod
+    def solve(cls, width: int, bits: int = 4, version: int = 2) -> "Codebook":
+        """Version 2 is the converged quantizer; version 1 is what early checkpoints were made with."""
+        centroids = {1: _grid_centroids, 2: _converged_centroids}[version](width, 1 << bits)
+        return cls(torch.from_numpy(centroids).float(), torch.from_numpy(_midpoints(centroids)).float())
+
+    @property
+    def bits(self) -> int:
+        return len(self.centroids).bit_length() - 1
+
+    def encode(self, values: Tensor) -> Tensor:
+        """The number of boundaries strictly below each value, as uint8."""
+        return torch.bucketize(values.contiguous(), self.boundaries.to(values.device), out_int32=True).to(torch.uint8)
+
+    @cached_property
+    def surrogate(self) -> tuple[Tensor, float]:
+        """INT8 levels and the scale by which they come closest to the centroids."""
+        centroids = self.centroids.double().numpy()
+        scales = np.abs(centroids).max() / 127 * (0.5 + 0.0005 * np.arange(3001))[:, None]
+        levels = np.clip(np.rint(centroids / scales), -127, 127)
+        best = ((scales * levels - centroids) ** 2).mean(axis=1).argmin()
+        return torch.from_numpy(levels[best]).to(torch.int8), float(scales[best, 0])
+
+
+def _midpoints(centroids: Doubles) -> Doubles:
+    return (centroids[:-1] + centroids[1:]) / 2
+
+
+def _density(t: Doubles, width: int) -> Doubles:
+    """Unnormalized: (1 - t^2)^((width - 3) / 2)."""
+    density: Doubles = np.exp((width - 3) / 2 * np.log1p(-t * t))
+    return density
+
+
+def _converged_centroids(width: int, count: int) -> Doubles:
+    """Solve centroid = mean of its cell by Newton's method; Lloyd's own steps need minutes at 8 bits."""
+    limit = min(1.0, 12 / width**0.5)  # Twelve standard deviations leave no mass that float64 could hold.
+    nodes, node_weights = np.polynomial.legendre.leggauss(96)
+
+    # An optimal quantizer's points have about the density's cube root as their own density.
+    grid = np.linspace(0, limit, 4096, endpoint=False)
+    spread = np.cumsum(np.cbrt(_density(grid, width)))
+    positive = np.interp((np.arange(count // 2) + 0.5) / (count // 2), spread / spread[-1], grid)
+    for _ in range(50):
+        inner = _midpoints(positive)
+        left, right = np.append(0.0, inner)[:, None], np.append(inner, limit)[:, None]
+        points = (left + right) / 2 + (right - left) / 2 * nodes
+        masses = _density(points, width) * node_weights * (right - left) / 2
+        mass = masses.sum(axis=1)
+        means = (masses * points).sum(axis=1) / mass
+        pull = _density(inner, width) / 2
+        by_right = pull * (inner - means[:-1]) / mass[:-1]
+        by_left = pull * (means[1:] - inner) / mass[1:]
+        slopes = np.diag(np.append(by_right, 0) + np.append(0, by_left)) + np.diag(by_right, 1) + np.diag(by_left, -1)
+        step = np.linalg.solve(np.eye(len(positive)) - slopes, means - positive)
+        positive = positive + step
+        if np.abs(step).max() < 1e-13:
+            break
+    return np.concatenate([-positive[::-1], positive])
+
+
+def _grid_centroids(width: int, count: int) -> Doubles:
+    """At most 80 Lloyd steps on a grid. They do not converge, so each detail shows in the table."""
+    grid = np.linspace(-1 + 1e-6, 1 - 1e-6, 20001)
+    grid[len(grid) // 2] = -1e-18  # The middle point belongs to the lower cell alone.
+    masses = _density(grid, width)
+    masses /= masses.sum()
+    centroids = grid[np.searchsorted(np.cumsum(masses), (np.arange(count) + 0.5) / count)]
+    for _ in range(80):
+        edges = np.concatenate([[-1.0], _midpoints(centroids), [1.0]])
+        starts, stops = np.searchsorted(grid, edges[:-1]), np.searchsorted(grid, edges[1:], side="right")
+        means = _midpoints(edges)
+        for cell, span in enumerate(map(slice, starts, stops)):
+            if (mass := masses[span].sum()) > 0:
+                means[cell] = (masses[span] * grid[span]).sum() / mass
+        previous, centroids = centroids, (means - means[::-1]) / 2
+        if np.abs(centroids - previous).max() < 1e-10:
+            break
+    return centroids

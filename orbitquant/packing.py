@@ -1,0 +1,29 @@
+"""Codes as one little-endian bit stream: at 4 bits, an even column is the low nibble."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+def _regroup(fields: Tensor, bits: int, new_bits: int) -> Tensor:
+    """Reread the last axis, a stream of `bits`-wide fields, as `new_bits`-wide ones."""
+    span = math.lcm(bits, new_bits)
+    groups = pad(fields, (0, -fields.shape[-1] % (span // bits))).unflatten(-1, (-1, span // bits))
+    groups = groups if span <= 8 else groups.int()
+    stream = groups[..., 0]
+    for index in range(1, span // bits):
+        stream = stream | (groups[..., index] << (index * bits))
+    pieces = [(stream >> shift) & ((1 << new_bits) - 1) for shift in range(0, span, new_bits)]
+    return torch.stack(pieces, dim=-1).flatten(-2).to(torch.uint8)
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """uint8 codes [..., K] to bytes [..., ceil(K * bits / 8)]. Spare bits are zero."""
+    return _regroup(codes, bits, 8)[..., : -(-codes.shape[-1] * bits // 8)].contiguous()
+
+
+def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` codes along the last axis."""
+    return _regroup(packed, 8, bits)[..., :count]

@@ -1,0 +1,62 @@
+"""RPBH: a random permutation, random signs, then a Hadamard transform within blocks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from orbitquant.errors import InputError
+
+_CHUNK_ELEMENTS = 1 << 17  # Keeps every butterfly stage of a chunk in a CPU's L2 cache.
+
+
+def butterflies(x: Tensor, block: int) -> Tensor:
+    """The unnormalized Hadamard transform of each `block` columns of x [M, K], in Sylvester order.
+
+    The stages run at strides 1, 2, 4, ..., like the kernels', which therefore give the same bits.
+    """
+    if block == 1:
+        return x
+    if x.is_cpu and len(x) > 1 and x.numel() > 2 * _CHUNK_ELEMENTS:
+        return torch.cat([butterflies(part, block) for part in x.split(max(1, _CHUNK_ELEMENTS // x.shape[1]))])
+    # With the lane index outermost, each stage adds long contiguous runs.
+    source = x.reshape(-1, block).T.clone(memory_format=torch.contiguous_format)
+    target = torch.empty_like(source)
+    for stage in range(block.bit_length() - 1):
+        pairs, sums = (t.view(block >> (stage + 1), 2, -1) for t in (source, target))
+        torch.add(pairs[:, 0], pairs[:, 1], out=sums[:, 0])
+        torch.sub(pairs[:, 0], pairs[:, 1], out=sums[:, 1])
+        source, target = target, source
+    return source.T.reshape(x.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """An orthogonal map of rows of width K."""
+
+    permutation: Tensor  # int64 [K]
+    signs: Tensor  # float32 [K]
+    block: int
+
+    @classmethod
+    def draw(cls, width: int, seed: int = 0, block: int | None = None) -> "Rotation":
+        """The paper's rotation. By default a block is the largest power of two that divides the width."""
+        block = width & -width if block is None else block
+        if block < 1 or block & (block - 1) or width % block:
+            raise InputError(f"the rotation's block size is {block}; it must be a power of two that divides {width}.")
+        generator = torch.Generator().manual_seed(seed)
+        permutation = torch.randperm(width, generator=generator)
+        return cls(permutation, 2.0 * torch.randint(0, 2, (width,), generator=generator) - 1.0, block)
+
+    @classmethod
+    def identity(cls, width: int) -> "Rotation":
+        return cls(torch.arange(width), torch.ones(width), 1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Rotate each row of x [M, K]."""
+        mixed = x.gather(1, self.permutation.to(x.device).expand(x.shape)) * self.signs.to(x.device)
+        return butterflies(mixed, self.block).mul_(self.block**-0.5)
+
+    def inverse(self, x: Tensor) -> Tensor:
+        mixed = butterflies(x, self.block) * (self.signs.to(x.device) * self.block**-0.5)
+        return mixed[:, self.permutation.argsort().to(x.device)]

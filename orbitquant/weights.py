@@ -1,0 +1,105 @@
+"""A weight matrix as it is stored: row-major, and the same for every device."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from orbitquant.codebook import Codebook
+from orbitquant.packing import unpack
+from orbitquant.rotation import Rotation
+
+GROUP_COLUMNS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """The coordinates of a quantized layer: it holds R(W * c) and is fed R(x / c), for the same product."""
+
+    rotation: Rotation
+    channel_scales: Tensor | None = None  # c, float32 [K]
+
+    def weights(self, matrix: Tensor) -> Tensor:
+        scales = self.channel_scales
+        return self.rotation(matrix.float() if scales is None else matrix * scales.to(matrix.device))
+
+    def inputs(self, x: Tensor) -> Tensor:
+        scales = self.channel_scales
+        return self.rotation(x.float() if scales is None else x / scales.to(x.device))
+
+    def original_weights(self, rotated: Tensor) -> Tensor:
+        matrix = self.rotation.inverse(rotated)
+        return matrix if self.channel_scales is None else matrix / self.channel_scales.to(matrix.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """W [N, K] = scales * levels, in `basis`. The type of `data` says what a level is.
+
+    uint8     an index into `codebook`; two to a byte if it has at most 16 entries
+    int8      the value itself, with a scale per row or per 32 columns
+    floating  the unquantized weight, without scales
+    """
+
+    data: Tensor
+    columns: int
+    scales: Tensor | None = None  # [N], or bfloat16 [N, ceil(K / 32)]
+    codebook: Codebook | None = None
+    basis: Basis | None = None
+
+    @classmethod
+    def dense(cls, matrix: Tensor) -> "Weight":
+        return cls(matrix, matrix.shape[1])
+
+    @property
+    def rows(self) -> int:
+        return len(self.data)
+
+    @property
+    def in_nibbles(self) -> bool:
+        return self.codebook is not None and self.codebook.bits <= 4
+
+    @property
+    def grouped(self) -> bool:
+        return self.scales is not None and self.scales.ndim == 2
+
+    def codes(self) -> Tensor:
+        return unpack(self.data, 4, self.columns) if self.in_nibbles else self.data
+
+    def select(self, rows: slice | Tensor) -> "Weight":
+        return replace(self, data=self.data[rows], scales=None if self.scales is None else self.scales[rows])
+
+    def to(self, device: torch.device | str) -> "Weight":
+        return replace(self, data=self.data.to(device), scales=None if self.scales is None else self.scales.to(device))
+
+    def dequantize(self) -> Tensor:
+        """float32 [N, K], still in the basis."""
+        if self.scales is None:
+            return self.data.float()
+        if self.codebook is not None:
+            return self.codebook.centroids.to(self.data.device)[self.codes().int()] * self.scales.float()[:, None]
+        return self.data * spread_scales(self.scales, self.columns)
+
+    def same_kind(self, other: "Weight") -> bool:
+        """Whether the two can be rows of one matrix."""
+        return (
+            self.basis is other.basis
+            and self.codebook is other.codebook
+            and self.grouped == other.grouped
+            and self.data.is_floating_point() == other.data.is_floating_point()
+        )
+
+
+def spread_scales(scales: Tensor, columns: int) -> Tensor:
+    """Row or group scales as float32 factors that broadcast over [N, K]."""
+    if scales.ndim == 1:
+        return scales.float()[:, None]
+    return scales.float().repeat_interleave(GROUP_COLUMNS, dim=1)[:, :columns]
+
+
+def stack(weights: list[Weight]) -> Weight:
+    """The rows of several weights of the same kind, in order."""
+    if len(weights) == 1:
+        return weights[0]
+    scales = [weight.scales for weight in weights if weight.scales is not None]
+    return replace(weights[0], data=torch.cat([w.data for w in weights]), scales=torch.cat(scales) if scales else None)
