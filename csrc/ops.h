@@ -1,0 +1,274 @@
+// The arguments of every op, shared by the CPU kernels, the CUDA kernels and the emulator.
+//
+// Each struct is filled from the Python op of the same name in kernels/, which checks shapes and
+// types and holds the torch reference. A pointer marked "optional" may be null. Where a formula
+// below decides an integer, every back end evaluates it as written, in float32, without fusing.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#ifdef __CUDACC__
+#define ORBITQUANT_SHARED __host__ __device__ inline
+#else
+#define ORBITQUANT_SHARED inline
+#endif
+
+namespace orbitquant {
+
+constexpr int kMaxDecodeRows = 8;
+constexpr int kTileRows = 16;     // Matrices are padded to whole tiles of 16 x 64 weights.
+constexpr int kTileColumns = 64;
+constexpr int kGroupColumns = 32;
+constexpr int kMaxWidth = 32768;  // Of a matrix row; keeps INT32 sums from overflowing.
+constexpr int kMaxHeadSize = 512;
+constexpr int kMaxEndIds = 8;
+// Floor of a largest magnitude before it becomes a scale, so that 127 / peak stays finite.
+constexpr float kLeastPeak = 0x1p-120f;
+
+ORBITQUANT_SHARED constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
+ORBITQUANT_SHARED constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
+
+// A float32 table whose rows are contiguous and `stride` elements apart. Only 4-byte aligned.
+struct Floats {
+  float* data;
+  int32_t rows, columns, stride;
+
+  ORBITQUANT_SHARED float* operator[](int row) const { return data + int64_t{row} * stride; }
+};
+
+// One token on its way through the layers. In decode each row has a cache slot of its own; in
+// prefill all rows share one. An inactive row's other fields may be out of range: nothing is
+// read through them, and the row writes nothing to the cache.
+struct Row {
+  int32_t token, position, slot;
+  int32_t rope_offset;  // Added to a position to index the RoPE table.
+  int32_t active;
+};
+
+enum class Format : int32_t { codebook4, int8, int8_groups, bf16 };
+
+// weight[n, k] = scales[n] * level[n, k], times group_scales[n / 16, k / 32, n % 16] if present.
+// The levels lie tile by tile, in the back end's own order (kernels/layouts.py).
+struct Matrix {
+  const void* data;
+  const float* scales;           // [round_up(rows, 16)]
+  const uint16_t* group_scales;  // BF16; only for int8_groups
+  Format format;
+  int32_t rows, columns;  // Before padding.
+  int8_t codebook[16];    // The level of each code, in -127..127; only for codebook4.
+};
+
+// Rows ready for a product: x[m, k] = scales[m] * values[m, k], zero from `columns` to the stride.
+struct Activations {
+  void* values;   // [rows, round_up(columns, 64)]: int8 in -127..127, or float32 for BF16 weights
+  float* scales;  // [rows]; NaN or infinite if the row held such a value
+  int32_t rows, columns;
+};
+
+// A per-channel multiplier and the RPBH rotation: z[j] = u[order[j]] * multiplier[j] + shift[j],
+// then butterflies (a + b, a - b) at strides 1, 2, 4, ... within each block of z. Norm weights,
+// channel scales and the rotation's signs are all folded into multiplier and shift.
+struct Mixing {
+  const int32_t* order;
+  const float* multiplier;
+  const float* shift;  // Optional; only with Norm::layer.
+  int32_t block;       // A power of two that divides the width; 1 does not rotate.
+  float block_scale;   // block^(-1/2)
+};
+
+// out[m, order[j]] = butterflies(level[token])[j] * (scales[token] * block_scale) * multiplier[j],
+// which undoes the mixing of a table that is also the output head. Inactive rows get zeros.
+struct Embed {
+  const Row* rows;
+  Matrix table;  // int8 or bf16
+  Mixing mixing;
+  const float* position_table;  // Optional [positions, width], added to the result.
+  Floats out;
+};
+
+enum class Norm : int32_t { none, rms, layer };
+enum class Quantizer : int32_t { none, absmax, codebook };
+
+// Norm, mixing and quantization in one pass. Under Norm::rms, u = x and the factor
+// rho = (mean(x^2) + eps)^(-1/2) goes into the row's scale. Under Norm::layer,
+// u = (x - mean) * (variance + eps)^(-1/2) and rho = 1. With v = butterflies(z):
+//
+//   none      values = v * block_scale (float32); scale = rho
+//   absmax    peak = max(max |v|, kLeastPeak); values = rint(v * (127 / peak));
+//             scale = peak / 127 * block_scale * rho
+//   codebook  z is first divided by |z| + quantizer_eps / rho; values = levels[the number of
+//             boundaries below v * block_scale]; scale = |z| * rho * level_scale
+//
+// Sums that can move an integer (LayerNorm's, and the codebook quantizer's) are taken in float64
+// and rounded to float32 at the end, so that their order does not show.
+struct RmsQuant {
+  Floats x;
+  Norm norm;
+  float eps;
+  Mixing mixing;
+  Quantizer quantizer;
+  const float* boundaries;  // [level_count - 1]
+  const int8_t* levels;     // [level_count], a power of two up to 256
+  int32_t level_count;
+  float level_scale, quantizer_eps;
+  Activations out;
+};
+
+// out = ((accumulate ? out : 0) + norm(x) * weight + bias) * out_scale, for norms that feed no
+// product directly. `out` may be `x`.
+struct Normalize {
+  Floats x;
+  Norm norm;
+  float eps;
+  const float* weight;
+  const float* bias;  // Optional.
+  bool accumulate;
+  float out_scale;
+  Floats out;
+};
+
+enum class Activation : int32_t { none, silu, gelu, gelu_tanh };
+enum class Combine : int32_t { store, add, multiply };
+
+// y[m, n] = float(sum_k values[m, k] * level[n, k]) * (x.scales[m] * weight.scales[n]) + bias[n],
+// then softcap * tanh(y / softcap) if softcap > 0, then the activation, then combined into out.
+// Up to 8 rows this is the GEMV, above that the GEMM. A row's result never depends on the others.
+//
+// If gated, rows 0-7 of each tile are gates and rows 8-15 their partners:
+// column 8 * tile + i of the result is activation(y[16 * tile + i]) * y[16 * tile + 8 + i].
+struct Matmul {
+  Activations x;
+  Matrix weight;
+  const float* bias;  // Optional [round_up(weight.rows, 16)].
+  float softcap;
+  Activation activation;
+  bool gated;
+  Combine combine;
+  const uint8_t* wanted_tiles;  // Optional [x.rows, tiles]. A tile that no row wants may be skipped.
+  Floats out;
+};
+
+// Keys and values [slots, heads, capacity, head_size], as BF16 or as INT8 with scales
+// [slots, heads, capacity]. Positions past a row's own hold anything, NaN included.
+struct Cache {
+  void* keys;
+  void* values;
+  float* key_scales;  // Null for BF16.
+  float* value_scales;
+  int32_t heads, capacity, head_size;  // head_size is a multiple of 16
+
+  // Index of a position's scale; times head_size, of its first element. May pass 2^31.
+  ORBITQUANT_SHARED int64_t index(int slot, int head, int position) const {
+    return (int64_t{slot} * heads + head) * capacity + position;
+  }
+};
+
+// A row of `table` is cos then sin, `pairs` of each. Lane j < pairs turns with lane j + pairs:
+// (a, b) -> (a cos - b sin, b cos + a sin). Later lanes pass through; pairs may be 0.
+struct Rope {
+  const float* table;
+  int32_t pairs;
+};
+
+// Splits qkv = [queries | keys | values], applies the RMS norms and RoPE, writes the queries out
+// and stores keys and values at each row's position. INT8 storage is per token and head:
+// peak = max(max |v|, kLeastPeak), rint(v * (127 / peak)), scale = peak / 127 (NaN stays NaN).
+struct KvAppend {
+  const Row* rows;
+  Floats qkv;
+  const float* query_norm;  // Optional [query heads * head_size]; comes with key_norm.
+  const float* key_norm;    // Optional [cache.heads * head_size].
+  bool norm_across_heads;   // One mean over the whole projection, instead of one per head.
+  bool norm_values;         // Per head, without weights.
+  bool keys_as_values;      // qkv has no third part; values start from the raw keys.
+  float eps;
+  Rope rope;
+  Cache cache;
+  Floats queries;
+};
+
+enum class AttentionLayout : int32_t { plain, ordered, subwarp };
+
+// One query per row and head over positions (position - window, position]; window 0 means all.
+// Query head h reads cache head h / (query heads / cache.heads). Inactive rows get zeros.
+//
+// A large key bias would swamp an INT8 key, so keys are stored without it and its share of the
+// score, q . rope(bias, p), is added here. That is one more dot product, of the RoPE table's row
+// with (q_a b_a + q_b b_b | q_b b_a - q_a b_b); lanes that do not turn add the same to every score.
+struct Attention {
+  const Row* rows;
+  Floats queries;
+  Cache cache;
+  float scale;
+  int32_t window;
+  const float* key_bias;  // Optional [cache.heads * head_size].
+  Rope rope;
+  AttentionLayout layout;  // CUDA only.
+  Floats out;
+};
+
+enum class Status : int32_t { idle, running, stopped, length, not_finite };
+
+// One request's sampling settings and progress. Its guidance partner is the next row, whose own
+// sampler stays idle.
+struct Sampler {
+  uint32_t key[2];
+  float temperature;  // 0 takes the best score.
+  float top_p, min_p, penalty, guidance;
+  int32_t guided;
+  int32_t top_k;           // 0 keeps all.
+  int32_t least_kept;      // By top-p.
+  int32_t penalty_window;  // 0: once per id in the history; else per occurrence in the last so many.
+  int32_t allowed_begin, allowed_end;
+  int32_t end_ids[kMaxEndIds];  // Padded with -1. Allowed from min_tokens on, banned before.
+  int32_t min_tokens, max_tokens;
+  int32_t step;            // Tokens drawn so far.
+  int32_t history_length;  // Token i lies at history[i % ring_size].
+  int32_t token;           // The latest one.
+  Status status;
+};
+
+// What turns logits into scores: the guidance mix, neg + guidance * (pos - neg); the allowed ids;
+// and the penalty, which multiplies a negative score and divides any other.
+struct Scoring {
+  Floats logits;  // Column c is token first_id + c.
+  int32_t first_id;
+  Sampler* samplers;
+  int32_t* history;  // [rows, ring_size]
+  int32_t ring_size;
+};
+
+// Marks the tiles of the output head worth scoring exactly, given coarse logits that lack the
+// mean row's logit (x . mean_row) and the softcap. A running row that is greedy, or whose top_k is
+// at most count / 4, wants the `count` tiles with the best scores (ties and NaN included, tiles
+// with no allowed id never); any other running row wants all. A partner wants what its leader
+// does, and the remaining rows want nothing.
+struct Candidates {
+  Scoring scoring;
+  Activations x;  // int8
+  const float* mean_row;
+  float softcap;
+  int32_t count;
+  uint8_t* wanted_tiles;  // [rows, tiles]
+};
+
+// Draws a token for each running sampler. With t = (score - best) / temperature: top-k drops scores
+// below the k-th largest; top-p drops a token when the survivors with higher scores hold more than
+// top_p of the survivors' mass and number at least least_kept; min-p drops t < ln(min_p). The token
+// is argmax(t - ln e), ties to the lowest id. e is noise[id] if given, else -ln(u) with
+// u = ((x >> 9) + 0.5) / 2^23 and x word id % 4 of Philox4x32-10(counter (id / 4, step, 0, 0), key).
+//
+// The token joins the history and becomes the next input of the row and its partner, one position
+// on. An end id (first) or max_tokens ends the request and deactivates both rows. So does a NaN or
+// +inf among the allowed scores, or no finite one: then only the status changes, to not_finite.
+struct Sample {
+  Scoring scoring;
+  Row* rows;
+  const uint8_t* wanted_tiles;  // Optional [rows, tiles]; ids in other tiles are not allowed.
+  const float* noise;           // Optional, indexed by token id.
+};
+
+using Op = std::variant<Embed, RmsQuant, Normalize, Matmul, KvAppend, Attention, Candidates, Sample>;
+
+}  // namespace orbitquant

@@ -1,0 +1,118 @@
+// Fills the structs of ops.h from the Python ops, attribute by attribute. Tensors become bare
+// pointers: Python has checked them, and keeps them alive as long as the program.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "ops.h"
+
+namespace orbitquant {
+
+namespace py = pybind11;
+
+template <typename T>
+  requires std::is_arithmetic_v<T>
+void read(py::handle source, T& value) { value = source.cast<T>(); }
+
+template <typename T>
+  requires std::is_enum_v<T>
+void read(py::handle source, T& value) { value = static_cast<T>(source.cast<int32_t>()); }
+
+template <typename T>
+void read(py::handle tensor, T*& pointer) {
+  pointer = tensor.is_none() ? nullptr : reinterpret_cast<T*>(tensor.attr("data_ptr")().cast<uintptr_t>());
+}
+
+inline void read(py::handle tensor, Floats& table) {
+  read(tensor, table.data);
+  const py::tuple shape = tensor.attr("shape");
+  read(shape[0], table.rows);
+  read(shape[1], table.columns);
+  read(tensor.attr("stride")(0), table.stride);
+}
+
+inline void read(py::handle source, int8_t (&codebook)[16]) {
+  const auto levels = source.cast<py::tuple>();
+  for (size_t code = 0; code < 16; ++code) codebook[code] = code < levels.size() ? levels[code].cast<int8_t>() : 0;
+}
+
+#define READ(field) read(source.attr(#field), to.field)
+
+inline void read(py::handle source, Matrix& to) {
+  READ(data), READ(scales), READ(group_scales), READ(format), READ(rows), READ(columns), READ(codebook);
+}
+inline void read(py::handle source, Activations& to) { READ(values), READ(scales), READ(rows), READ(columns); }
+inline void read(py::handle source, Mixing& to) {
+  READ(order), READ(multiplier), READ(shift), READ(block), READ(block_scale);
+}
+inline void read(py::handle source, Cache& to) {
+  READ(keys), READ(values), READ(key_scales), READ(value_scales), READ(heads), READ(capacity), READ(head_size);
+}
+inline void read(py::handle source, Rope& to) { READ(table), READ(pairs); }
+inline void read(py::handle source, Scoring& to) {
+  READ(logits), READ(first_id), READ(samplers), READ(history), READ(ring_size);
+}
+
+inline void read(py::handle source, Embed& to) {
+  READ(rows), READ(table), READ(mixing), READ(position_table), READ(out);
+}
+inline void read(py::handle source, RmsQuant& to) {
+  READ(x), READ(norm), READ(eps), READ(mixing), READ(quantizer), READ(out);
+  if (to.quantizer != Quantizer::codebook) return;
+  const py::object codebook = source.attr("codebook");
+  source = codebook;
+  READ(boundaries), READ(levels), READ(level_count), READ(level_scale), READ(quantizer_eps);
+}
+inline void read(py::handle source, Normalize& to) {
+  READ(x), READ(norm), READ(eps), READ(weight), READ(bias), READ(accumulate), READ(out_scale), READ(out);
+}
+inline void read(py::handle source, Matmul& to) {
+  READ(x), READ(weight), READ(bias), READ(softcap), READ(activation), READ(gated), READ(combine);
+  READ(wanted_tiles), READ(out);
+}
+inline void read(py::handle source, KvAppend& to) {
+  READ(rows), READ(qkv), READ(query_norm), READ(key_norm), READ(norm_across_heads), READ(norm_values);
+  READ(keys_as_values), READ(eps), READ(rope), READ(cache), READ(queries);
+}
+inline void read(py::handle source, Attention& to) {
+  READ(rows), READ(queries), READ(cache), READ(scale), READ(window), READ(key_bias), READ(rope), READ(layout);
+  READ(out);
+}
+inline void read(py::handle source, Candidates& to) {
+  READ(scoring), READ(x), READ(mean_row), READ(softcap), READ(count), READ(wanted_tiles);
+}
+inline void read(py::handle source, Sample& to) { READ(scoring), READ(rows), READ(wanted_tiles), READ(noise); }
+
+#undef READ
+
+template <typename Args>
+Op read_as(py::handle source) {
+  Args args{};
+  read(source, args);
+  return args;
+}
+
+inline Op read_op(py::handle source) {
+  const auto kernel = source.attr("kernel").cast<std::string>();
+  if (kernel == "embed") return read_as<Embed>(source);
+  if (kernel == "rms_quant") return read_as<RmsQuant>(source);
+  if (kernel == "normalize") return read_as<Normalize>(source);
+  if (kernel == "matmul") return read_as<Matmul>(source);
+  if (kernel == "kv_append") return read_as<KvAppend>(source);
+  if (kernel == "attention") return read_as<Attention>(source);
+  if (kernel == "candidates") return read_as<Candidates>(source);
+  if (kernel == "sample") return read_as<Sample>(source);
+  throw py::value_error("there is no native kernel named " + kernel);
+}
+
+inline std::vector<Op> read_ops(const py::iterable& sources) {
+  std::vector<Op> ops;
+  for (py::handle source : sources) ops.push_back(read_op(source));
+  return ops;
+}
+
+}  // namespace orbitquant

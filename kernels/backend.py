@@ -1,0 +1,96 @@
+"""A back end holds weights its own way, and records a list of ops as something to run again and again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from orbitquant.kernels.layouts import Layout
+from orbitquant.kernels.matrix import Matrix
+from orbitquant.kernels.op import Op
+from orbitquant.weights import Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    ops: Sequence[Op]  # Native code holds bare pointers into their tensors.
+    segments: Sequence[Callable[[], object]]
+    launches: int  # An op that runs as torch counts as one.
+
+    def __call__(self) -> None:
+        for segment in self.segments:
+            segment()
+
+
+class Backend(ABC):
+    name: str
+    device: torch.device
+    dtype = torch.bfloat16  # Of an unquantized cache.
+
+    @property
+    def exact(self) -> bool:
+        """Whether codes stand for their centroids, instead of the INT8 surrogates."""
+        return self.dtype == torch.float32
+
+    @abstractmethod
+    def matrix(self, weight: Weight) -> Matrix: ...
+
+    @abstractmethod
+    def record(self, ops: Sequence[Op]) -> Program: ...
+
+
+class TorchBackend(Backend):
+    """Every op's reference. Products in float64 are exact, which is what tests hold the kernels to."""
+
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> None:
+        self.device = device
+        self._product_dtype = dtype
+        self.dtype = torch.float32 if dtype == torch.float32 else torch.bfloat16
+
+    def matrix(self, weight: Weight) -> Matrix:
+        return Matrix.expanded(weight, self._product_dtype, self.device, exact=self.exact)
+
+    def record(self, ops: Sequence[Op]) -> Program:
+        return Program(ops, [op.reference for op in ops], len(ops))
+
+
+class NativeBackend(Backend):
+    """Each run of ops that have kernels becomes one native call."""
+
+    layout: Layout
+
+    def matrix(self, weight: Weight) -> Matrix:
+        return Matrix.tiled(weight.to(self.device), self.layout, self.allocate_words)
+
+    def record(self, ops: Sequence[Op]) -> Program:
+        segments: list[Callable[[], object]] = []
+        launches = 0
+        for native, group in groupby(ops, self.has_kernel):
+            run = list(group)
+            if native:
+                segment, count = self.record_native(run)
+                segments.append(segment)
+                launches += count
+            else:
+                segments += map(self.outside_kernels, run)
+                launches += len(run)
+        return Program(ops, segments, launches)
+
+    def allocate_words(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.int32, device=self.device)
+
+    def has_kernel(self, op: Op) -> bool:
+        return op.kernel is not None
+
+    def outside_kernels(self, op: Op) -> Callable[[], object]:
+        """What runs an op that has no kernel here by design."""
+        return op.reference
+
+    @abstractmethod
+    def record_native(self, ops: Sequence[Op]) -> tuple[Callable[[], object], int]:
+        """The call, and the number of launches it makes."""

@@ -1,0 +1,42 @@
+"""How each back end orders a matrix in memory.
+
+A layout only moves whole 32-bit words (8 codes, 4 INT8 or 2 BF16 weights) within a tile of 16 rows,
+so repacking is one strided copy, and a range of tiles is a matrix too.
+"""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+TILE_ROWS = 16
+TILE_COLUMNS = 64
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tile viewed as [*row_axes, *word_axes] lies in memory with those axes in `order`."""
+
+    row_axes: tuple[int, ...]
+    word_axes: tuple[int, ...]  # The first is -1: it takes up the matrix's width.
+    order: tuple[int, ...]
+
+    def tile(self, words: Tensor) -> Tensor:
+        """A view of int32 [N, W] whose elements are in this layout's order."""
+        tiles = words.view(len(words) // TILE_ROWS, *self.row_axes, *self.word_axes)
+        return tiles.permute(0, *(axis + 1 for axis in self.order))
+
+    def untile(self, tiles: Tensor) -> Tensor:
+        """int32 [tiles, 16 * W] back to row-major [N, W]."""
+        width = tiles.shape[1] // TILE_ROWS
+        sizes = (*self.row_axes, width // math.prod(self.word_axes[1:]), *self.word_axes[1:])
+        stored = tiles.view(len(tiles), *(sizes[axis] for axis in self.order))
+        return stored.permute(0, *(self.order.index(axis) + 1 for axis in range(len(sizes)))).reshape(-1, width)
+
+
+# [word][row]: each INT32 lane of a vector is one output, so no horizontal sum is left.
+CPU_LAYOUT = Layout(row_axes=(16,), word_axes=(-1,), order=(1, 0))
+
+# [chunk of 8 words][g][t][row g or g + 8][2 words]: lane 4g + t of a warp loads its share of an mma's
+# A operand in 16 bytes, and the warp reads 512 contiguous ones.
+CUDA_LAYOUT = Layout(row_axes=(2, 8), word_axes=(-1, 4, 2), order=(2, 1, 3, 0, 4))

@@ -1,0 +1,92 @@
+"""Prepared rows times a matrix: the GEMV for up to 8 rows, the GEMM above."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from orbitquant.kernels.layouts import TILE_ROWS
+from orbitquant.kernels.matrix import MAX_WIDTH, Format, Matrix
+from orbitquant.kernels.op import Op, check_floats, check_tensor, round_up
+from orbitquant.kernels.rms_quant import Activations
+
+_HALF_TILE = TILE_ROWS // 2
+
+
+class Activation(IntEnum):
+    NONE = 0
+    SILU = 1
+    GELU = 2
+    GELU_TANH = 3
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self is Activation.NONE:
+            return x
+        if self is Activation.SILU:
+            return functional.silu(x)
+        return functional.gelu(x, approximate="tanh" if self is Activation.GELU_TANH else "none")
+
+
+class Combine(IntEnum):
+    STORE = 0
+    ADD = 1
+    MULTIPLY = 2
+
+
+def gated_row_order(width: int) -> Tensor:
+    """The rows of [gate; up] in the order of a gated matrix. The last tile is filled up with repeats."""
+    gates = torch.arange(round_up(width, _HALF_TILE)).clamp_max(width - 1).view(-1, _HALF_TILE)
+    return torch.cat([gates, gates + width], dim=1).flatten()
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(Op):
+    """out [M, N] from x [M, K] and weight [N, K]; a gated weight has twice the rows, in gated_row_order."""
+
+    kernel = "matmul"
+    x: Activations
+    weight: Matrix
+    out: Tensor
+    bias: Tensor | None = None
+    softcap: float = 0.0
+    activation: Activation = Activation.NONE
+    gated: bool = False
+    combine: Combine = Combine.STORE
+    wanted_tiles: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        x, weight = self.x, self.weight
+        if x.columns != weight.columns or x.columns > MAX_WIDTH or x.values.device != weight.device:
+            raise ValueError(
+                f"x has {x.columns} columns on {x.values.device}, the weight {weight.columns} on {weight.device}; "
+                f"they must agree, and be at most {MAX_WIDTH}."
+            )
+        if weight.layout and x.is_float != (weight.format is Format.BF16):
+            raise ValueError(f"native kernels do not multiply {x.values.dtype} rows by {weight.format.name} weights.")
+        columns = self.out.shape[-1]
+        if weight.rows != (2 * round_up(columns, _HALF_TILE) if self.gated else columns):
+            raise ValueError(f"a weight of {weight.rows} rows does not give {columns} columns.")
+        check_floats("out", self.out, (x.rows, columns), weight.device)
+        check_tensor("bias", self.bias, torch.float32, (weight.tiles * TILE_ROWS,), weight.device)
+        check_tensor("wanted_tiles", self.wanted_tiles, torch.uint8, (x.rows, weight.tiles), weight.device)
+
+    def reference(self) -> None:
+        levels = self.weight.levels()
+        sums = self.x.values[:, : self.x.columns].to(levels.dtype) @ levels.T
+        self.finish(sums.float())
+
+    def finish(self, sums: Tensor) -> None:
+        """The epilogue, on float32 sums [M, padded N], which it overwrites."""
+        y = sums.mul_(self.x.scales[:, None] * self.weight.scales)
+        if self.bias is not None:
+            y += self.bias
+        if self.softcap:
+            y = self.softcap * torch.tanh(y / self.softcap)
+        if self.gated:
+            gates, partners = y.unflatten(1, (-1, 2, _HALF_TILE)).unbind(2)
+            y = (self.activation(gates) * partners).flatten(1)
+        else:
+            y = self.activation(y)
+        (self.out.copy_, self.out.add_, self.out.mul_)[self.combine](y[:, : self.out.shape[1]])

@@ -1,0 +1,134 @@
+"""A weight matrix as a back end holds it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from orbitquant.kernels.layouts import TILE_COLUMNS, TILE_ROWS, Layout
+from orbitquant.kernels.op import round_up
+from orbitquant.packing import unpack
+from orbitquant.weights import GROUP_COLUMNS, Weight, spread_scales
+
+MAX_WIDTH = 32768
+
+
+class Format(IntEnum):
+    CODEBOOK4 = 0
+    INT8 = 1
+    INT8_GROUPS = 2
+    BF16 = 3
+
+
+_ELEMENT_TYPES = {
+    Format.CODEBOOK4: torch.uint8,
+    Format.INT8: torch.int8,
+    Format.INT8_GROUPS: torch.int8,
+    Format.BF16: torch.bfloat16,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """weight[n, k] = scales[n] * level[n, k], padded to whole tiles with zero scales."""
+
+    data: Tensor  # With a layout, int32 [tiles, words]. Without, the levels themselves [padded rows, K].
+    scales: Tensor  # float32 [padded rows]
+    group_scales: Tensor | None  # bfloat16 [tiles, padded K / 32, 16]
+    format: Format
+    rows: int
+    columns: int
+    codebook: tuple[int, ...]
+    layout: Layout | None
+
+    @classmethod
+    def tiled(cls, weight: Weight, layout: Layout, allocate: Callable[[int], Tensor]) -> "Matrix":
+        """Repack for native kernels, into the int32 words that `allocate` returns."""
+        format, levels, scales = _integer_form(weight)
+        padded_columns = round_up(weight.columns, TILE_COLUMNS)
+        elements = padded_columns // 2 if format is Format.CODEBOOK4 else padded_columns
+        tiles = layout.tile(_pad_to_tiles(levels.to(_ELEMENT_TYPES[format]), elements).view(torch.int32))
+        data = allocate(tiles.numel()).view(tiles.shape).copy_(tiles).flatten(1)
+
+        group_scales = None
+        if format is Format.INT8_GROUPS:
+            assert weight.scales is not None
+            groups = _pad_to_tiles(weight.scales, padded_columns // GROUP_COLUMNS)
+            group_scales = groups.unflatten(0, (-1, TILE_ROWS)).transpose(1, 2).contiguous().to(data.device)
+        codebook = tuple(weight.codebook.surrogate[0].tolist()) if weight.codebook and weight.in_nibbles else ()
+        scales = pad(scales, (0, -weight.rows % TILE_ROWS)).to(data.device)
+        return cls(data, scales, group_scales, format, weight.rows, weight.columns, codebook, layout)
+
+    @classmethod
+    def expanded(cls, weight: Weight, dtype: torch.dtype, device: torch.device, *, exact: bool) -> "Matrix":
+        """One number per weight, for the torch ops. `exact` takes the centroids instead of their surrogates."""
+        weight = weight.to(device)
+        format, levels, scales = _integer_form(weight)
+        if format is Format.INT8_GROUPS or (exact and weight.codebook):
+            levels, scales = weight.dequantize(), torch.ones_like(scales)
+        elif weight.codebook and format is Format.CODEBOOK4:
+            levels = weight.codebook.surrogate[0].to(device)[weight.codes().int()]
+        data = _pad_to_tiles(levels.to(dtype), weight.columns)
+        return cls(data, pad(scales, (0, -weight.rows % TILE_ROWS)), None, format, weight.rows, weight.columns, (), None)
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def tiles(self) -> int:
+        return len(self.scales) // TILE_ROWS
+
+    @property
+    def nbytes(self) -> int:
+        return sum(t.nbytes for t in (self.data, self.scales, self.group_scales) if t is not None)
+
+    def levels(self) -> Tensor:
+        """[padded rows, K] with the group scales applied, in the type that the torch product is taken in."""
+        if self.layout is None:
+            return self.data
+        levels = self.layout.untile(self.data).view(_ELEMENT_TYPES[self.format])
+        if self.format is Format.CODEBOOK4:
+            table = torch.tensor(self.codebook, dtype=torch.int8, device=self.device)
+            levels = table[unpack(levels, 4, self.columns).int()]
+        levels = levels[:, : self.columns]
+        if self.group_scales is not None:
+            levels = levels * spread_scales(self.group_scales.transpose(1, 2).flatten(0, 1), self.columns)
+        return levels.to(torch.bfloat16 if self.data.is_cuda else torch.float32)
+
+    def row_range(self, begin: int, end: int) -> "Matrix":
+        """A view of rows [begin, end); begin is a multiple of 16."""
+        tiles = slice(begin // TILE_ROWS, round_up(end, TILE_ROWS) // TILE_ROWS)
+        rows = slice(begin, round_up(end, TILE_ROWS))
+        return replace(
+            self,
+            data=self.data[tiles if self.layout else rows],
+            scales=self.scales[rows],
+            group_scales=None if self.group_scales is None else self.group_scales[tiles],
+            rows=end - begin,
+        )
+
+
+def _integer_form(weight: Weight) -> tuple[Format, Tensor, Tensor]:
+    """The format, the stored elements and the row scales that go with INT8 surrogates."""
+    if weight.scales is None or weight.grouped:
+        format = Format.INT8_GROUPS if weight.grouped else Format.BF16
+        return format, weight.data, torch.ones(weight.rows, device=weight.data.device)
+    if weight.codebook is None:
+        return Format.INT8, weight.data, weight.scales.float()
+    levels, level_scale = weight.codebook.surrogate
+    scales = weight.scales.float() * level_scale
+    if weight.in_nibbles:
+        return Format.CODEBOOK4, weight.data, scales
+    return Format.INT8, levels.to(weight.data.device)[weight.data.int()], scales
+
+
+def _pad_to_tiles(table: Tensor, columns: int) -> Tensor:
+    """Contiguous and aligned, with zeros up to `columns` and to a whole tile of rows."""
+    padding = (0, columns - table.shape[1], 0, -len(table) % TILE_ROWS)
+    if any(padding):
+        return pad(table, padding).contiguous()
+    return table.clone(memory_format=torch.contiguous_format) if table.data_ptr() % 4 else table.contiguous()

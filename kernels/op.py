@@ -1,0 +1,105 @@
+"""What every op is, and the state that ops share. csrc/ops.h states each op's arithmetic."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_DECODE_ROWS = 8
+LEAST_PEAK = 2.0**-120
+
+
+class Op(ABC):
+    """One launch over buffers that outlive it. Native kernels read its attributes by name."""
+
+    kernel: ClassVar[str | None] = None  # None: it always runs as torch.
+
+    @abstractmethod
+    def reference(self) -> None:
+        """The same work in plain PyTorch. A decode op never waits for the device, so it can be captured."""
+
+
+@dataclass(frozen=True)
+class Call(Op):
+    """PyTorch code that has its place in a list of ops."""
+
+    function: Callable[[], object]
+
+    def reference(self) -> None:
+        self.function()
+
+
+class Record:
+    """A C struct of 4-byte fields. An array of them is an int32 tensor [count, words]."""
+
+    def __init__(self, *fields: tuple[str, str]) -> None:
+        self.dtype = np.dtype(list(fields))
+        self.words = self.dtype.itemsize // 4
+
+    def zeros(self, count: int) -> np.ndarray:
+        return np.zeros(count, self.dtype)
+
+    def tensor(self, records: np.ndarray) -> Tensor:
+        return torch.from_numpy(records.view(np.int32).reshape(-1, self.words))
+
+    def records(self, tensor: Tensor) -> np.ndarray:
+        """A view of a CPU tensor."""
+        return tensor.numpy().view(self.dtype)[:, 0]
+
+    def field(self, tensor: Tensor, name: str) -> Tensor:
+        """A view of one field of every record: [count], or [count, length] for an array."""
+        dtype, offset = (self.dtype.fields or {})[name][:2]
+        words = tensor[:, offset // 4 : (offset + dtype.itemsize) // 4]
+        words = words.view(torch.float32) if dtype.base.kind == "f" else words
+        return words if dtype.shape else words[:, 0]
+
+
+ROW = Record(("token", "i4"), ("position", "i4"), ("slot", "i4"), ("rope_offset", "i4"), ("active", "i4"))
+
+
+def row_fields(rows: Tensor, *names: str) -> list[Tensor]:
+    """Which rows are active, then the named fields as indices. Inactive rows read as zero, which is in range."""
+    active = ROW.field(rows, "active") != 0
+    return [active, *(ROW.field(rows, name).long() * active for name in names)]
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def check_tensor(
+    name: str, tensor: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device
+) -> None:
+    """Kernels get bare pointers, so this is all that stands between a mistake and a wild write."""
+    if tensor is None:
+        return
+    if tensor.dtype != dtype or tensor.shape != shape or tensor.device != device or not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} is {tensor.dtype} {tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}; "
+            f"it must be contiguous {dtype} {shape} on {device}."
+        )
+
+
+def check_aligned(name: str, tensor: Tensor) -> None:
+    if tensor.data_ptr() % 16:
+        raise ValueError(f"{name} must start at a multiple of 16 bytes. Pass a copy instead of a view.")
+
+
+def check_floats(name: str, table: Tensor, shape: tuple[int, int], device: torch.device) -> None:
+    """Like check_tensor, for a float32 table that may be a range of another's columns."""
+    if table.dtype != torch.float32 or table.shape != shape or table.device != device or table.stride(1) != 1:
+        raise ValueError(
+            f"{name} is {table.dtype} {tuple(table.shape)} with strides {table.stride()} on {table.device}; "
+            f"it must be torch.float32 {shape} with contiguous rows on {device}."
+        )
+
+
+def absmax_int8(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Symmetric INT8 along the last axis: the levels, and each row's scale."""
+    peak = values.abs().amax(dim=-1, keepdim=True).clamp_min(LEAST_PEAK)
+    top = torch.full_like(peak, 127)  # Dividing by or into a Python number goes through a rounded reciprocal.
+    return (values * (top / peak)).round().to(torch.int8), (peak / top)[..., 0]

@@ -1,0 +1,31 @@
+"""Philox4x32-10 in int64 tensors: the sampler's random numbers, as the kernels make them."""
+
+import torch
+from torch import Tensor
+
+_WORD = 0xFFFFFFFF
+
+
+def _multiply(constant: int, word: Tensor) -> tuple[Tensor, Tensor]:
+    product = word * constant  # Wraps into the sign bit, which leaves all 64 bits right.
+    return (product >> 32) & _WORD, product & _WORD
+
+
+def philox(counter: tuple[Tensor, Tensor, Tensor, Tensor], key: tuple[Tensor, Tensor]) -> Tensor:
+    """Four 32-bit words [..., 4] for each counter and key; all of them broadcast."""
+    c0, c1, c2, c3 = counter
+    k0, k1 = key
+    for _ in range(10):
+        (p_high, p_low), (q_high, q_low) = _multiply(0xD2511F53, c0), _multiply(0xCD9E8D57, c2)
+        c0, c1, c2, c3 = q_high ^ c1 ^ k0, q_low, p_high ^ c3 ^ k1, p_low
+        k0, k1 = (k0 + 0x9E3779B9) & _WORD, (k1 + 0xBB67AE85) & _WORD
+    return torch.stack([c0, c1, c2, c3], dim=-1)
+
+
+def exponentials(keys: Tensor, steps: Tensor, first_id: int, count: int) -> Tensor:
+    """e [rows, count] for int32 keys [rows, 2], steps [rows] and the ids from first_id, a multiple of 4."""
+    blocks = torch.arange(first_id // 4, (first_id + count + 3) // 4, device=keys.device)
+    zero = torch.zeros_like(blocks)
+    low, high = (keys.long() & _WORD)[:, :, None].unbind(1)
+    words = philox((blocks, steps.long()[:, None], zero, zero), (low, high)).flatten(1)[:, :count]
+    return -(((words >> 9).float() + 0.5) * 2.0**-23).log()

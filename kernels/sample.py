@@ -1,0 +1,82 @@
+"""Filter the scores, draw a token, and advance the rows that drew it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from orbitquant.kernels.layouts import TILE_ROWS
+from orbitquant.kernels.op import ROW, Op, check_tensor
+from orbitquant.kernels.philox import exponentials
+from orbitquant.kernels.scoring import Scoring, Status
+
+
+@dataclass(frozen=True, eq=False)
+class Sample(Op):
+    kernel = "sample"
+    scoring: Scoring
+    rows: Tensor
+    wanted_tiles: Tensor | None = None
+    noise: Tensor | None = None  # Exponentials [vocabulary] to use instead of Philox's.
+
+    def __post_init__(self) -> None:
+        scoring = self.scoring
+        (count, ids), device = scoring.logits.shape, scoring.logits.device
+        check_tensor("rows", self.rows, torch.int32, (count, ROW.words), device)
+        check_tensor("wanted_tiles", self.wanted_tiles, torch.uint8, (count, scoring.tiles), device)
+        if self.noise is not None:
+            check_tensor("noise", self.noise, torch.float32, (max(len(self.noise), scoring.first_id + ids),), device)
+
+    def filtered_scores(self) -> tuple[Tensor, Tensor]:
+        """(score - best) / temperature with -inf for what the filters drop, and the best score [rows, 1]."""
+        state = self.scoring
+        scores = state.scores(state.logits)
+        if self.wanted_tiles is not None:
+            wanted = self.wanted_tiles.repeat_interleave(TILE_ROWS, dim=1)[:, : scores.shape[1]]
+            scores = scores.masked_fill(wanted == 0, -torch.inf)
+        best = scores.amax(dim=1, keepdim=True)
+
+        def temper(values: Tensor) -> Tensor:
+            return torch.where(values == best, 0.0, (values - best) / state["temperature"])
+
+        ranked = scores.sort(dim=1, descending=True).values
+        top_k = torch.where(state["top_k"] > 0, state["top_k"], scores.shape[1]).clamp_max(scores.shape[1])
+        survives = ranked >= ranked.gather(1, top_k.long() - 1)
+        mass = (temper(ranked).exp() * survives).double()
+        within = (mass.cumsum(dim=1) - mass <= state["top_p"] * mass.sum(dim=1, keepdim=True)) | (state["top_p"] >= 1)
+        ranks = torch.arange(scores.shape[1], device=scores.device)
+        survives &= within | (ranks < state["least_kept"])
+        least = ranked.masked_fill(~survives, torch.inf).amin(dim=1, keepdim=True)
+        tempered = temper(scores)
+        return tempered.masked_fill((scores < least) | (tempered < state["min_p"].log()), -torch.inf), best
+
+    def reference(self) -> None:
+        state, count = self.scoring, self.scoring.logits.shape[1]
+        tempered, best = self.filtered_scores()
+        if self.noise is None:
+            noise = exponentials(state["key"], state["step"][:, 0], state.first_id, count)
+        else:
+            noise = self.noise[state.first_id : state.first_id + count]
+        keys = torch.where(state["temperature"] > 0, tempered - noise.log(), tempered)
+        self._advance((keys.argmax(dim=1, keepdim=True) + state.first_id).int(), best.isfinite())
+
+    def _advance(self, token: Tensor, finite: Tensor) -> None:
+        state = self.scoring
+        running = state["status"] == Status.RUNNING
+        drew = running & finite
+        place = (state["history_length"] % state.ring_size).long()
+        state.history.scatter_(1, place, torch.where(drew, token, state.history.gather(1, place)))
+        state["token"].copy_(torch.where(drew, token, state["token"]))
+        state["step"].add_(drew)
+        state["history_length"].add_(drew)
+
+        status = torch.where(state["step"] >= state["max_tokens"], Status.LENGTH, Status.RUNNING)
+        status = status.masked_fill((token == state["end_ids"]).any(dim=1, keepdim=True), Status.STOPPED)
+        status = status.masked_fill(~finite, Status.NOT_FINITE)
+        state["status"].copy_(torch.where(running, status, state["status"]))
+
+        inputs, positions, active = (ROW.field(self.rows, name)[:, None] for name in ("token", "position", "active"))
+        moved = state.with_partners(drew)
+        inputs.copy_(torch.where(drew, token, torch.where(moved, token.roll(1, 0), inputs)))
+        positions.add_(moved)
+        active.masked_fill_(state.with_partners(running & (status != Status.RUNNING)), 0)

@@ -1,0 +1,21 @@
+"""Names a build by its sources. setup.py runs this file too, so it imports nothing of the package."""
+
+import hashlib
+from pathlib import Path
+
+# What each extension is built from, relative to the checkout.
+SOURCES = {"_cpu": ("csrc/*.h", "csrc/cpu/*"), "_cuda": ("csrc/*.h", "kernel-source/**/*")}
+
+
+def source_files(root: Path, extension: str) -> list[Path]:
+    found = (path for pattern in SOURCES[extension] for path in root.glob(pattern))
+    return sorted(path for path in found if path.suffix in (".h", ".cpp", ".cu", ".cuh"))
+
+
+def source_hashes(root: Path, extension: str) -> str:
+    """`folder:hash` for each source folder, joined by commas."""
+    folders: dict[str, bytes] = {}
+    for path in source_files(root, extension):
+        folder = path.parent.relative_to(root).as_posix()
+        folders[folder] = folders.get(folder, b"") + path.name.encode() + b"\0" + path.read_bytes()
+    return ",".join(f"{folder}:{hashlib.sha256(text).hexdigest()[:12]}" for folder, text in folders.items())
