@@ -54,7 +54,7 @@ class BuildNative(build_ext):
         def compile_one(source: str) -> str:
             target = Path(self.build_temp, source).with_suffix(".o")
             command = [*compiler, *COMMON_FLAGS, "-c", source, "-o", str(target)]
-            command += binding_flags if source.endswith("module.cpp") else []
+            command += binding_flags if source.endswith("bindings.cpp") else []
             stamp = target.with_suffix(".command")
             newest = max(path.stat().st_mtime for path in [Path(source), *headers])
             if not stamp.exists() or stamp.stat().st_mtime < newest or stamp.read_text() != repr(command):

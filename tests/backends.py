@@ -1,0 +1,41 @@
+"""The back ends that contract tests run on, and the oracle they are held to."""
+
+import pytest
+import torch
+
+from orbitquant.kernels.backend import TorchBackend
+from orbitquant.kernels.cpu import INSTRUCTION_SETS, CpuBackend, supported_instruction_sets
+
+ORACLE = TorchBackend(torch.device("cpu"), torch.float64)
+NATIVE_BACKENDS = [*INSTRUCTION_SETS, "emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def named_backend(name):
+    if name == "emulator":
+        from tests.emulator.backend import emulated_backend
+
+        return emulated_backend()
+    if name == "cuda":
+        from orbitquant.kernels.cuda import CudaBackend
+
+        return CudaBackend(torch.device("cuda", 0))
+    if name not in supported_instruction_sets():
+        pytest.skip(f"this CPU lacks {name}")
+    return CpuBackend(threads=2, instruction_set=name)
+
+
+def run(backend, build):
+    """`build(backend)` gives ops and the tensors that they write. Returns those tensors, on the CPU."""
+    torch.manual_seed(0)
+    ops, outputs = build(backend)
+    backend.record(ops)()
+    return [output.cpu() for output in outputs]
+
+
+def run_beside_oracle(backend, build):
+    """Pairs of (result, expected)."""
+    return list(zip(run(backend, build), run(ORACLE, build), strict=True))
+
+
+def relative_error(result, expected):
+    return float((result.double() - expected.double()).norm() / expected.double().norm())

@@ -1,0 +1,88 @@
+"""Random arguments for ops, drawn on the CPU so that every back end gets the same ones."""
+
+import torch
+
+from orbitquant.codebook import Codebook
+from orbitquant.kernels.kv_append import Cache, Rope
+from orbitquant.kernels.matrix import Format
+from orbitquant.kernels.op import ROW, absmax_int8
+from orbitquant.kernels.rms_quant import Activations
+from orbitquant.kernels.scoring import SAMPLER, Scoring, Status
+from orbitquant.packing import pack
+from orbitquant.weights import Weight
+
+LLOYD_MAX = Codebook.solve(576)
+
+
+def integer_codebook(levels):
+    """A codebook whose surrogate is exactly these levels."""
+    book = Codebook(torch.tensor(levels, dtype=torch.float32), torch.zeros(len(levels) - 1))
+    book.__dict__["surrogate"] = (torch.tensor(levels, dtype=torch.int8), 1.0)
+    return book
+
+
+def random_weight(format, rows, columns, codebook=LLOYD_MAX):
+    scales = torch.rand(rows) + 0.5
+    if format is Format.CODEBOOK4:
+        codes = torch.randint(0, len(codebook.centroids), (rows, columns), dtype=torch.uint8)
+        return Weight(pack(codes, 4), columns, scales, codebook)
+    if format is Format.BF16:
+        return Weight.dense((torch.randn(rows, columns) / columns**0.5).bfloat16())
+    levels = torch.randint(-127, 128, (rows, columns), dtype=torch.int8)
+    if format is Format.INT8:
+        return Weight(levels, columns, scales / 2000)
+    return Weight(levels, columns, ((torch.rand(rows, -(-columns // 32)) + 0.5) / 2000).bfloat16())
+
+
+def activations(values, scales, device):
+    x = Activations.empty(*values.shape, values.dtype, device)
+    x.values.zero_()[:, : values.shape[1]] = values
+    x.scales.copy_(scales)
+    return x
+
+
+def random_activations(format, rows, columns, device):
+    values = torch.randn(rows, columns)
+    return activations(*((values, torch.rand(rows) + 0.5) if format is Format.BF16 else absmax_int8(values)), device)
+
+
+def make_rows(device, **fields):
+    """Active rows with a slot each, unless the fields say otherwise."""
+    count = len(next(iter(fields.values())))
+    rows = ROW.zeros(count)
+    for name, values in {"slot": range(count), "active": 1, **fields}.items():
+        rows[name] = values
+    return ROW.tensor(rows).to(device)
+
+
+def random_rope(positions, pairs, device):
+    angles = torch.arange(positions)[:, None] * 1e4 ** -(torch.arange(pairs) / max(pairs, 1))
+    return Rope(torch.cat([angles.cos(), angles.sin()], dim=1).to(device))
+
+
+def filled_cache(keys, values, lengths, dtype, device):
+    """The given [slots, heads, capacity, head_size], with NaN past each slot's length."""
+    tensors = [keys.to(dtype), values.to(dtype), None, None]
+    if dtype == torch.int8:
+        tensors[0::2], tensors[1::2] = absmax_int8(keys), absmax_int8(values)
+    for slot, length in enumerate(lengths):
+        for tensor in tensors[2:] if dtype == torch.int8 else tensors[:2]:
+            tensor[slot, :, length:] = torch.nan
+    return Cache(*(None if tensor is None else tensor.to(device) for tensor in tensors))
+
+
+def make_scoring(logits, settings, device, *, first_id=0, ring_size=16):
+    """One dict of sampler fields per row, or None for an idle one. The key `history` lists earlier tokens."""
+    samplers, history = SAMPLER.zeros(len(logits)), torch.zeros(len(logits), ring_size, dtype=torch.int32)
+    defaults = dict(temperature=1, top_p=1, penalty=1, guidance=1, least_kept=1, max_tokens=1 << 30)
+    defaults |= dict(allowed_begin=first_id, allowed_end=first_id + logits.shape[1], status=Status.RUNNING)
+    for row, fields in enumerate(settings):
+        if fields is None:
+            continue
+        fields = defaults | fields
+        earlier, ends = fields.pop("history", []), fields.pop("end_ids", [])
+        for index, token in enumerate(earlier):
+            history[row, index % ring_size] = token
+        for name, value in (fields | {"history_length": len(earlier), "end_ids": (ends + [-1] * 8)[:8]}).items():
+            samplers[name][row] = value
+    return Scoring(logits.to(device), SAMPLER.tensor(samplers).to(device), history.to(device), first_id)

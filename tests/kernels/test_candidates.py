@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from orbitquant.kernels.candidates import Candidates
+from orbitquant.kernels.matrix import Format
+from tests.backends import run_beside_oracle
+from tests.kernels.inputs import make_scoring, random_activations
+
+
+@pytest.mark.parametrize("softcap", [0.0, 30.0])
+@pytest.mark.parametrize("ids", [111, 5003])
+def test_each_row_chooses_for_itself(backend, softcap, ids):
+    def build(backend):
+        device, logits = backend.device, 3 * torch.randn(8, ids)
+        logits[6, 70] = torch.nan
+        favourites = logits[1].topk(12).indices.tolist()
+        settings = [
+            dict(temperature=0),
+            dict(top_k=4, history=favourites, penalty=9.0),
+            dict(top_k=5),
+            None,
+            dict(top_k=2, guided=1, guidance=2.0, allowed_begin=40, allowed_end=90, end_ids=[3]),
+            None,
+            dict(temperature=0),
+            dict(),
+        ]
+        scoring, x = make_scoring(logits, settings, device), random_activations(Format.INT8, 8, 100, device)
+        wanted = torch.full((8, scoring.tiles), 7, dtype=torch.uint8, device=device)
+        return [Candidates(scoring, x, (torch.randn(100) / 5).to(device), wanted, 16, softcap)], [wanted]
+
+    [(result, expected)] = run_beside_oracle(backend, build)
+    tiles = result.shape[1]
+    assert torch.equal(result, expected)
+    assert result.sum(dim=1).tolist() == [min(tiles, n) for n in (16, 16, tiles, 0, 5, 5, 16, tiles)]
+    assert result[6, 70 // 16]

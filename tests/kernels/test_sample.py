@@ -1,0 +1,127 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orbitquant.kernels.op import ROW
+from orbitquant.kernels.philox import philox
+from orbitquant.kernels.sample import Sample
+from orbitquant.kernels.scoring import SAMPLER, Status
+from tests.backends import run, run_beside_oracle
+from tests.kernels.inputs import make_rows, make_scoring
+
+
+def sampling(logits, settings, *, steps=1, noise=None, wanted=None, **options):
+    def build(backend):
+        device = backend.device
+        scoring = make_scoring(logits, settings, device, **options)
+        rows = make_rows(device, position=range(10, 10 + len(logits)))
+        op = Sample(scoring, rows, *(None if t is None else t.to(device) for t in (wanted, noise)))
+        return [op] * steps, [scoring.history, scoring.samplers, rows]
+
+    return build
+
+
+def draw(backend, logits, **settings):
+    """The token and status of one row."""
+    _, samplers, _ = run(backend, sampling(torch.as_tensor(logits).float()[None], [settings]))
+    return SAMPLER.records(samplers)[["token", "status"]][0].item()
+
+
+def settings_for(ids):
+    return st.fixed_dictionaries(
+        dict(
+            key=st.tuples(st.integers(0, 2**32 - 1), st.integers(0, 2**32 - 1)),
+            temperature=st.sampled_from([0.0, 0.7, 1.0, 3.0]),
+            top_k=st.sampled_from([0, 1, 5, 40, 2000]),
+            top_p=st.sampled_from([1.0, 0.95, 0.5, 1e-8]),
+            min_p=st.sampled_from([0.0, 0.05]),
+            least_kept=st.sampled_from([1, 3]),
+            penalty=st.sampled_from([1.0, 1.5, 0.5]),
+            penalty_window=st.sampled_from([0, 5]),
+            history=st.lists(st.sampled_from(ids[:9]), max_size=20),
+            allowed_begin=st.sampled_from([ids[0], ids[5]]),
+            allowed_end=st.sampled_from([ids[-1] + 1, ids[-7]]),
+            end_ids=st.lists(st.sampled_from([ids[2], ids[8], ids[-1]]), max_size=2),
+            min_tokens=st.sampled_from([0, 2]),
+            max_tokens=st.sampled_from([2, 100]),
+        )
+    )
+
+
+@given(data=st.data(), count=st.sampled_from([111, 5003]), first_id=st.sampled_from([0, 160]), noisy=st.booleans())
+def test_all_state_equals_the_reference(backend, data, count, first_id, noisy):
+    generator = torch.Generator().manual_seed(count)
+    logits = 3 * torch.randn(4, count, generator=generator)
+    logits[:, :9] += 6  # Where penalties and end ids can matter.
+    one, other = (data.draw(settings_for(range(first_id, first_id + count))) for _ in range(2))
+    noise = torch.empty(first_id + count).exponential_(generator=generator) if noisy else None
+    settings = [one, None, other | dict(guided=1, guidance=1.5), None]
+    build = sampling(logits, settings, steps=3, noise=noise, first_id=first_id)
+    assert all(torch.equal(*pair) for pair in run_beside_oracle(backend, build))
+
+
+@pytest.mark.parametrize("settings", [dict(top_k=40, top_p=0.95), dict(top_p=0.9), dict(), dict(top_k=30000)])
+def test_a_real_vocabulary(backend, settings):
+    logits = 2 * torch.randn(1, 50257, generator=torch.Generator().manual_seed(0))
+    assert all(torch.equal(*pair) for pair in run_beside_oracle(backend, sampling(logits, [settings], steps=2)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"), [(dict(), 6), (dict(top_k=4), 4), (dict(top_p=0.8), 3), (dict(min_p=0.1), 4)]
+)
+def test_frequencies(backend, settings, kept):
+    probabilities = torch.tensor([0.02, 0.4, 0.15, 0.03, 0.3, 0.1])
+    rows = [settings | dict(key=(row, 7), temperature=2) for row in range(8)]
+    history, *_ = run(backend, sampling(2 * probabilities.log().repeat(8, 1), rows, steps=200, ring_size=200))
+    counts = history.flatten().bincount(minlength=6)
+    expected = probabilities * (probabilities >= probabilities.topk(kept).values[-1])
+    expected *= counts.sum() / expected.sum()
+    assert not counts[expected == 0].any()
+    assert ((counts - expected) ** 2 / expected)[expected > 0].sum() < 20.5  # Chi-squared at 0.999, 5 degrees.
+
+
+@pytest.mark.parametrize("settings", [dict(temperature=1e-4), dict(temperature=1e-12), dict(top_p=1e-8)])
+def test_extreme_settings_pick_the_best_token(backend, settings):
+    logits = torch.tensor([19.75, 19.875, 20.0, 19.5]).half()
+    assert {draw(backend, logits, key=(seed, 0), **settings)[0] for seed in range(8)} == {2}
+
+
+def test_a_penalty_counts_once_per_id_unless_it_has_a_window(backend):
+    settings = dict(history=[0, 0, 0], penalty=1.5, temperature=0)
+    assert draw(backend, [-1.0, -1.2], **settings)[0] == 1
+    assert draw(backend, [-1.0, -1.6], **settings)[0] == 0
+    assert draw(backend, [-1.0, -1.6], **settings, penalty_window=2)[0] == 1
+    assert draw(backend, [-1.0, -2.3], **settings, penalty_window=2)[0] == 0
+
+
+def test_ties_go_to_the_lowest_id_and_all_stay_in_top_k(backend):
+    assert draw(backend, [0.0, 2.0, 1.0, 2.0], temperature=0)[0] == 1
+    assert {draw(backend, [1.0, 1.0, 0.9, 1.0], top_k=2, key=(seed, 0))[0] for seed in range(24)} == {0, 1, 3}
+
+
+@pytest.mark.parametrize("logits", [[0, torch.nan, 1], [0, torch.inf, 1], [-torch.inf] * 3])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_non_finite_scores_are_an_error(backend, logits, temperature):
+    assert draw(backend, logits, temperature=temperature)[1] == Status.NOT_FINITE
+
+
+def test_bans_come_after_guidance(backend):
+    logits = torch.tensor([[1.0, 2.0, 0.0, torch.nan], [-1.0, 2.5, 0.0, 0.0]])
+    leader = dict(guided=1, guidance=3, temperature=0, allowed_end=3, end_ids=[0])
+    _, samplers, rows = run(backend, sampling(logits, [leader, None], steps=2))
+    assert SAMPLER.records(samplers)[["step", "status"]].tolist() == [(1, Status.STOPPED), (0, Status.IDLE)]
+    assert ROW.records(rows)[["token", "position", "active"]].tolist() == [(0, 11, 0), (0, 12, 0)]
+
+
+def test_only_wanted_tiles_are_read(backend):
+    logits = torch.full((1, 40), torch.nan)
+    logits[0, 16:32] = torch.arange(16)
+    wanted = torch.tensor([[0, 1, 0]], dtype=torch.uint8)
+    history, *_ = run(backend, sampling(logits, [dict(temperature=0, history=[3], penalty=2)], wanted=wanted))
+    assert history[0, 1] == 31
+
+
+def test_philox_known_answer():
+    zero = torch.tensor(0)
+    assert philox((zero,) * 4, (zero,) * 2).tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
