@@ -117,7 +117,11 @@ class KvAppend(Op):
         active, positions, slots, offsets = row_fields(self.rows, "position", "slot", "rope_offset")
         heads = self.qkv.unflatten(1, (-1, cache.head_size))
         query_heads = self.queries.shape[1] // cache.head_size
-        queries, keys, values = heads[:, :query_heads], heads[:, query_heads:][:, : cache.heads], heads[:, -cache.heads :]
+        queries, keys, values = (
+            heads[:, :query_heads],
+            heads[:, query_heads:][:, : cache.heads],
+            heads[:, -cache.heads :],
+        )
 
         if self.query_norm is not None and self.key_norm is not None:
             axes = (1, 2) if self.norm_across_heads else (2,)

@@ -65,6 +65,8 @@ class Matmul(Op):
             )
         if weight.layout and x.is_float != (weight.format is Format.BF16):
             raise ValueError(f"native kernels do not multiply {x.values.dtype} rows by {weight.format.name} weights.")
+        if self.gated and self.wanted_tiles is not None:
+            raise ValueError("a gated product computes all its tiles; it takes no wanted_tiles.")
         columns = self.out.shape[-1]
         if weight.rows != (2 * round_up(columns, _HALF_TILE) if self.gated else columns):
             raise ValueError(f"a weight of {weight.rows} rows does not give {columns} columns.")

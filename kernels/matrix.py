@@ -72,7 +72,9 @@ class Matrix:
         elif weight.codebook and format is Format.CODEBOOK4:
             levels = weight.codebook.surrogate[0].to(device)[weight.codes().int()]
         data = _pad_to_tiles(levels.to(dtype), weight.columns)
-        return cls(data, pad(scales, (0, -weight.rows % TILE_ROWS)), None, format, weight.rows, weight.columns, (), None)
+        return cls(
+            data, pad(scales, (0, -weight.rows % TILE_ROWS)), None, format, weight.rows, weight.columns, (), None
+        )
 
     @property
     def device(self) -> torch.device:

@@ -7,7 +7,11 @@ from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.cpu import INSTRUCTION_SETS, CpuBackend, supported_instruction_sets
 
 ORACLE = TorchBackend(torch.device("cpu"), torch.float64)
-NATIVE_BACKENDS = [*INSTRUCTION_SETS, "emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
+CPU_BACKENDS = [
+    pytest.param(name, marks=pytest.mark.skipif(name not in supported_instruction_sets(), reason=f"no {name} here"))
+    for name in INSTRUCTION_SETS
+]
+NATIVE_BACKENDS = [*CPU_BACKENDS, "emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def named_backend(name):
@@ -19,8 +23,6 @@ def named_backend(name):
         from orbitquant.kernels.cuda import CudaBackend
 
         return CudaBackend(torch.device("cuda", 0))
-    if name not in supported_instruction_sets():
-        pytest.skip(f"this CPU lacks {name}")
     return CpuBackend(threads=2, instruction_set=name)
 
 

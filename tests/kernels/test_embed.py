@@ -19,7 +19,10 @@ def test_embed_undoes_the_rotation(backend, format, width, learned_positions):
 
     def build(backend):
         rows = make_rows(backend.device, token=[*tokens, 1 << 30], position=[*positions, -5], active=[1] * 10 + [0])
-        mixing, out = Mixing.of(rotation, multiplier, None, backend.device), torch.ones(11, width, device=backend.device)
+        mixing, out = (
+            Mixing.of(rotation, multiplier, None, backend.device),
+            torch.ones(11, width, device=backend.device),
+        )
         position_table = table.to(backend.device) if learned_positions else None
         return [Embed(rows, backend.matrix(weight), mixing, out, position_table)], [out]
 

@@ -94,7 +94,9 @@ def test_a_row_does_not_depend_on_its_neighbours(backend, format):
         weight, x = backend.matrix(random_weight(format, 40, 960)), random_activations(format, 8, 960, backend.device)
         outs = [torch.empty(rows, 40, device=backend.device) for rows in (1, 2, 3, 8)]
         firsts = [activations(x.values[: len(out)], x.scales[: len(out)], backend.device) for out in outs]
-        return [Matmul(first, weight, out, activation=Activation.SILU) for first, out in zip(firsts, outs, strict=True)], outs
+        return [
+            Matmul(first, weight, out, activation=Activation.SILU) for first, out in zip(firsts, outs, strict=True)
+        ], outs
 
     *fewer, eight = run(backend, build)
     assert all(torch.equal(out, eight[: len(out)]) for out in fewer)

@@ -21,7 +21,9 @@ def prepare(x, norm, quantizer, *, bits=4, rotate=True):
         codebook = None
         if quantizer is Quantizer.CODEBOOK:
             codebook = ActivationCodebook.of(Codebook.solve(width, bits), 1e-10, backend.device, exact=False)
-        out = Activations.empty(rows, width, torch.float32 if quantizer is Quantizer.NONE else torch.int8, backend.device)
+        out = Activations.empty(
+            rows, width, torch.float32 if quantizer is Quantizer.NONE else torch.int8, backend.device
+        )
         out.values.fill_(99)
         offset_view = torch.nn.functional.pad(x, (1, 2)).to(backend.device)[:, 1:-2]
         return [RmsQuant(offset_view, norm, 1e-5, mixing, out, codebook)], [out.values, out.scales]

@@ -1,0 +1,61 @@
+#include "read_ops.h"
+#include "targets.h"
+
+namespace orbitquant::cpu {
+namespace {
+
+struct Target {
+  const char* name;
+  void (*run)(std::span<const Op>, Worker&);
+};
+
+// Those that this CPU and its operating system support, fastest first.
+std::vector<Target> supported_targets() {
+  std::vector<Target> targets;
+#ifdef __x86_64__
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) targets.push_back({"avx512-vnni", run_avx512_vnni});
+  if (avx512) targets.push_back({"avx512", run_avx512});
+  if (avx2) targets.push_back({"avx2", run_avx2});
+#endif
+  targets.push_back({"portable", run_portable});
+  return targets;
+}
+
+Target find_target(const std::string& name) {
+  for (const Target& target : supported_targets()) {
+    if (name == target.name) return target;
+  }
+  throw py::value_error("this CPU does not have the instruction set " + name);
+}
+
+struct Program {
+  std::vector<Op> ops;
+  std::shared_ptr<Pool> pool;
+  Target target;
+
+  void run() const {
+    pool->run([this](Worker& worker) { target.run(ops, worker); });
+  }
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  module.attr("source_hash") = ORBITQUANT_SOURCE_HASH;
+  module.def("instruction_sets", [] {
+    py::list names;
+    for (const Target& target : supported_targets()) names.append(target.name);
+    return names;
+  });
+  py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool", py::module_local()).def(py::init<int>());
+  py::class_<Program>(module, "Program", py::module_local())
+      .def(py::init([](const py::iterable& ops, std::shared_ptr<Pool> pool, const std::string& instruction_set) {
+        return Program{read_ops(ops), std::move(pool), find_target(instruction_set)};
+      }))
+      .def("run", &Program::run, py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace orbitquant::cpu

@@ -1,0 +1,272 @@
+// The GEMV and the GEMM: one loop nest over a panel of weights and a block of rows.
+//
+// A tile is a run of 64-byte lines, each with one word from each of 16 rows (kernels/layouts.py). So a
+// vector lane is an output, an activation word is broadcast, and a decoded vector serves every row.
+
+constexpr int kLineBytes = 64;
+constexpr int kPanelTiles = kLanes == kTileRows ? 2 : 1;
+constexpr int kPanelOutputs = kPanelTiles * kTileRows;
+constexpr int kStrips = kPanelOutputs / kLanes;       // Vectors across a panel.
+constexpr int kBlockRows = kRegisters / 2 / kStrips;  // Their sums fill half the registers.
+
+inline int tile_lines(const Matrix& weight) {
+  const int per_word = weight.format == Format::codebook4 ? 8 : weight.format == Format::bf16 ? 2 : 4;
+  return round_up(weight.columns, kTileColumns) / per_word;
+}
+
+inline const std::byte* tile_data(const Matrix& weight, int tile) {
+  return static_cast<const std::byte*>(weight.data) + int64_t{tile} * tile_lines(weight) * kLineBytes;
+}
+
+struct Panel {
+  int tiles[kPanelTiles];  // Past `count`, the last one again.
+  int count;
+  int lines;
+  const std::byte* strips[kStrips];
+  const std::byte* ahead;  // What to prefetch while reading this panel.
+
+  INLINE Ints read(int strip, int line) const { return load<Ints>(strips[strip] + line * kLineBytes); }
+
+  INLINE void prefetch(int line) const {
+    UNROLL for (int tile = 0; tile < kPanelTiles; ++tile) {
+      __builtin_prefetch(ahead + (line * kPanelTiles + tile) * kLineBytes, 0, 2);
+    }
+  }
+};
+
+// A decoder turns a vector of stored words into kParts vectors of unsigned weights.
+struct NibbleDecoder {
+  static constexpr int kParts = 2;
+  Ints table;
+
+  explicit NibbleDecoder(const Matrix& weight) {
+    uint8_t levels[16];
+    const int offset = weight_range(weight).offset;
+    for (int code = 0; code < 16; ++code) levels[code] = uint8_t(weight.codebook[code] + offset);
+    table = repeat_16_bytes(levels);
+  }
+  INLINE Ints operator()(Ints words, int part) const { return lookup(table, (words >> (4 * part)) & 0x0F0F0F0F); }
+};
+
+struct ByteDecoder {
+  static constexpr int kParts = 1;
+  INLINE Ints operator()(Ints words, int) const { return words ^ int32_t(0x80808080); }
+};
+
+template <int kRows, typename Decoder>
+INLINE void accumulate(const Panel& panel, const Decoder& decode, const Operand* x, int begin, int end,
+                       Ints (&sums)[kRows][kStrips]) {
+  for (int line = begin; line < end; ++line) {
+    panel.prefetch(line);
+    UNROLL for (int part = 0; part < Decoder::kParts; ++part) {
+      Ints weights[kStrips];
+      UNROLL for (int strip = 0; strip < kStrips; ++strip) weights[strip] = decode(panel.read(strip, line), part);
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        const Ints word = splat(x[row].words[line * Decoder::kParts + part]);
+        UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[row][strip] = dot(sums[row][strip], weights[strip], word);
+      }
+    }
+  }
+}
+
+template <typename Decoder>
+INLINE Ints spill_product(const Panel& panel, const Decoder& decode, int strip, Spill spill) {
+  const Ints weights = decode(panel.read(strip, spill.word / Decoder::kParts), spill.word % Decoder::kParts);
+  return dot(Ints{}, weights, splat(spill.bytes));
+}
+
+// A product gives the unscaled sums of kRows rows, from first_row on, with one panel.
+template <typename Decoder>
+struct IntegerProduct {
+  Decoder decode;
+  const Operand* operands;
+
+  template <int kRows>
+  void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
+    const Operand* x = operands + first_row;
+    Ints sums[kRows][kStrips] = {};
+    accumulate(panel, decode, x, 0, panel.lines, sums);
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      for (const Spill spill : x[row].spills) {
+        UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[row][strip] += spill_product(panel, decode, strip, spill);
+      }
+      UNROLL for (int strip = 0; strip < kStrips; ++strip) out[row][strip] = to_reals(sums[row][strip] - *x[row].offset_sums);
+    }
+  }
+};
+
+struct GroupProduct {
+  static constexpr int kGroupLines = kGroupColumns / 4;
+  const uint16_t* group_scales;
+  const Operand* operands;
+
+  INLINE Reals scales(const Panel& panel, int strip, int group) const {
+    const int64_t first_group = int64_t{panel.tiles[strip * kLanes / kTileRows]} * (panel.lines / kGroupLines);
+    return load_reals(group_scales + (first_group + group) * kTileRows + strip * kLanes % kTileRows);
+  }
+
+  template <int kRows>
+  void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
+    const Operand* x = operands + first_row;
+    std::fill_n(out[0], kRows * kStrips, Reals{});
+    for (int group = 0; group < panel.lines / kGroupLines; ++group) {
+      Ints sums[kRows][kStrips] = {};
+      accumulate(panel, ByteDecoder{}, x, group * kGroupLines, (group + 1) * kGroupLines, sums);
+      UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+        const Reals scale = scales(panel, strip, group);
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          out[row][strip] = fma(to_reals(sums[row][strip] - x[row].offset_sums[group]), scale, out[row][strip]);
+        }
+      }
+    }
+    for (int row = 0; row < kRows; ++row) {
+      for (const Spill spill : x[row].spills) {
+        for (int strip = 0; strip < kStrips; ++strip) {
+          const Reals product = to_reals(spill_product(panel, ByteDecoder{}, strip, spill));
+          out[row][strip] = fma(product, scales(panel, strip, spill.word / kGroupLines), out[row][strip]);
+        }
+      }
+    }
+  }
+};
+
+struct FloatProduct {
+  const float* values;
+
+  template <int kRows>
+  void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
+    const int64_t stride = 2 * panel.lines;
+    Reals sums[kRows][kStrips] = {};
+    for (int line = 0; line < panel.lines; ++line) {
+      panel.prefetch(line);
+      UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+        const Ints pairs = panel.read(strip, line);
+        const Reals even = Reals(pairs << 16), odd = Reals(pairs & ~0xFFFF);
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          const float* x = values + (first_row + row) * stride + 2 * line;
+          sums[row][strip] = fma(odd, splat(x[1]), fma(even, splat(x[0]), sums[row][strip]));
+        }
+      }
+    }
+    std::memcpy(out, sums, sizeof sums);
+  }
+};
+
+INLINE Reals activate(Reals y, Activation activation) {
+  switch (activation) {
+    case Activation::none: return y;
+    case Activation::silu: return y / (1.0f + exp(-y));
+    case Activation::gelu_tanh: return y / (1.0f + exp(-1.59576912f * (y + 0.044715f * y * y * y)));
+    case Activation::gelu:
+      for (int lane = 0; lane < kLanes; ++lane) y[lane] *= 0.5f * std::erfc(y[lane] * -0.707106781f);
+  }
+  return y;
+}
+
+template <typename Value>
+INLINE void combine(float* out, Value y, Combine how) {
+  store(out, how == Combine::store ? y : how == Combine::add ? load<Value>(out) + y : load<Value>(out) * y);
+}
+
+// `y` holds whole vectors; the columns past the end of the output are dropped.
+INLINE void write_columns(const Matmul& op, int row, int column, const float* y, int count) {
+  float* out = op.out[row] + column;
+  count = std::min(count, op.out.columns - column);
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) combine(out + i, load(y + i), op.combine);
+  for (; i < count; ++i) combine(out + i, y[i], op.combine);
+}
+
+inline void finish(const Matmul& op, const Panel& panel, int row, const Reals (&sums)[kStrips]) {
+  alignas(64) float y[kPanelOutputs];
+  UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+    const int n = panel.tiles[strip * kLanes / kTileRows] * kTileRows + strip * kLanes % kTileRows;
+    Reals scaled = sums[strip] * (op.x.scales[row] * load(op.weight.scales + n));
+    if (op.bias) scaled += load(op.bias + n);
+    if (op.softcap > 0) scaled = apply_softcap(scaled, op.softcap);
+    store(y + strip * kLanes, op.gated ? scaled : activate(scaled, op.activation));
+  }
+  if (!op.gated) {
+    for (int i = 0; i < panel.count; ++i) write_columns(op, row, panel.tiles[i] * kTileRows, y + i * kTileRows, kTileRows);
+    return;
+  }
+  // A gated matrix has no wanted_tiles, so the panel's tiles, and their outputs, are adjacent.
+  constexpr int kHalf = kTileRows / 2;
+  for (int i = 0; i < kPanelOutputs / 2; i += kLanes) {
+    Reals gates = load(y + i), partners = load(y + i + std::max(kHalf, kLanes));
+    if constexpr (kLanes == kTileRows) unzip_halves(gates, partners, kEachLane);
+    store(y + i, activate(gates, op.activation) * partners);
+  }
+  write_columns(op, row, panel.tiles[0] * kHalf, y, panel.count * kHalf);
+}
+
+template <int kRows = kBlockRows, typename Product>
+INLINE void sum_block(const Product& product, const Panel& panel, int first_row, int rows, Reals (*sums)[kStrips]) {
+  if (rows == kRows) return product.template sum<kRows>(panel, first_row, sums);
+  if constexpr (kRows > 1) sum_block<kRows - 1>(product, panel, first_row, rows, sums);
+}
+
+inline int next_wanted_tile(const Matmul& op, int tile, int end) {
+  const int tiles = ceil_div(op.weight.rows, kTileRows);
+  for (; op.wanted_tiles && tile < end; ++tile) {
+    for (int row = 0; row < op.x.rows; ++row) {
+      if (op.wanted_tiles[row * tiles + tile]) return tile;
+    }
+  }
+  return tile;
+}
+
+// Takes the next wanted tiles out of `remaining`.
+inline Panel take_panel(const Matmul& op, Span& remaining) {
+  Panel panel{.count = 0, .lines = tile_lines(op.weight)};
+  for (int i = 0; i < kPanelTiles; ++i) {
+    if (remaining.begin < remaining.end) {
+      panel.tiles[panel.count++] = remaining.begin;
+      remaining.begin = next_wanted_tile(op, remaining.begin + 1, remaining.end);
+    }
+    panel.tiles[i] = panel.tiles[panel.count - 1];
+  }
+  for (int strip = 0; strip < kStrips; ++strip) {
+    panel.strips[strip] = tile_data(op.weight, panel.tiles[strip * kLanes / kTileRows]) + 4 * strip * kLanes % kLineBytes;
+  }
+  panel.ahead = tile_data(op.weight, remaining.begin);
+  return panel;
+}
+
+inline int panel_count(const Matrix& weight) { return ceil_div(weight.rows, kPanelOutputs); }
+
+template <typename Product>
+void multiply(const Matmul& op, const Product& product, Worker& worker) {
+  const int tiles = ceil_div(op.weight.rows, kTileRows), panels = panel_count(op.weight);
+  const int grain = std::max(1, panels / (16 * worker.count));
+  for (Span claimed; claimed = worker.claim(panels, grain), claimed.begin < claimed.end;) {
+    Span remaining = {claimed.begin * kPanelTiles, std::min(claimed.end * kPanelTiles, tiles)};
+    remaining.begin = next_wanted_tile(op, remaining.begin, remaining.end);
+    while (remaining.begin < remaining.end) {
+      const Panel panel = take_panel(op, remaining);
+      for (int first_row = 0; first_row < op.x.rows; first_row += kBlockRows) {
+        const int rows = std::min(kBlockRows, op.x.rows - first_row);
+        Reals sums[kBlockRows][kStrips];
+        sum_block(product, panel, first_row, rows, sums);
+        for (int row = 0; row < rows; ++row) finish(op, panel, first_row + row, sums[row]);
+      }
+    }
+  }
+}
+
+inline void run(const Matmul& op, Worker& worker) {
+  const Matrix& weight = op.weight;
+  if (weight.format == Format::bf16) return multiply(op, FloatProduct{static_cast<const float*>(op.x.values)}, worker);
+  const Operand* x = prepare_operands(op.x, weight, worker.scratch);
+  if (weight.format == Format::int8_groups) return multiply(op, GroupProduct{weight.group_scales, x}, worker);
+  if (weight.format == Format::int8) return multiply(op, IntegerProduct<ByteDecoder>{{}, x}, worker);
+  multiply(op, IntegerProduct<NibbleDecoder>{NibbleDecoder(weight), x}, worker);
+}
+
+// Lets a thread that waits for the small ops ahead of a product spend the time on fetching its weights.
+inline void announce(const Matmul& op, Worker& worker) {
+  constexpr int kMostBytes = 256 << 10;  // Stays within any L2 cache.
+  const Span panels = worker.share(op.wanted_tiles ? 0 : panel_count(op.weight));
+  worker.upcoming = tile_data(op.weight, panels.begin * kPanelTiles);
+  worker.upcoming_end = std::min(tile_data(op.weight, panels.end * kPanelTiles), worker.upcoming + kMostBytes);
+}

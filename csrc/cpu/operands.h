@@ -1,0 +1,81 @@
+// INT8 activations, rearranged for the unsigned-by-signed byte product that x86 has.
+//
+// Weights get an offset that makes them unsigned, and offset * sum(x) is taken off again. Without
+// VNNI the product saturates when a pair of bytes sums past 16 bits. The usual cure moves each weight's
+// sign onto x, at a third more work for every product. But rotated activations are Gaussian, so only about
+// one word in two hundred is large enough to saturate. Such a word is halved here, and its other half, a
+// spill, is multiplied after the main loop. The sums stay exact whatever the input.
+
+struct Spill {
+  int32_t word, bytes;
+};
+
+struct Operand {
+  const int32_t* words;  // For 4-bit weights, each two hold the even then the odd of 8 columns, as the nibbles do.
+  std::span<const Spill> spills;
+  const int32_t* offset_sums;  // What the weights' offset adds: in all, or to each group of 32 columns.
+};
+
+// Unsigned weights are level + offset, at most `largest`.
+struct WeightRange {
+  int offset, largest;
+};
+
+inline WeightRange weight_range(const Matrix& weight) {
+  if (weight.format != Format::codebook4) return {128, 255};
+  const auto [least, most] = std::minmax_element(weight.codebook, weight.codebook + 16);
+  return {-*least, std::max(*most - *least, 1)};
+}
+
+INLINE Ints repeat_16_bytes(const uint8_t* bytes) {
+  Ints repeated;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) repeated[lane] = load<int32_t>(bytes + lane % 4 * 4);
+  return repeated;
+}
+
+INLINE Spill halve(int32_t* words, int index) {
+  int8_t kept[4], rest[4];
+  std::memcpy(rest, words + index, 4);
+  for (int i = 0; i < 4; ++i) rest[i] -= kept[i] = rest[i] / 2;
+  std::memcpy(words + index, kept, 4);
+  return {index, load<int32_t>(rest)};
+}
+
+inline const Operand* prepare_operands(const Activations& x, const Matrix& weight, Scratch& scratch) {
+  static constexpr uint8_t kEvenThenOdd[16] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
+  const Ints nibble_order = repeat_16_bytes(kEvenThenOdd);
+  const auto [offset, largest] = weight_range(weight);
+  const auto safe_pair_sum = int16_t(INT16_MAX / largest);
+  const int width = round_up(x.columns, kTileColumns), word_count = width / 4;
+  const int sum_count = weight.format == Format::int8_groups ? width / kGroupColumns : 1;
+
+  Operand* operands = scratch.take<Operand>(x.rows);
+  int32_t* words = scratch.take<int32_t>(size_t(x.rows) * word_count);
+  int32_t* sums = scratch.take<int32_t>(size_t(x.rows) * sum_count);
+  Spill* spills = scratch.take<Spill>(kDotSaturates ? size_t(x.rows) * word_count : 0);
+  for (int row = 0; row < x.rows; ++row, words += word_count, sums += sum_count) {
+    const int8_t* values = static_cast<const int8_t*>(x.values) + int64_t{row} * width;
+    const Spill* first_spill = spills;
+    Ints total = {};
+    for (int word = 0; word < word_count; word += kLanes) {
+      Ints bytes = load<Ints>(values + 4 * word);
+      if (weight.format == Format::codebook4) bytes = lookup(bytes, nibble_order);
+      store(words + word, bytes);
+      total = dot(total, splat(0x01010101), bytes);
+      if constexpr (kDotSaturates) {
+        const Shorts pair_sums = (Shorts(bytes) << 8 >> 8) + (Shorts(bytes) >> 8);
+        const Ints unsafe = Ints((pair_sums < 0 ? -pair_sums : pair_sums) > safe_pair_sum);
+        if (!any(unsafe)) continue;
+        for (int lane = 0; lane < kLanes; ++lane) {
+          if (unsafe[lane]) *spills++ = halve(words, word + lane);
+        }
+      }
+    }
+    sums[0] = offset * sum_lanes(total);
+    for (int group = 0; weight.format == Format::int8_groups && group < sum_count; ++group) {
+      sums[group] = offset * std::accumulate(values + group * kGroupColumns, values + (group + 1) * kGroupColumns, 0);
+    }
+    operands[row] = {words, {first_spill, spills}, sums};
+  }
+  return operands;
+}

@@ -1,0 +1,116 @@
+// Filters and the draw. Every filter is a threshold, and tile bests keep all but a few scores unread.
+
+struct Ranking {
+  const Sampler& sampler;
+  const Scores& scores;
+  float best;
+
+  float tempered(float score) const { return score == best ? 0.0f : (score - best) / sampler.temperature; }
+
+  template <typename Visit>
+  void for_each_from(float least, Visit visit) const {
+    least = std::max(least, std::numeric_limits<float>::lowest());
+    for (int tile = 0; tile < scores.tiles; ++tile) {
+      if (scores.tile_bests[tile] < least) continue;
+      for (int column = tile * kTileRows; column < (tile + 1) * kTileRows; ++column) {
+        if (scores.values[column] >= least) visit(column, scores.values[column]);
+      }
+    }
+  }
+
+  // Into scores.spare.
+  std::span<float> collect_from(float least) const {
+    float* end = scores.spare;
+    for_each_from(least, [&](int, float score) { *end++ = score; });
+    return {scores.spare, end};
+  }
+
+  double mass_from(float least) const {
+    double mass = 0;
+    for (int column = 0; column < scores.tiles * kTileRows; column += kLanes) {
+      const float tile_best = scores.tile_bests[column / kTileRows];
+      if (tile_best < least || tile_best == -kInfinity) continue;
+      const Reals values = load(scores.values + column);
+      mass += sum_lanes(values >= least ? exp((values - best) / sampler.temperature) : Reals{});
+    }
+    return mass;
+  }
+
+  float top_k_threshold() const {
+    if (sampler.top_k <= 0) return -kInfinity;
+    const std::span<float> kept = collect_from(scores.tile_best_at_rank(sampler.top_k));
+    if (std::cmp_less(kept.size(), sampler.top_k)) return -kInfinity;
+    std::nth_element(kept.begin(), kept.begin() + sampler.top_k - 1, kept.end(), std::greater());
+    return kept[sampler.top_k - 1];
+  }
+
+  float top_p_threshold(float least) const {
+    const double total = mass_from(least), limit = sampler.top_p * total;
+    // Tokens this light together hold less than top-p drops, so they need not be sorted.
+    const double light = (total - limit) / (2.0 * kTileRows * scores.tiles);
+    float floor = best + sampler.temperature * float(std::log(light));
+    if (sampler.least_kept > 1) floor = std::min(floor, scores.tile_best_at_rank(sampler.least_kept));
+    const std::span<float> ranked = collect_from(std::max(least, floor));
+    std::sort(ranked.begin(), ranked.end(), std::greater());
+    double before = 0;
+    size_t rank = 0;
+    while (rank < ranked.size() && (before <= limit || std::cmp_less(rank, sampler.least_kept))) {
+      before += std::exp(tempered(ranked[rank++]));
+    }
+    return ranked[rank - 1];
+  }
+};
+
+inline float philox_exponential(const Sampler& sampler, int id) {
+  uint32_t c[4] = {uint32_t(id / 4), uint32_t(sampler.step), 0, 0}, k0 = sampler.key[0], k1 = sampler.key[1];
+  UNROLL for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
+    const uint64_t p = uint64_t{0xD2511F53} * c[0], q = uint64_t{0xCD9E8D57} * c[2];
+    c[0] = uint32_t(q >> 32) ^ c[1] ^ k0, c[1] = uint32_t(q);
+    c[2] = uint32_t(p >> 32) ^ c[3] ^ k1, c[3] = uint32_t(p);
+  }
+  return -std::log((float(c[id % 4] >> 9) + 0.5f) * 0x1p-23f);
+}
+
+inline int draw(const Sample& op, const Ranking& ranking) {
+  constexpr float kMostPhiloxGain = 17;  // -ln(e) for the least e, 2^-24.
+  const Sampler& sampler = ranking.sampler;
+  const bool greedy = sampler.temperature == 0;
+  float least = greedy ? ranking.best : ranking.top_k_threshold();
+  if (!greedy && sampler.top_p < 1) least = ranking.top_p_threshold(least);
+
+  const float least_tempered = std::log(sampler.min_p);
+  float best_key = -kInfinity;
+  int token = -1;
+  ranking.for_each_from(least, [&](int column, float score) {
+    const int id = op.scoring.first_id + column;
+    float key = ranking.tempered(score);
+    if (key < least_tempered || (!op.noise && key + kMostPhiloxGain < best_key)) return;
+    if (!greedy) key -= std::log(op.noise ? op.noise[id] : philox_exponential(sampler, id));
+    if (key > best_key || token < 0) best_key = key, token = id;
+  });
+  return token;
+}
+
+inline void run(const Sample& op, Worker& worker) {
+  const Scoring& scoring = op.scoring;
+  Scores scores(scoring, worker.scratch);
+  for (int row = worker.index; row < scoring.logits.rows; row += worker.count) {
+    Sampler& sampler = scoring.samplers[row];
+    if (sampler.status != Status::running) continue;
+    const uint8_t* wanted = op.wanted_tiles ? op.wanted_tiles + row * scores.tiles : nullptr;
+    scores.compute(scoring, row, scoring.logits[row], scoring.logits[row + sampler.guided], wanted);
+    const float best = *std::max_element(scores.tile_bests, scores.tile_bests + scores.tiles);
+
+    const std::span<Row> branches(op.rows + row, sampler.guided ? 2 : 1);
+    if (std::isfinite(best)) {
+      sampler.token = draw(op, {sampler, scores, best});
+      scoring.history[int64_t{row} * scoring.ring_size + sampler.history_length++ % scoring.ring_size] = sampler.token;
+      if (++sampler.step >= sampler.max_tokens) sampler.status = Status::length;
+      if (std::count(sampler.end_ids, sampler.end_ids + kMaxEndIds, sampler.token)) sampler.status = Status::stopped;
+      for (Row& branch : branches) branch.token = sampler.token, ++branch.position;
+    } else {
+      sampler.status = Status::not_finite;
+    }
+    for (Row& branch : branches) branch.active &= sampler.status == Status::running;
+  }
+}

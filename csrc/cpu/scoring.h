@@ -1,0 +1,112 @@
+// From a row's logits to its scores, and the best score of each tile of 16.
+
+struct Scores {
+  float* values;  // [tiles * 16]; -inf where an id is not allowed
+  float* tile_bests;  // NaN counts as +inf.
+  float* spare;
+  int tiles;
+
+  Scores(const Scoring& scoring, Scratch& scratch) : tiles(ceil_div(scoring.logits.columns, kTileRows)) {
+    values = scratch.take<float>(tiles * kTileRows);
+    spare = scratch.take<float>(tiles * kTileRows);
+    tile_bests = scratch.take<float>(tiles);
+  }
+
+  // `logits` and `negative` may be `values` and `spare`.
+  void compute(const Scoring& scoring, int row, const float* logits, const float* negative, const uint8_t* wanted) {
+    const Sampler& sampler = scoring.samplers[row];
+    const int count = scoring.logits.columns;
+    if (sampler.guided) {
+      const float guidance = sampler.guidance;
+      for (int c = 0; c < count; ++c) values[c] = negative[c] + guidance * (logits[c] - negative[c]);
+    } else if (logits != values) {
+      std::copy_n(logits, count, values);
+    }
+    if (sampler.penalty != 1) penalize(scoring, row);
+    ban(sampler, scoring.first_id, count);
+    for (int tile = 0; tile < tiles; ++tile) tile_bests[tile] = !wanted || wanted[tile] ? best_of(tile) : -kInfinity;
+  }
+
+  // At least `rank` scores reach this one.
+  float tile_best_at_rank(int rank) const {
+    if (rank > tiles) return -kInfinity;
+    std::copy_n(tile_bests, tiles, spare);
+    std::nth_element(spare, spare + rank - 1, spare + tiles, std::greater());
+    return spare[rank - 1];
+  }
+
+ private:
+  float best_of(int tile) const {
+    Reals best = splat(-kInfinity);
+    UNROLL for (int lane = 0; lane < kTileRows; lane += kLanes) {
+      const Reals scores = load(values + tile * kTileRows + lane);
+      best = max(best, scores == scores ? scores : splat(kInfinity));
+    }
+    return max_lanes(best);
+  }
+
+  void penalize(const Scoring& scoring, int row) {
+    const Sampler& sampler = scoring.samplers[row];
+    const int32_t* history = scoring.history + int64_t{row} * scoring.ring_size;
+    const int window = sampler.penalty_window, length = sampler.history_length;
+    const int first = length - std::min({length, scoring.ring_size, window ? window : length});
+    const auto for_each_column = [&](auto visit) {
+      for (int i = first; i < length; ++i) {
+        const int column = history[i % scoring.ring_size] - scoring.first_id;
+        if (column >= 0 && column < scoring.logits.columns) visit(column);
+      }
+    };
+    float* factors = spare;
+    for_each_column([&](int c) { factors[c] = 1; });
+    for_each_column([&](int c) { factors[c] = window ? factors[c] * sampler.penalty : sampler.penalty; });
+    for_each_column([&](int c) {
+      values[c] = values[c] < 0 ? values[c] * factors[c] : values[c] / factors[c];
+      factors[c] = 1;
+    });
+  }
+
+  void ban(const Sampler& sampler, int first_id, int count) {
+    float end_scores[kMaxEndIds];
+    for (int i = 0; i < kMaxEndIds; ++i) {
+      const int column = sampler.end_ids[i] - first_id;
+      end_scores[i] = column >= 0 && column < count && sampler.step >= sampler.min_tokens ? values[column] : -kInfinity;
+    }
+    std::fill(values, values + std::clamp(sampler.allowed_begin - first_id, 0, count), -kInfinity);
+    std::fill(values + std::clamp(sampler.allowed_end - first_id, 0, count), values + tiles * kTileRows, -kInfinity);
+    for (int i = 0; i < kMaxEndIds; ++i) {
+      const int column = sampler.end_ids[i] - first_id;
+      if (column >= 0 && column < count) values[column] = end_scores[i];
+    }
+  }
+};
+
+// Gives a row's coarse logits what they lack: the mean row's logit and the softcap.
+inline void complete_logits(const Candidates& op, int row, float* __restrict logits) {
+  const int8_t* x = static_cast<const int8_t*>(op.x.values) + row * round_up(op.x.columns, kTileColumns);
+  const float offset = std::inner_product(op.mean_row, op.mean_row + op.x.columns, x, 0.0f) * op.x.scales[row];
+  const float* coarse = op.scoring.logits[row];
+  const int count = op.scoring.logits.columns;
+  for (int c = 0; c < count; ++c) logits[c] = coarse[c] + offset;
+  for (int c = 0; op.softcap > 0 && c < count; c += kLanes) store(logits + c, apply_softcap(load(logits + c), op.softcap));
+}
+
+inline void run(const Candidates& op, Worker& worker) {
+  const Scoring& scoring = op.scoring;
+  Scores scores(scoring, worker.scratch);
+  for (int row = worker.index; row < scoring.logits.rows; row += worker.count) {
+    const Sampler& sampler = scoring.samplers[row];
+    const bool running = sampler.status == Status::running;
+    if (row > 0 && scoring.samplers[row - 1].status == Status::running && scoring.samplers[row - 1].guided) continue;
+    uint8_t* wanted = op.wanted_tiles + row * scores.tiles;
+    if (running && (sampler.temperature == 0 || (sampler.top_k > 0 && sampler.top_k <= op.count / 4))) {
+      complete_logits(op, row, scores.values);
+      if (sampler.guided) complete_logits(op, row + 1, scores.spare);
+      scores.compute(scoring, row, scores.values, scores.spare, nullptr);
+      const float least = std::max(scores.tile_best_at_rank(op.count), std::numeric_limits<float>::lowest());
+      for (int tile = 0; tile < scores.tiles; ++tile) wanted[tile] = scores.tile_bests[tile] >= least;
+    } else {
+      std::fill_n(wanted, scores.tiles, running);
+    }
+    if (running && sampler.guided) std::copy_n(wanted, scores.tiles, wanted + scores.tiles);
+  }
+}

@@ -1,0 +1,75 @@
+// Vectors of kLanes 32-bit lanes, in the compiler's own vector types.
+
+using Reals = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+
+template <typename Vector = Reals>
+INLINE Vector load(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+template <typename Vector>
+INLINE void store(void* target, Vector vector) { std::memcpy(target, &vector, sizeof vector); }
+
+INLINE Reals splat(float value) { return value - Reals{}; }
+INLINE Ints splat(int32_t value) { return value + Ints{}; }
+INLINE Reals to_reals(Ints integers) { return __builtin_convertvector(integers, Reals); }
+INLINE Reals max(Reals a, Reals b) { return a > b ? a : b; }
+INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
+
+template <int... kLane>
+INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) { return Ints{kLane...}; }
+
+// Lane i of the result is lane kSource[i] of a followed by b.
+template <int... kSource, typename Vector>
+INLINE Vector shuffle(Vector a, Vector b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSource...);
+#else
+  return __builtin_shuffle(a, b, Ints{kSource...});
+#endif
+}
+
+template <int kStride, typename Vector, int... kLane>
+INLINE Vector swap_lanes(Vector v, std::integer_sequence<int, kLane...>) { return shuffle<(kLane ^ kStride)...>(v, v); }
+
+template <int... kLane>
+INLINE Reals pair_sums(Reals a, Reals b, std::integer_sequence<int, kLane...>) {
+  return shuffle<(2 * kLane)...>(a, b) + shuffle<(2 * kLane + 1)...>(a, b);
+}
+
+// (a0 a1, b0 b1) becomes (a0 b0, a1 b1), where each is half a vector.
+template <int... kLane>
+INLINE void unzip_halves(Reals& a, Reals& b, std::integer_sequence<int, kLane...>) {
+  constexpr int kHalf = kLanes / 2;
+  const Reals lows = shuffle<(kLane + kLane / kHalf * kHalf)...>(a, b);
+  b = shuffle<(kLane + kLane / kHalf * kHalf + kHalf)...>(a, b);
+  a = lows;
+}
+
+// Lane i of the result is the sum of vectors[i]: three operations a vector, instead of eight.
+template <int kCount = kLanes>
+INLINE Reals sum_each(const Reals* vectors) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    return pair_sums(sum_each<kCount / 2>(vectors), sum_each<kCount / 2>(vectors + kCount / 2), kEachLane);
+  }
+}
+
+template <int kStride = kLanes / 2, typename Vector>
+INLINE auto sum_lanes(Vector v) {
+  if constexpr (kStride == 0) return v[0]; else return sum_lanes<kStride / 2>(v + swap_lanes<kStride>(v, kEachLane));
+}
+
+template <int kStride = kLanes / 2, typename Vector>
+INLINE auto max_lanes(Vector v) {
+  if constexpr (kStride == 0) return v[0]; else return max_lanes<kStride / 2>(max(v, swap_lanes<kStride>(v, kEachLane)));
+}
