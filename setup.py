@@ -32,11 +32,12 @@ def cuda_archs() -> list[str]:
 
 
 def nvcc_command() -> list[str]:
-    targets = [
-        f"-gencode=arch=compute_{number},code={'compute' if ptx else 'sm'}_{number}"
-        for number, ptx, _ in (arch.partition("-") for arch in cuda_archs())
-    ]
-    return ["nvcc", *targets, "-Ikernel-source", f"-Xcompiler={','.join(HOST_FLAGS)}"]
+    """The kernels have two forms, before and from Hopper, so each is compiled once and assembled for its targets."""
+    targets = []
+    for number, ptx, _ in (arch.partition("-") for arch in cuda_archs()):
+        form = 90 if int(number) >= 90 else 80
+        targets.append(f"-gencode=arch=compute_{form},code={f'compute_{form}' if ptx else f'sm_{number}'}")
+    return ["nvcc", *targets, "--fmad=false", "-Ikernel-source", f"-Xcompiler={','.join(HOST_FLAGS)}"]
 
 
 class BuildNative(build_ext):

@@ -1,15 +1,48 @@
 """The CUDA back end."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
 from orbitquant.kernels.attention import PromptAttention
 from orbitquant.kernels.backend import NativeBackend
-from orbitquant.kernels.extensions import load_extension
+from orbitquant.kernels.extensions import Unavailable, load_extension
 from orbitquant.kernels.layouts import CUDA_LAYOUT
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.op import MAX_DECODE_ROWS, Op
+
+if TYPE_CHECKING:
+    from orbitquant import _cuda
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The choices that only a GPU can make. None changes a bit of any result.
+
+    The defaults are estimates for an H100; `make gpu-check` times them against VARIANTS.
+    """
+
+    overlap_launches: bool = True  # Programmatic dependent launch, where the GPU has it.
+    fuse_append: bool = True  # Attention does the KvAppend before it.
+    fuse_quant_elements: int = 8192  # A GEMV does the RmsQuant before it, up to this many rows x width.
+    prefetch_percent: int = 25  # Of the L2 cache, which a GEMV fills with weights ahead of their use.
+    blocks_per_multiprocessor: int = 1  # Of a GEMV. With two, the next kernel has no room to start early.
+
+
+VARIANTS = {
+    "default": Tuning(),
+    "no overlap": Tuning(overlap_launches=False),
+    "separate append": Tuning(fuse_append=False),
+    "separate quantization": Tuning(fuse_quant_elements=0),
+    "fuse narrow rows only": Tuning(fuse_quant_elements=4096),
+    "fuse more rows": Tuning(fuse_quant_elements=16384),
+    "no prefetch": Tuning(prefetch_percent=0),
+    "short prefetch": Tuning(prefetch_percent=10),
+    "long prefetch": Tuning(prefetch_percent=50),
+    "two blocks": Tuning(blocks_per_multiprocessor=2),
+}
 
 
 class CudaBackend(NativeBackend):
@@ -18,17 +51,27 @@ class CudaBackend(NativeBackend):
     name = "cuda"
     layout = CUDA_LAYOUT
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, tuning: Tuning = VARIANTS["default"]) -> None:
         self.device = device
+        self.tuning = tuning
         self._native = load_extension("_cuda")
+        try:
+            with torch.cuda.device(device):
+                self._native.require_usable_device()
+        except RuntimeError as error:
+            raise Unavailable(f"{error}; see ORBITQUANT_CUDA_ARCHS if the build lacks this GPU") from None
 
     def has_kernel(self, op: Op) -> bool:
         many_rows = isinstance(op, PromptAttention) or (isinstance(op, Matmul) and op.x.rows > MAX_DECODE_ROWS)
         return super().has_kernel(op) and not many_rows
 
-    def record_native(self, ops: Sequence[Op]) -> tuple[Callable[[], object], int]:
+    def plan(self, ops: Sequence[Op]) -> "_cuda.Program":
         with torch.cuda.device(self.device):
-            program = self._native.Program(ops)
+            program: _cuda.Program = self._native.Program(ops, self.tuning)
+        return program
+
+    def record_native(self, ops: Sequence[Op]) -> tuple[Callable[[], object], int]:
+        program = self.plan(ops)
         scratch = torch.zeros(program.scratch_bytes, dtype=torch.uint8, device=self.device)
 
         def run() -> None:

@@ -1,0 +1,73 @@
+// All that the kernels need of the CUDA runtime. tests/emulator/emulator.h stands in for it on a CPU.
+#pragma once
+
+#ifdef ORBITQUANT_EMULATED
+#include "emulator.h"
+#else
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace orbitquant::platform {
+
+// One split of L1 and shared memory for all kernels, as a multiprocessor must drain to change it.
+// On an H100 this leaves room for two of our largest usual blocks, and 92 KB of L1 (estimate).
+constexpr int kSharedPercent = 64;
+
+// Our runtime is linked statically, so torch would never see these errors.
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  const char* reason = status == cudaErrorInsufficientDriver ? "no driver, or too old" : cudaGetErrorString(status);
+  throw std::runtime_error(std::string("CUDA could not ") + action + ": " + reason);
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
+  check(cudaGetDevice(&device), "find a device");
+  check(cudaDeviceGetAttribute(&value, attribute, device), "describe the device");
+  return value;
+}
+
+inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+inline int l2_bytes() { return device_attribute(cudaDevAttrL2CacheSize); }
+
+// Loads a kernel on the current device. Returns whether it may start before the kernel ahead of it
+// ends: code built for older cards has no dependency wait in it, even when a newer card runs it.
+template <typename... Args>
+bool prepare(void (*kernel)(Args...), int shared_limit) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit), "allow shared memory");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent), "divide L1");
+  return attributes.ptxVersion >= 90;
+}
+
+template <typename... Args>
+void launch(void (*kernel)(Args...), dim3 grid, int threads, size_t shared_bytes, uintptr_t stream, bool overlap,
+            const Args&... args) {
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      .gridDim = grid,
+      .blockDim = dim3(threads),
+      .dynamicSmemBytes = shared_bytes,
+      .stream = reinterpret_cast<cudaStream_t>(stream),
+      .attrs = &early_start,
+      .numAttrs = overlap ? 1u : 0u,
+  };
+  check(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");
+}
+
+__device__ inline void* shared_memory() {
+  extern __shared__ uint4 block_memory[];
+  return block_memory;
+}
+
+}  // namespace orbitquant::platform
+
+#endif

@@ -1,0 +1,84 @@
+// Turns ops into launches, fusing neighbours. A fused launch still writes everything that its two
+// ops would, with the same bits, so no later op can tell.
+#include "common/program.h"
+
+namespace orbitquant::gpu {
+namespace {
+
+bool overlaps(const Floats& a, const Floats& b) {
+  const auto end = [](const Floats& table) { return table[table.rows - 1] + table.columns; };
+  return std::less{}(a.data, end(b)) && std::less{}(b.data, end(a));
+}
+
+// Every block of the product repeats the quantization, while faster blocks already write results.
+bool can_fuse(const RmsQuant& quant, const Matmul& product, const Tuning& tuning) {
+  const Activations &made = quant.out, &used = product.x;
+  return made.values == used.values && made.scales == used.scales && made.rows == used.rows &&
+         made.columns == used.columns && made.rows * made.columns <= tuning.fuse_quant_elements &&
+         gemv_can_absorb(quant) && !overlaps(quant.x, product.out);
+}
+
+// Likewise, every block of the attention derives its queries from qkv.
+bool can_fuse(const KvAppend& append, const Attention& attention, const Tuning& tuning) {
+  const Floats &made = append.queries, &used = attention.queries;
+  const Cache &written = append.cache, &read = attention.cache;
+  const bool same_queries =
+      made.data == used.data && made.rows == used.rows && made.columns == used.columns && made.stride == used.stride;
+  const bool same_cache = written.keys == read.keys && written.values == read.values && written.heads == read.heads &&
+                          written.capacity == read.capacity && written.head_size == read.head_size;
+  return tuning.fuse_append && attention.layout != AttentionLayout::plain && append.rows == attention.rows &&
+         same_queries && same_cache && made.rows <= kMaxDecodeRows && !overlaps(append.qkv, made) &&
+         !overlaps(append.qkv, attention.out) && !overlaps(made, attention.out);
+}
+
+struct Planner {
+  Plan& plan;
+
+  void operator()(const Embed& op) const { plan_embed(plan, op); }
+  void operator()(const RmsQuant& op) const { plan_rms_quant(plan, op); }
+  void operator()(const Normalize& op) const { plan_normalize(plan, op); }
+  void operator()(const Matmul& op, const RmsQuant* fused = nullptr) const { plan_gemv(plan, op, fused); }
+  void operator()(const KvAppend& op) const { plan_kv_append(plan, op); }
+  void operator()(const Candidates& op) const { plan_candidates(plan, op); }
+  void operator()(const Sample& op) const { plan_sample(plan, op); }
+  void operator()(const Attention& op, const KvAppend* fused = nullptr) const {
+    switch (op.layout) {
+      case AttentionLayout::plain: return plan_plain_attention(plan, op);
+      case AttentionLayout::ordered: return plan_ordered_attention(plan, op, fused);
+      case AttentionLayout::subwarp: return plan_subwarp_attention(plan, op, fused);
+    }
+  }
+
+  template <typename First, typename Second>
+  bool try_fusing(const Op& first_op, const Op& second_op) const {
+    const auto* first = std::get_if<First>(&first_op);
+    const auto* second = std::get_if<Second>(&second_op);
+    if (!first || !second || !can_fuse(*first, *second, plan.tuning)) return false;
+    (*this)(*second, first);
+    return true;
+  }
+};
+
+}  // namespace
+
+Program::Program(const std::vector<Op>& ops, Tuning tuning) : plan_{tuning, current_device()} {
+  const Planner planner{plan_};
+  for (size_t next = 0; next < ops.size();) {
+    const bool fused = next + 1 < ops.size() && (planner.try_fusing<RmsQuant, Matmul>(ops[next], ops[next + 1]) ||
+                                                 planner.try_fusing<KvAppend, Attention>(ops[next], ops[next + 1]));
+    if (!fused) std::visit(planner, ops[next]);
+    next += fused ? 2 : 1;
+  }
+}
+
+void Program::run(uintptr_t scratch, uintptr_t stream) const {
+  const Scratch regions{reinterpret_cast<void*>(scratch), reinterpret_cast<void*>(scratch + plan_.zeroed_bytes)};
+  // The first launch never starts early: the kernel before it may be the one that writes its weights.
+  bool overlap = false;
+  for (const Launch& launch : plan_.launches) {
+    launch.start(regions, stream, overlap);
+    overlap = plan_.tuning.overlap_launches;
+  }
+}
+
+}  // namespace orbitquant::gpu

@@ -1,0 +1,82 @@
+// A list of ops, planned once into kernel launches. Plain C++: the bindings need no CUDA header.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ops.h"
+
+namespace orbitquant::gpu {
+
+// The choices that only a GPU can make; kernels/cuda.py describes them. None changes a result.
+struct Tuning {
+  bool overlap_launches;
+  bool fuse_append;
+  int fuse_quant_elements;
+  int prefetch_percent;
+  int blocks_per_multiprocessor;
+};
+
+struct Device {
+  int multiprocessors, l2_bytes;
+};
+
+Device current_device();
+void require_usable_device();  // Throws if there is no driver, or the build has no code that the GPU can run.
+
+// Memory that a program's launches take turns with. They touch it only after the dependency wait.
+struct Scratch {
+  void* zeroed;  // All zero before each op, which leaves it so.
+  void* work;    // Holds anything.
+};
+
+struct Launch {
+  std::string name;
+  std::function<void(Scratch, uintptr_t stream, bool overlap)> start;
+};
+
+struct Plan {
+  Tuning tuning;
+  Device device;
+  std::vector<Launch> launches{};
+  size_t zeroed_bytes = 0, work_bytes = 0;
+
+  void reserve_zeroed(size_t bytes) { zeroed_bytes = std::max(zeroed_bytes, (bytes + 255) / 256 * 256); }
+  void reserve_work(size_t bytes) { work_bytes = std::max(work_bytes, bytes); }
+};
+
+// Each of these lies beside its kernel. `fused` is the op before, if the same launch is to do its work.
+void plan_embed(Plan& plan, const Embed& op);
+void plan_rms_quant(Plan& plan, const RmsQuant& op);
+void plan_normalize(Plan& plan, const Normalize& op);
+void plan_gemv(Plan& plan, const Matmul& op, const RmsQuant* fused);
+void plan_kv_append(Plan& plan, const KvAppend& op);
+void plan_plain_attention(Plan& plan, const Attention& op);
+void plan_ordered_attention(Plan& plan, const Attention& op, const KvAppend* fused);
+void plan_subwarp_attention(Plan& plan, const Attention& op, const KvAppend* fused);
+void plan_candidates(Plan& plan, const Candidates& op);
+void plan_sample(Plan& plan, const Sample& op);
+
+bool gemv_can_absorb(const RmsQuant& op);
+
+class Program {
+ public:
+  // Plans for the current device, on which the program must then run.
+  Program(const std::vector<Op>& ops, Tuning tuning);
+
+  const std::vector<Launch>& launches() const { return plan_.launches; }
+  size_t zeroed_bytes() const { return plan_.zeroed_bytes; }
+  size_t scratch_bytes() const { return plan_.zeroed_bytes + plan_.work_bytes; }
+
+  // Neither allocates nor synchronizes, so it can be captured. `scratch` is zero before the first run.
+  void run(uintptr_t scratch, uintptr_t stream) const;
+
+ private:
+  Plan plan_;
+};
+
+}  // namespace orbitquant::gpu

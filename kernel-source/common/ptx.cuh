@@ -1,0 +1,113 @@
+// All inline PTX, each instruction beside the C++ model that the emulator runs in its place.
+// tests/cuda/test_ptx.py holds both to one oracle.
+#pragma once
+
+#include "common/launch.cuh"
+
+namespace orbitquant::gpu {
+
+// Lets the next kernel start its blocks (programmatic dependent launch). Publishes nothing.
+__device__ inline void release_next_kernel() {
+#if !defined(ORBITQUANT_EMULATED) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Returns once the previous kernel has ended and its writes are visible. May be called again.
+__device__ inline void wait_for_previous_kernel() {
+#ifdef ORBITQUANT_EMULATED
+  emulator::wait_for_previous_kernel();
+#elif __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Reads data that no kernel writes and that is used once, so it takes no room in L1.
+// Volatile, so that it stays where it is written: ahead of the dependency wait.
+__device__ inline uint4 load_streaming(const uint4* source) {
+#ifdef ORBITQUANT_EMULATED
+  emulator::require_aligned(source, 16);
+  return *source;
+#else
+  uint4 words;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(__cvta_generic_to_global(source)));
+  return words;
+#endif
+}
+
+// Starts a range on its way into L2. A whole warp calls it; address and size are multiples of 16.
+// L2 is where all writes meet, so a prefetch cannot make a later read stale.
+__device__ inline void prefetch_range(const void* begin, int bytes) {
+  if (bytes <= 0) return;
+#ifdef ORBITQUANT_EMULATED
+  emulator::require_readable(begin, bytes, 16);
+#elif __CUDA_ARCH__ >= 900
+  if (lane_index() == 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(begin)), "r"(bytes));
+  }
+#else
+  for (int offset = 128 * lane_index(); offset < bytes; offset += 128 * kWarp) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(begin) + offset));
+  }
+#endif
+}
+
+// Nibble i of `selector` makes byte i of the result. Its low three bits pick one of the eight
+// source bytes, and its top bit replaces that byte with its sign. __byte_perm would spend an
+// instruction on masking the top bits off.
+__device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+#ifdef ORBITQUANT_EMULATED
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t nibble = selector >> 4 * i & 15;
+    const uint32_t byte = (uint64_t{high} << 32 | low) >> 8 * (nibble & 7) & 0xFF;
+    result |= (nibble & 8 ? (byte >> 7) * 0xFF : byte) << 8 * i;
+  }
+#else
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+#endif
+  return result;
+}
+
+// sum + the dot product of four signed bytes with four others.
+__device__ inline int32_t dot_bytes(uint32_t left, uint32_t right, int32_t sum) {
+#ifdef ORBITQUANT_EMULATED
+  for (int i = 0; i < 4; ++i) sum += int8_t(left >> 8 * i) * int8_t(right >> 8 * i);
+#else
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(left), "r"(right));
+#endif
+  return sum;
+}
+
+// A lane's share of a 16 x 8 product. With g = lane / 4 and t = lane % 4, at[2 * half + i] is
+// weight row g + 8 * half times token 2 * t + i.
+template <typename Sum>
+struct alignas(16) Fragment {
+  Sum at[4];
+};
+
+// sums += weights [16, 32] times tokens [8, 32] transposed, in INT8, by a whole warp. A lane brings
+// eight bytes each of weight rows g and g + 8 and of token g; the four lanes that share g cover the
+// 32 columns. The instruction numbers those columns differently, but alike for both operands.
+__device__ inline void multiply_tile(uint2 upper, uint2 lower, uint2 token, Fragment<int32_t>& sums) {
+#ifdef ORBITQUANT_EMULATED
+  struct Operands { uint2 rows[2], token; };
+  const auto lanes = emulator::gather(Operands{{upper, lower}, token});
+  const int g = lane_index() / 4, t = lane_index() % 4;
+  for (int i = 0; i < 4; ++i) {
+    for (int part = 0; part < 4; ++part) {
+      const uint2 weights = lanes[4 * g + part].rows[i / 2], inputs = lanes[4 * (2 * t + i % 2) + part].token;
+      sums.at[i] = dot_bytes(weights.y, inputs.y, dot_bytes(weights.x, inputs.x, sums.at[i]));
+    }
+  }
+#else
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+r"(sums.at[0]), "+r"(sums.at[1]), "+r"(sums.at[2]), "+r"(sums.at[3])
+               : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(token.x), "r"(token.y));
+#endif
+}
+
+}  // namespace orbitquant::gpu

@@ -1,0 +1,32 @@
+// Where a matrix's levels lie. kernels/layouts.py puts them there.
+//
+// A tile of 16 rows is a run of steps. A step holds 32 bytes of each row and is what one warp reads
+// with one 16-byte load per lane: lane 4 * g + t gets bytes 8 * t to 8 * t + 7 of row g, then the
+// same of row g + 8. That is the shape multiply_tile() takes, whatever the format.
+#pragma once
+
+#include "common/launch.cuh"
+
+namespace orbitquant::gpu {
+
+constexpr int kStepBytes = 512;
+
+ORBITQUANT_SHARED constexpr int step_columns(Format format) {
+  return format == Format::codebook4 ? 64 : format == Format::bf16 ? 16 : 32;
+}
+
+ORBITQUANT_SHARED int padded_columns(int columns) { return round_up(columns, kTileColumns); }
+ORBITQUANT_SHARED int count_tiles(const Matrix& matrix) { return ceil_div(matrix.rows, kTileRows); }
+ORBITQUANT_SHARED int steps_per_tile(const Matrix& matrix) {
+  return padded_columns(matrix.columns) / step_columns(matrix.format);
+}
+
+// Byte `offset` of a row, as it would be counted in a row-major matrix.
+__device__ inline const uint8_t* find_byte(const Matrix& matrix, int row, int offset) {
+  const int64_t step = int64_t{row / kTileRows} * steps_per_tile(matrix) + offset / 32;
+  const int lane = 4 * (row % 8) + offset % 32 / 8;
+  const int half = row % kTileRows / 8;
+  return static_cast<const uint8_t*>(matrix.data) + step * kStepBytes + 16 * lane + 8 * half + offset % 8;
+}
+
+}  // namespace orbitquant::gpu

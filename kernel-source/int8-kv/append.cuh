@@ -1,0 +1,108 @@
+// KvAppend for one head, by one warp. The kernel of that name and the fused attention both run this.
+#pragma once
+
+#include "common/collectives.cuh"
+#include "common/numbers.cuh"
+
+namespace orbitquant::gpu {
+
+// One head's vector after its norm and RoPE. Elements are worked out on demand, from L1.
+class HeadVector {
+ public:
+  __device__ static HeadVector query(const KvAppend& op, int row, int head) {
+    return HeadVector(op, row, 0, op.queries.columns, head, op.query_norm);
+  }
+
+  __device__ static HeadVector key(const KvAppend& op, int row, int head) {
+    return HeadVector(op, row, op.queries.columns, op.cache.heads * op.cache.head_size, head, op.key_norm);
+  }
+
+  __device__ static HeadVector value(const KvAppend& op, int row, int head) {
+    const int size = op.cache.head_size;
+    HeadVector vector(op.qkv[row] + op.qkv.columns - (op.cache.heads - head) * size);  // Always the last part.
+    if (op.norm_values) vector.factor_ = inverse_rms(vector.raw_, size, op.eps);
+    return vector;
+  }
+
+  __device__ float operator[](int j) const {
+    if (j >= 2 * pairs_) return normalized(j);
+    const int pair = j < pairs_ ? j : j - pairs_;
+    const float a = normalized(pair), b = normalized(pair + pairs_), cos = angles_[pair], sin = angles_[pair + pairs_];
+    return j < pairs_ ? a * cos - b * sin : b * cos + a * sin;
+  }
+
+ private:
+  __device__ explicit HeadVector(const float* raw) : raw_(raw) {}
+
+  // A head of the projection that fills columns [begin, begin + width) of qkv.
+  __device__ HeadVector(const KvAppend& op, int row, int begin, int width, int head, const float* weights) {
+    const int size = op.cache.head_size;
+    const Row place = op.rows[row];
+    raw_ = op.qkv[row] + begin + head * size;
+    pairs_ = op.rope.pairs;
+    angles_ = op.rope.table + (place.active ? int64_t{place.position + place.rope_offset} * 2 * pairs_ : 0);
+    if (!weights) return;
+    weights_ = weights + head * size;
+    factor_ = op.norm_across_heads ? inverse_rms(op.qkv[row] + begin, width, op.eps) : inverse_rms(raw_, size, op.eps);
+  }
+
+  __device__ static float inverse_rms(const float* x, int count, float eps) {
+    float squares = 0;
+#pragma unroll 4
+    for (int j = lane_index(); j < count; j += kWarp) squares = fmaf(x[j], x[j], squares);
+    return 1 / sqrtf(reduce_lanes(squares, Add{}) / count + eps);
+  }
+
+  __device__ float normalized(int j) const { return weights_ ? raw_[j] * factor_ * weights_[j] : raw_[j] * factor_; }
+
+  const float *raw_, *weights_ = nullptr, *angles_ = nullptr;
+  float factor_ = 1;
+  int pairs_ = 0;
+};
+
+// Calls use(j, vector[j]) for each of this lane's elements. Four are read before the first is used,
+// so that a head of up to 128 waits for memory once.
+template <typename Use>
+__device__ void for_each_element(const HeadVector& vector, int size, Use use) {
+  constexpr int kBatch = 4;
+#pragma unroll 1
+  for (int first = lane_index(); first < size; first += kBatch * kWarp) {
+    float elements[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) elements[i] = vector[min(first + i * kWarp, size - 1)];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kWarp < size) use(first + i * kWarp, elements[i]);
+    }
+  }
+}
+
+// Stores an active row's key or value for one head.
+__device__ inline void append_head(const KvAppend& op, int row, int head, bool is_value) {
+  const Cache& cache = op.cache;
+  const int size = cache.head_size;
+  const int64_t index = cache.index(op.rows[row].slot, head, op.rows[row].position);
+  const HeadVector vector = is_value ? HeadVector::value(op, row, head) : HeadVector::key(op, row, head);
+  void* elements = is_value ? cache.values : cache.keys;
+  if (!cache.key_scales) {
+    uint16_t* stored = static_cast<uint16_t*>(elements) + index * size;
+    return for_each_element(vector, size, [&](int j, float element) { stored[j] = to_bf16(element); });
+  }
+  uint32_t peak = 0;
+  for_each_element(vector, size, [&](int, float element) { peak = max(peak, magnitude_bits(element)); });
+  const AbsmaxGrid grid(reduce_lanes(peak, Max{}));
+  int8_t* stored = static_cast<int8_t*>(elements) + index * size;
+  for_each_element(vector, size, [&](int j, float element) { stored[j] = grid.level(element); });
+  if (lane_index() == 0) (is_value ? cache.value_scales : cache.key_scales)[index] = grid.scale();
+}
+
+inline void require_supported(const Cache& cache) {
+  if (cache.head_size % 16 || cache.head_size > kMaxHeadSize) {
+    throw std::invalid_argument("the head size is " + std::to_string(cache.head_size) +
+                                "; the kernels take multiples of 16 up to 512");
+  }
+  require_aligned(cache.keys, "the keys");
+  require_aligned(cache.values, "the values");
+}
+
+}  // namespace orbitquant::gpu

@@ -1,0 +1,184 @@
+// Split-KV attention, optionally with the KvAppend before it, in one launch.
+//
+// The grid is (cache head and batch of its query heads, chunk, row). It is fixed at capture for the
+// whole capacity; a block whose chunk the row does not have yet leaves after the wait. The last
+// block to finish merges the chunks in order, so it does not matter which one that is.
+#pragma once
+
+#include "int8-kv/append.cuh"
+#include "int8-ordered/chunk.cuh"
+
+namespace orbitquant::gpu {
+
+struct AttentionArgs {
+  Attention op;
+  KvAppend append;
+  bool fused;
+};
+
+// The query heads that a block serves.
+template <int kHeads>
+struct HeadBatch {
+  int cache_head, first, count;
+
+  __device__ explicit HeadBatch(const Attention& op) {
+    const int group = op.queries.columns / op.cache.head_size / op.cache.heads, batches = ceil_div(group, kHeads);
+    const int skipped = blockIdx.x % batches * kHeads;
+    cache_head = blockIdx.x / batches, first = cache_head * group + skipped, count = min(kHeads, group - skipped);
+  }
+};
+
+// What a chunk leaves in scratch memory for each query head: its sums, then its peak and its mass.
+struct Partials {
+  float* data;
+  int head_size;
+
+  __device__ Partials(const Attention& op, Scratch scratch, int first_head) {
+    head_size = op.cache.head_size;
+    const int64_t head = int64_t{blockIdx.z} * (op.queries.columns / head_size) + first_head;
+    data = static_cast<float*>(scratch.work) + head * gridDim.y * (head_size + 2);
+  }
+
+  __device__ float* sums(int head, int chunk) const { return data + (head * gridDim.y + chunk) * (head_size + 2); }
+  __device__ float& peak(int head, int chunk) const { return sums(head, chunk)[head_size]; }
+  __device__ float& mass(int head, int chunk) const { return sums(head, chunk)[head_size + 1]; }
+};
+
+// A warp for each head. Heads beyond the batch get zeros, and their results are dropped.
+template <int kHeads>
+__device__ void load_query(ChunkShared<kHeads>& block, const AttentionArgs& args, HeadBatch<kHeads> batch) {
+  const Attention& op = args.op;
+  const int size = op.cache.head_size, head = batch.first + warp_index();
+  const bool exists = warp_index() < batch.count;
+  float* query = block.queries[warp_index()];
+  if (args.fused && exists) {
+    for_each_element(HeadVector::query(args.append, blockIdx.z, head), size, [&](int j, float element) {
+      query[j] = element;
+      if (blockIdx.y == 0) op.queries[blockIdx.z][head * size + j] = element;
+    });
+  } else {
+    for (int j = lane_index(); j < size; j += kWarp) query[j] = exists ? op.queries[blockIdx.z][head * size + j] : 0;
+  }
+  if (!op.key_bias) return;
+  __syncwarp();
+  const float* bias = op.key_bias + batch.cache_head * size;
+  for (int j = lane_index(); j < 2 * op.rope.pairs; j += kWarp) {
+    block.bias_coefficients[warp_index()][j] = bias_coefficient(query, bias, op.rope.pairs, j);
+  }
+}
+
+// A block stores every new key and value that it is about to read, whichever row brings it. So it
+// never depends on another block, and blocks that share a position write the same bytes to it.
+__device__ inline void append_within(const KvAppend& op, int slot, int head, int begin, int size, bool is_value) {
+#pragma unroll 1
+  for (int row = 0; row < op.qkv.rows; ++row) {
+    const Row place = op.rows[row];
+    if (place.active && place.slot == slot && place.position >= begin && place.position < begin + size) {
+      append_head(op, row, head, is_value);
+    }
+  }
+}
+
+template <int kHeads>
+__device__ void merge_chunks(ChunkShared<kHeads>& block, Partials partials, int heads, int chunks, float* out) {
+  if (const int head = warp_index(); head < heads) {
+    float peak = -INFINITY;
+    for (int chunk = lane_index(); chunk < chunks; chunk += kWarp) peak = fmaxf(peak, partials.peak(head, chunk));
+    peak = reduce_lanes(peak, Max{});
+    for (int chunk = lane_index(); chunk < chunks; chunk += kWarp) {
+      block.merge_terms[head][chunk] = {expf(partials.peak(head, chunk) - peak), partials.mass(head, chunk)};
+    }
+  }
+  __syncthreads();
+  constexpr int kDepth = 16;
+  for (int at = thread_index(); at < heads * partials.head_size; at += kChunkThreads) {
+    const int head = at / partials.head_size, j = at % partials.head_size;
+    Totals totals{};
+    for (int base = 0; base < chunks; base += kDepth) {
+      float sums[kDepth];
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) sums[i] = partials.sums(head, min(base + i, chunks - 1))[j];
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        if (base + i >= chunks) break;
+        const auto [weight, mass] = block.merge_terms[head][base + i];
+        totals = {fmaf(weight, sums[i], totals.sum), fmaf(weight, mass, totals.mass)};
+      }
+    }
+    out[at] = totals.sum / totals.mass;
+  }
+}
+
+template <typename Queries>
+__global__ void __launch_bounds__(kChunkThreads, 2)
+    split_attention(const __grid_constant__ AttentionArgs args, Scratch scratch) {
+  constexpr int kHeads = Queries::kHeads;
+  release_next_kernel();
+  auto& block = shared<ChunkShared<kHeads>>();
+  const Attention& op = args.op;
+  const Cache& cache = op.cache;
+  const HeadBatch<kHeads> batch(op);
+  const int chunk = blockIdx.y, head_size = cache.head_size;
+  float* out = op.out[blockIdx.z] + batch.first * head_size;
+  wait_for_previous_kernel();
+
+  const Row row = op.rows[blockIdx.z];
+  const Chunks chunks(op, row.active ? row.position : 0);
+  if (chunk >= chunks.count) return;
+  const int begin = chunks.begin(chunk), size = chunks.size(chunk);
+  const int64_t first = cache.index(row.active ? row.slot : 0, batch.cache_head, begin);
+  const CacheRows<typename Queries::Element> keys(cache.keys, cache.key_scales, first, head_size);
+  const CacheRows<typename Queries::Element> values(cache.values, cache.value_scales, first, head_size);
+
+  if (warp_index() < kHeads) {
+    load_query(block, args, batch);
+  } else if (warp_index() >= kChunkWarps - 2 && row.active) {
+    const bool is_value = warp_index() == kChunkWarps - 1;
+    (is_value ? values : keys).prefetch(min(size, shortest_chunk(head_size)));
+    if (args.fused) append_within(args.append, row.slot, batch.cache_head, begin, size, is_value);
+  }
+  if (!row.active) {
+    for (int at = thread_index(); at < batch.count * head_size; at += kChunkThreads) out[at] = 0;
+    return;
+  }
+  __syncthreads();
+
+  score_keys<Queries>(block, keys, size, op.scale);
+  if (op.key_bias) add_bias_shares(block, op, begin + row.rope_offset, size);
+  exponentiate(block, size);
+  weigh_values(block, values, size);
+
+  const Partials partials(op, scratch, batch.first);
+  for (int at = thread_index(); at < batch.count * head_size; at += kChunkThreads) {
+    const int head = at / head_size, j = at % head_size;
+    const Totals totals = add_up_strands(block, head_size, head, j);
+    if (chunks.count == 1) {
+      out[at] = totals.sum / totals.mass;  // Merging one chunk would multiply by exp(0).
+      continue;
+    }
+    partials.sums(head, chunk)[j] = totals.sum;
+    if (j == 0) partials.peak(head, chunk) = block.peak(head), partials.mass(head, chunk) = totals.mass;
+  }
+  uint32_t* arrivals = static_cast<uint32_t*>(scratch.zeroed) + blockIdx.z * gridDim.x + blockIdx.x;
+  if (chunks.count > 1 && block.reducer.is_last_to_arrive(arrivals, chunks.count)) {
+    merge_chunks(block, partials, batch.count, chunks.count, out);
+  }
+}
+
+// Queries<2> serves groups of one or two heads, and Queries<4> the rest, four heads to a block.
+template <template <int> typename Queries>
+void plan_split_attention(Plan& plan, const std::string& name, const Attention& op, const KvAppend* fused) {
+  require_supported(op.cache);
+  const int rows = op.queries.rows, query_heads = op.queries.columns / op.cache.head_size;
+  const int group = query_heads / op.cache.heads, chunks = Chunks::most(op);
+  if (chunks > kLongestChunk) throw std::invalid_argument("attention takes at most 1048576 positions");
+  const bool wide = group > 2;
+  const dim3 grid(op.cache.heads * ceil_div(group, wide ? 4 : 2), chunks, rows);
+  plan.reserve_zeroed(sizeof(uint32_t) * grid.x * rows);
+  plan.reserve_work(sizeof(float) * rows * query_heads * chunks * (op.cache.head_size + 2));
+  add_launch(plan, fused ? "kv_append+" + name : name, wide ? split_attention<Queries<4>> : split_attention<Queries<2>>,
+             {grid, kChunkThreads, wide ? sizeof(ChunkShared<4>) : sizeof(ChunkShared<2>)},
+             AttentionArgs{op, fused ? *fused : KvAppend{}, fused != nullptr});
+}
+
+}  // namespace orbitquant::gpu

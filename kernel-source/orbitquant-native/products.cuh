@@ -1,0 +1,151 @@
+// What a warp does with one step of weights, for each format.
+//
+// A product names the Reader of what a lane needs for a step, adds steps up, and gives a Fragment.
+// Lane 4 * g + t reads token g, so one decoded weight serves all eight tokens.
+#pragma once
+
+#include "common/collectives.cuh"
+#include "common/numbers.cuh"
+#include "common/tiles.cuh"
+
+namespace orbitquant::gpu {
+
+// Any 16 signed bytes, looked up in registers.
+class Codebook {
+ public:
+  __device__ explicit Codebook(const int8_t (&levels)[16]) { memcpy(words_, levels, sizeof(words_)); }
+
+  // The levels of eight codes, lowest nibble first. prmt reaches eight bytes, so each code is looked
+  // up in both halves of the table, and its top bit then chooses between them: 11 instructions.
+  __device__ uint2 look_up(uint32_t codes) const {
+    const uint32_t entries = codes & 0x77777777, halves = (codes - entries) / 2 + 0x32103210;
+    return {look_up_four(entries, halves), look_up_four(entries >> 16, halves >> 16)};
+  }
+
+ private:
+  __device__ uint32_t look_up_four(uint32_t entries, uint32_t halves) const {
+    const uint32_t low = permute_bytes(words_[0], words_[1], entries);
+    const uint32_t high = permute_bytes(words_[2], words_[3], entries);
+    return permute_bytes(low, high, halves);
+  }
+
+  uint32_t words_[4];
+};
+
+// A lane's share of a step: x and y from the upper row, z and w from the lower.
+struct Step {
+  uint4 levels;
+  uint16_t upper_scale, lower_scale;  // Only for int8_groups.
+};
+
+// This lane's bytes of its token, step by step. A lane whose token the batch lacks reads the first
+// one's instead, and its sums are never used.
+template <typename Input>
+class TokenReader {
+ public:
+  __device__ explicit TokenReader(const Activations& x) {
+    const int token = lane_index() / 4 < x.rows ? lane_index() / 4 : 0;
+    const int8_t* values = static_cast<const int8_t*>(x.values) + token * padded_columns(x.columns);
+    next_ = reinterpret_cast<const Input*>(values) + lane_index() % 4;
+  }
+
+  __device__ void skip(int steps) { next_ += 4 * steps; }
+  __device__ Input read(int step, bool exists) const { return exists ? next_[4 * step] : Input{}; }
+
+ private:
+  const Input* next_;
+};
+
+template <Format kFormat>
+struct Product;
+
+template <>
+struct Product<Format::codebook4> {
+  using Reader = TokenReader<uint4>;
+  Fragment<int32_t> sums{};
+
+  __device__ void add(const Matrix& weight, Step step, uint4 token) {
+    const Codebook codebook(weight.codebook);
+    multiply_tile(codebook.look_up(step.levels.x), codebook.look_up(step.levels.z), {token.x, token.y}, sums);
+    multiply_tile(codebook.look_up(step.levels.y), codebook.look_up(step.levels.w), {token.z, token.w}, sums);
+  }
+  __device__ Fragment<int32_t> result() const { return sums; }
+};
+
+template <>
+struct Product<Format::int8> {
+  using Reader = TokenReader<uint2>;
+  Fragment<int32_t> sums{};
+
+  __device__ void add(const Matrix&, Step step, uint2 token) {
+    multiply_tile({step.levels.x, step.levels.y}, {step.levels.z, step.levels.w}, token, sums);
+  }
+  __device__ Fragment<int32_t> result() const { return sums; }
+};
+
+template <>
+struct Product<Format::int8_groups> {
+  static_assert(step_columns(Format::int8_groups) == kGroupColumns);
+  using Reader = TokenReader<uint2>;
+  Fragment<float> sums{};
+
+  __device__ void add(const Matrix& weight, Step step, uint2 token) {
+    Product<Format::int8> group;
+    group.add(weight, step, token);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sums.at[i] = fmaf(float(group.sums.at[i]), from_bf16(i < 2 ? step.upper_scale : step.lower_scale), sums.at[i]);
+    }
+  }
+  __device__ Fragment<float> result() const { return sums; }
+};
+
+// Float32 tokens would lose bits in a tensor core, so here each lane multiplies its own weights by all tokens.
+template <>
+struct Product<Format::bf16> {
+  struct Tokens {
+    const float4* first;
+    int stride, count;
+  };
+
+  struct Reader {
+    Tokens next;
+
+    __device__ explicit Reader(const Activations& x) {
+      next = {static_cast<const float4*>(x.values) + lane_index() % 4, padded_columns(x.columns) / 4, x.rows};
+    }
+    __device__ void skip(int steps) { next.first += 4 * steps; }
+    __device__ Tokens read(int step, bool exists) const {
+      return {next.first + 4 * step, next.stride, exists ? next.count : 0};
+    }
+  };
+
+  float upper[kMaxDecodeRows]{}, lower[kMaxDecodeRows]{};
+
+  __device__ static float dot(uint32_t first_pair, uint32_t second_pair, float4 x, float sum) {
+    sum = fmaf(from_upper_bf16(first_pair), x.y, fmaf(from_bf16(first_pair), x.x, sum));
+    return fmaf(from_upper_bf16(second_pair), x.w, fmaf(from_bf16(second_pair), x.z, sum));
+  }
+
+  __device__ void add(const Matrix&, Step step, Tokens tokens) {
+#pragma unroll
+    for (int token = 0; token < kMaxDecodeRows; ++token) {
+      if (token == tokens.count) break;
+      const float4 x = tokens.first[token * tokens.stride];
+      upper[token] = dot(step.levels.x, step.levels.y, x, upper[token]);
+      lower[token] = dot(step.levels.z, step.levels.w, x, lower[token]);
+    }
+  }
+
+  __device__ Fragment<float> result() const {
+    Fragment<float> sums{};
+#pragma unroll
+    for (int token = 0; token < kMaxDecodeRows; ++token) {
+      const float upper_sum = reduce_lanes(upper[token], Add{}, 4), lower_sum = reduce_lanes(lower[token], Add{}, 4);
+      if (token / 2 == lane_index() % 4) sums.at[token % 2] = upper_sum, sums.at[2 + token % 2] = lower_sum;
+    }
+    return sums;
+  }
+};
+
+}  // namespace orbitquant::gpu
