@@ -1,0 +1,64 @@
+// Applies each wrapper of ptx.cuh, and what is built directly on them, to arrays. nvcc makes this
+// run the PTX; the emulator, the C++ models.
+#include <cstdio>
+
+#include "orbitquant-native/products.cuh"
+
+namespace orbitquant::gpu {
+
+enum class Probe { permute_bytes, dot_bytes, multiply_tile, load_streaming, look_up, from_int8, to_bf16 };
+
+// Each thread turns eight words into four.
+struct ProbeArgs {
+  Probe probe;
+  const uint4* inputs;
+  uint4* outputs;
+};
+
+__device__ inline uint4 apply(Probe probe, const uint4* input) {
+  const uint4 a = input[0], b = input[1];
+  switch (probe) {
+    case Probe::permute_bytes: return {permute_bytes(a.x, a.y, a.z), 0, 0, 0};
+    case Probe::dot_bytes: return {uint32_t(dot_bytes(a.x, a.y, a.z)), 0, 0, 0};
+    case Probe::to_bf16: return {to_bf16(__uint_as_float(a.x)), 0, 0, 0};
+    case Probe::load_streaming:
+      prefetch_range(input - 2 * lane_index(), 2 * kWarp * sizeof(uint4));
+      return load_streaming(input + 1);
+    case Probe::multiply_tile: {
+      Fragment<int32_t> sums{{int32_t(b.z), 0, 0, int32_t(b.w)}};
+      multiply_tile({a.x, a.y}, {a.z, a.w}, {b.x, b.y}, sums);
+      return {uint32_t(sums.at[0]), uint32_t(sums.at[1]), uint32_t(sums.at[2]), uint32_t(sums.at[3])};
+    }
+    case Probe::look_up: {
+      const uint2 levels = Codebook(*reinterpret_cast<const int8_t(*)[16]>(input)).look_up(b.x);
+      return {levels.x, levels.y, 0, 0};
+    }
+    default: {
+      float v[4];
+      from_int8(a.x, v);
+      return {__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]), __float_as_uint(v[3])};
+    }
+  }
+}
+
+__global__ void probe_kernel(ProbeArgs args, Scratch) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int i = blockIdx.x * kWarp + thread_index();
+  args.outputs[i] = apply(args.probe, args.inputs + 2 * i);
+}
+
+// Launches on the default stream, and returns whether that worked.
+extern "C" [[gnu::visibility("default")]] bool launch_probe(Probe probe, const uint4* inputs, uint4* outputs,
+                                                            int warps) {
+  try {
+    const bool overlap = platform::prepare(probe_kernel, kSharedLimit);
+    platform::launch(probe_kernel, dim3(warps), kWarp, 0, 0, overlap, ProbeArgs{probe, inputs, outputs}, Scratch{});
+    return true;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return false;
+  }
+}
+
+}  // namespace orbitquant::gpu

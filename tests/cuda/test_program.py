@@ -1,0 +1,72 @@
+"""Fusing and overlapping launches must change nothing but the time."""
+
+import pytest
+import torch
+
+from orbitquant.kernels.cuda import VARIANTS, Tuning
+from orbitquant.kernels.matmul import Matmul
+from orbitquant.kernels.matrix import Format
+from tests.backends import ORACLE, relative_error, run
+from tests.cuda.layer import layer, quantization, same_bits
+from tests.kernels.inputs import random_weight
+
+ONE_AT_A_TIME = Tuning(overlap_launches=False, fuse_append=False, fuse_quant_elements=0, prefetch_percent=0)
+
+
+def assert_fused_equals_unfused(tuned, build, tuning=VARIANTS["default"]):
+    expected = run(tuned(ONE_AT_A_TIME), build)
+    assert relative_error(expected[0], run(ORACLE, build)[0]) < 0.01
+    assert same_bits(run(tuned(tuning), build), expected)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_gives_the_same_bits(tuned, variant):
+    assert_fused_equals_unfused(tuned, layer([300, 4, 256], active=[1, 0, 1]), VARIANTS[variant])
+
+
+@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("cache_type", [torch.int8, torch.bfloat16])
+def test_fused_equals_unfused_in_every_format(tuned, format, cache_type):
+    assert_fused_equals_unfused(tuned, layer([7, 130], format=format, cache_type=cache_type, sizes=(96, 160, 7, 1, 80)))
+
+
+def test_fused_attention_sees_the_other_rows_of_its_slot(tuned):
+    assert_fused_equals_unfused(tuned, layer([254, 255, 256, 257], slot=0))
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(1, 5), (2, 6), (8, 9)])
+def test_launches_in_a_layer(kernels, rows, launches):
+    ops, _ = layer([0] * rows, sizes=(1088, 8192, 17, 1, 64))(kernels)
+    assert kernels.record(ops).launches == launches
+
+
+def test_a_product_that_overwrites_its_input_is_not_fused(kernels):
+    def build(backend):
+        x = torch.randn(1, 128).to(backend.device)
+        quant = quantization(x)
+        return [quant, Matmul(quant.out, backend.matrix(random_weight(Format.INT8, 128, 128)), x)], [x]
+
+    assert kernels.plan(build(kernels)[0]).kernels == ["rms_quant", "gemv"]
+    assert relative_error(run(kernels, build)[0], run(ORACLE, build)[0]) < 1e-6
+
+
+@pytest.mark.gpu
+def test_overlapped_launches_never_race_in_a_graph():
+    """Real widths fill the GPU, and many replays give a race many chances."""
+    from orbitquant.kernels.cuda import CudaBackend
+
+    def replayed(tuning):
+        torch.manual_seed(0)
+        backend = CudaBackend(torch.device("cuda", 0), tuning)
+        ops, outputs = layer([3000], sizes=(2048, 8192, 32, 8, 64))(backend)
+        program, graph = backend.record(ops * 8), torch.cuda.CUDAGraph()
+        program()
+        with torch.cuda.graph(graph):
+            program()
+        for _ in range(200):
+            graph.replay()
+        return [output.cpu() for output in outputs]
+
+    expected = replayed(ONE_AT_A_TIME)
+    assert expected[0].isfinite().all()
+    assert same_bits(replayed(Tuning()), expected)
