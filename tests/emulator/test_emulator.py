@@ -38,7 +38,8 @@ def run_sanitized(*arguments, **variables):
     emulator()  # Skips where there is none.
     build(sanitized=True)
     environment = sanitizer_environment() | variables
-    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
 
 
 @pytest.mark.parametrize("order", Order)

@@ -1,0 +1,219 @@
+"""Before a build is trusted on a GPU model, a child process checks a small captured step against torch.
+
+A faulty kernel can hang, or end its CUDA context. In a child, that costs the caller only the kernels.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pynvml  # type: ignore[import-untyped, unused-ignore]
+import torch
+from torch import Tensor
+
+from orbitquant.codebook import Codebook
+from orbitquant.errors import one_line
+from orbitquant.files import cache_folder, remembered_sha256
+from orbitquant.kernels.attention import Attention, AttentionLayout
+from orbitquant.kernels.backend import Backend, TorchBackend
+from orbitquant.kernels.candidates import Candidates
+from orbitquant.kernels.cuda import CudaBackend
+from orbitquant.kernels.embed import Embed
+from orbitquant.kernels.extensions import Unavailable, load_extension
+from orbitquant.kernels.graph import record_replay
+from orbitquant.kernels.kv_append import Cache, KvAppend, Rope
+from orbitquant.kernels.layouts import TILE_ROWS
+from orbitquant.kernels.matmul import Activation, Combine, Matmul
+from orbitquant.kernels.matrix import Format, Matrix
+from orbitquant.kernels.op import ROW, Op, absmax_int8
+from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
+from orbitquant.kernels.sample import Sample
+from orbitquant.kernels.scoring import SAMPLER, Scoring, Status
+from orbitquant.packing import pack
+from orbitquant.rotation import Rotation
+from orbitquant.weights import GROUP_COLUMNS, Weight
+
+TIMEOUT_S = 120
+FAILURE_KEPT_S = 3600  # A busy machine can fail the check too, so a failure is tried again later.
+TOLERANCE = 0.05  # Relative L2. One rounding that tips an INT8 level spreads through the later layers.
+
+_STEPS, _WIDTH, _HEAD_SIZE, _VOCABULARY = 3, 256, 64, 2560
+_POSITIONS = (300, 5)  # Two chunks of attention, and one.
+
+
+def first_use_failure(device: torch.device) -> str | None:
+    """None if the CUDA kernels work on this GPU, else the cause in one line.
+
+    Call it before anything is put on the GPU: in exclusive compute mode the child needs it to itself.
+    """
+    try:
+        binary = Path(str(load_extension("_cuda").__file__))
+    except Unavailable as error:
+        return str(error)
+    setup = [remembered_sha256(binary), torch.cuda.get_device_name(device), torch.__version__, driver_version()]
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return remembered_failure(setup, [sys.executable, "-P", "-m", __name__, f"cuda:{index}"])
+
+
+def driver_version() -> str:
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        finally:
+            pynvml.nvmlShutdown()
+    return "unknown"
+
+
+def remembered_failure(setup: Sequence[str], command: Sequence[str], timeout_s: float = TIMEOUT_S) -> str | None:
+    """Why `command` fails, found out once for each `setup`. Processes that start together each run it."""
+    path = cache_folder() / "first-use" / f"{hashlib.sha256(json.dumps(setup).encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        known = json.loads(path.read_text())["failure"]
+        if known is None:
+            return None
+        if time.time() - path.stat().st_mtime < FAILURE_KEPT_S:
+            return f"{known} (delete {path} to check again)"
+
+    failure = _run_child(command, timeout_s)
+    if failure is None or "out of memory" not in failure:  # That says nothing about the kernels.
+        with contextlib.suppress(OSError):  # A read-only cache only costs time.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_suffix(f".{os.getpid()}.partial")
+            partial.write_text(json.dumps({"setup": setup, "failure": failure}))
+            partial.replace(path)
+    return failure
+
+
+def _run_child(command: Sequence[str], timeout_s: float) -> str | None:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}  # This very package.
+    try:
+        child = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return f"the first-use check did not finish in {timeout_s:g} s"
+    except OSError as error:
+        return f"the first-use check could not start: {one_line(error)}"
+    if child.returncode == 0:
+        return None
+    if child.returncode < 0:
+        return f"the first-use check crashed with signal {-child.returncode}"
+    lines = child.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {child.returncode}"]
+    return f"the first-use check failed: {lines[-1][:300]}"
+
+
+def step_mismatch(backend: Backend) -> str | None:
+    """Replays the step on `backend` and as torch ops on the CPU, and names the results that differ."""
+    results, references = (_Step(each).replay() for each in (backend, TorchBackend(torch.device("cpu"), torch.float64)))
+    wrong = [name for name, expected in references.items() if not _agrees(results[name], expected)]
+    return f"the {' and '.join(wrong)} differ from torch's" if wrong else None
+
+
+def _agrees(result: Tensor, expected: Tensor) -> bool:
+    if expected.is_floating_point():
+        return bool((result - expected).norm() < TOLERANCE * expected.norm())
+    return torch.equal(result, expected)
+
+
+class _Step:
+    """Every op, weight format and cache type, on numbers that are the same for every back end."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.device, self.generator = backend, backend.device, torch.Generator().manual_seed(0)
+        rows, samplers = ROW.zeros(2), SAMPLER.zeros(2)
+        rows["position"], rows["slot"], rows["active"] = _POSITIONS, (0, 1), 1
+        settings = dict(temperature=0.8, top_p=0.9, penalty=1.2, allowed_end=_VOCABULARY, end_ids=-1, max_tokens=99)
+        for name, value in settings.items():
+            samplers[name] = value
+        samplers["top_k"], samplers["status"] = (4, 0), Status.RUNNING
+        self.rows, self.residual = ROW.tensor(rows).to(self.device), self.normal(2, _WIDTH)
+        # The sampler draws from a table of its own, so that no rounding in the layers can change a token.
+        history = torch.zeros(2, _STEPS, dtype=torch.int32, device=self.device)
+        self.scoring = Scoring(3 * self.normal(2, _VOCABULARY), SAMPLER.tensor(samplers).to(self.device), history)
+        self.logits = self.normal(2, _VOCABULARY)
+        self.wanted = torch.zeros(2, self.scoring.tiles, dtype=torch.uint8, device=self.device)
+
+    def replay(self) -> dict[str, Tensor]:
+        state = (self.rows, self.scoring.samplers, self.scoring.history)
+        replay = record_replay(self.backend, list(self.ops()), graph=True, state=state)
+        for _ in range(_STEPS):
+            replay.run()
+        results = {
+            "chosen tiles": self.wanted,
+            "drawn tokens": self.scoring.history,
+            "positions": self.rows,
+            "hidden states": self.residual,
+            "logits": self.logits * self.wanted.repeat_interleave(TILE_ROWS, dim=1),
+        }
+        return {name: tensor.cpu() for name, tensor in results.items()}
+
+    def ops(self) -> Iterator[Op]:
+        table, head = self.matrix(Format.INT8, _VOCABULARY, _WIDTH), self.prepare(self.residual, torch.int8)
+        yield Embed(self.rows, table, head.mixing, self.residual)
+        yield Normalize(self.residual, Norm.RMS, 1e-6, self.normal(_WIDTH), None, self.residual)
+        yield from self.layer(Format.CODEBOOK4, torch.int8, 1, AttentionLayout.ORDERED)
+        yield from self.layer(Format.INT8_GROUPS, torch.bfloat16, 2, AttentionLayout.ORDERED)
+        yield from self.layer(Format.BF16, torch.int8, 2, AttentionLayout.SUBWARP)
+        yield head
+        yield Candidates(self.scoring, head.out, torch.zeros(_WIDTH, device=self.device), self.wanted, 16)
+        yield Matmul(head.out, table, self.logits, wanted_tiles=self.wanted)
+        yield Sample(self.scoring, self.rows, self.wanted)
+
+    def layer(self, format: Format, cache_type: torch.dtype, heads: int, layout: AttentionLayout) -> Iterator[Op]:
+        capacity, dtype = max(_POSITIONS) + _STEPS, torch.float32 if format is Format.BF16 else torch.int8
+        keys, values = self.normal(2, 2, heads, capacity, _HEAD_SIZE)
+        cache = Cache(keys.bfloat16(), values.bfloat16(), None, None)
+        if cache_type == torch.int8:
+            (keys, key_scales), (values, value_scales) = absmax_int8(keys), absmax_int8(values)
+            cache = Cache(keys, values, key_scales, value_scales)
+        angles = self.normal(capacity, _HEAD_SIZE // 2)
+        rope = Rope(torch.cat([angles.cos(), angles.sin()], dim=1))
+        qkv, (queries, attended, inner) = self.normal(2, _WIDTH + 2 * heads * _HEAD_SIZE), self.normal(3, 2, _WIDTH)
+
+        def project(x: Tensor, out: Tensor, gated: bool = False) -> list[Op]:
+            quant, weight = self.prepare(x, dtype), self.matrix(format, out.shape[1] * (1 + gated), _WIDTH)
+            activation = Activation.SILU if gated else Activation.NONE
+            combine = Combine.ADD if out is self.residual else Combine.STORE
+            return [quant, Matmul(quant.out, weight, out, activation=activation, gated=gated, combine=combine)]
+
+        yield from project(self.residual, qkv)
+        yield KvAppend(self.rows, qkv, rope, cache, queries)
+        yield Attention(self.rows, queries, cache, rope, _HEAD_SIZE**-0.5, attended, layout=layout)
+        yield from project(attended, self.residual)
+        yield from project(self.residual, inner, gated=True)
+        yield from project(inner, self.residual)
+
+    def prepare(self, x: Tensor, dtype: torch.dtype) -> RmsQuant:
+        mixing = Mixing.of(Rotation.draw(_WIDTH), torch.ones(_WIDTH), None, self.device)
+        return RmsQuant(x, Norm.RMS, 1e-6, mixing, Activations.empty(2, _WIDTH, dtype, self.device))
+
+    def matrix(self, format: Format, rows: int, columns: int) -> Matrix:
+        """Its rows have a length near one half."""
+        levels = torch.randint(-127, 128, (rows, columns), dtype=torch.int8, generator=self.generator)
+        scales = torch.full((rows, columns // GROUP_COLUMNS), columns**-0.5 / 150)
+        weights = {
+            Format.CODEBOOK4: Weight(
+                pack(levels.view(torch.uint8) % 16, 4), columns, torch.full((rows,), 0.4), Codebook.solve(columns)
+            ),
+            Format.INT8: Weight(levels, columns, scales[:, 0]),
+            Format.INT8_GROUPS: Weight(levels, columns, scales.bfloat16()),
+            Format.BF16: Weight.dense((levels * scales[:, :1]).bfloat16()),
+        }
+        return self.backend.matrix(weights[format])
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(step_mismatch(CudaBackend(torch.device(sys.argv[1]))))
+    except RuntimeError as error:  # CUDA's messages have several lines, of which the last says least.
+        sys.exit(one_line(error))

@@ -1,0 +1,77 @@
+"""Capture, generator registration and reading back behind the queue: all that only a real GPU exercises."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from orbitquant.kernels.backend import Backend, Program
+from orbitquant.kernels.op import Op
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    run: Callable[[], object]
+    program: Program  # A graph holds bare addresses of its buffers, so the two go together.
+
+
+def record_replay(
+    backend: Backend,
+    ops: Sequence[Op],
+    *,
+    graph: bool,
+    state: Sequence[Tensor] = (),
+    generator: torch.Generator | None = None,
+) -> Replay:
+    """The ops as one CUDA graph or one native call; without `graph`, a call for each.
+
+    Capture needs a real run first. What that does to `state` and to `generator` is undone.
+    """
+    if not graph and backend.device.type != "cuda":
+        programs = [backend.record([op]) for op in ops]
+        program = Program(ops, programs, sum(program.launches for program in programs))
+    else:
+        program = backend.record(ops)
+    if not graph or backend.device.type != "cuda":
+        return Replay(program, program)
+
+    with torch.cuda.device(backend.device):
+        saved = [tensor.clone() for tensor in state]
+        random_state = generator.get_state() if generator else None
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            program()
+        torch.cuda.current_stream().wait_stream(stream)
+
+        captured = torch.cuda.CUDAGraph()
+        if generator:
+            captured.register_generator_state(generator)
+        with torch.cuda.graph(captured, stream=stream, capture_error_mode="thread_local"):
+            program()
+
+        for tensor, before in zip(state, saved, strict=True):
+            tensor.copy_(before)
+        if generator and random_state is not None:
+            generator.set_state(random_state)
+    return Replay(captured.replay, program)
+
+
+class Snapshot:
+    """A tensor as it is once the work queued so far is done. Later work may be queued before it is read."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        self._copy.copy_(tensor, non_blocking=True)
+        self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def read(self) -> Tensor:
+        if self._done:
+            self._done.synchronize()
+        return self._copy
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
