@@ -11,6 +11,7 @@ from orbitquant.kernels.op import Op, check_tensor
 from orbitquant.kernels.rms_quant import Activations
 from orbitquant.kernels.scoring import Scoring, Status
 
+CANDIDATE_TILES = 256
 CANDIDATES_PER_KEPT_TOKEN = 4
 
 

@@ -4,3 +4,8 @@ import pkgutil
 
 # A checkout shadows the installed package, whose compiled extensions it then still needs.
 __path__ = pkgutil.extend_path(__path__, __name__)
+
+from orbitquant.errors import FallbackWarning, InputError, NumericalError
+from orbitquant.runtime.loading import load
+
+__all__ = ["FallbackWarning", "InputError", "NumericalError", "load"]

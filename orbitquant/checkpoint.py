@@ -1,0 +1,75 @@
+"""What the runtime asks of any stored model, and the answer for an unquantized one."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from orbitquant.codebook import Codebook
+from orbitquant.tensor_files import TensorFiles
+from orbitquant.weights import Weight
+
+RECIPES = ("w4a8", "w4a4", "w8", "none")
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A module `name` with the weight [outputs, inputs]."""
+
+    name: str
+    outputs: int
+    inputs: int
+    bias: bool = False
+    transposed: bool = False  # The source stores [inputs, outputs].
+
+
+@dataclass(frozen=True)
+class ActivationFormat:
+    """How the inputs of codebook layers are quantized. INT8 layers always take `absmax`."""
+
+    quantizer: str = "absmax"  # Or "codebook", or "none".
+    bits: int = 8
+    eps: float = 1e-10
+
+
+ACTIVATIONS = {
+    "w4a8": ActivationFormat(),
+    "w4a4": ActivationFormat("codebook", 4),
+    "w8": ActivationFormat(),
+    "none": ActivationFormat("none"),
+}
+
+
+class Checkpoint:
+    """Weights as their publisher stored them. Quantized formats override what differs."""
+
+    recipe = "none"
+    activations = ACTIVATIONS["none"]
+    codebook_version = 2
+
+    def __init__(self, files: TensorFiles) -> None:
+        self.files = files
+        self._codebooks: dict[tuple[int, int], Codebook] = {}
+
+    def is_quantized(self, linear: Linear) -> bool:
+        return False
+
+    def require(self, linear: Linear) -> list[str]:
+        """The tensors that hold a module's weight, once their types and shapes are found right."""
+        shape = (linear.inputs, linear.outputs) if linear.transposed else (linear.outputs, linear.inputs)
+        return [self.files.require(f"{linear.name}.weight", shape)]
+
+    def weight(self, linear: Linear) -> Weight:
+        matrix = self.files[f"{linear.name}.weight"]
+        return Weight.dense(matrix.T if linear.transposed else matrix)
+
+    def tensor(self, name: str) -> Tensor:
+        return self.files[name]
+
+    def codebook(self, width: int, bits: int) -> Codebook:
+        """The same object each time, which is how weights show that they can share a matrix."""
+        if (width, bits) not in self._codebooks:
+            self._codebooks[width, bits] = self._find_codebook(width, bits)
+        return self._codebooks[width, bits]
+
+    def _find_codebook(self, width: int, bits: int) -> Codebook:
+        return Codebook.solve(width, bits, self.codebook_version)

@@ -1,0 +1,123 @@
+"""Reading users' files, hashing large ones, and writing a folder whole or not at all."""
+
+import contextlib
+import fcntl
+import glob
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from orbitquant.errors import InputError
+
+MAX_TEXT_BYTES = 16 << 20
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 with or without a BOM, any line ends as LF. `-` is standard input."""
+    source = sys.stdin.fileno() if str(path) == "-" else path
+    try:
+        with open(source, encoding="utf-8-sig", closefd=source is path) as file:
+            text = file.read(MAX_TEXT_BYTES + 1)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    if len(text) > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB. Use a shorter file.")
+    return text
+
+
+def parse_json_object(text: str, origin: object) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid JSON ({error}). Correct or replace it.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{origin} must hold a JSON object, in braces.")
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json_object(read_text(path), path)
+
+
+def write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "orbitquant"
+    return Path(os.environ.get("ORBITQUANT_CACHE") or default).expanduser()
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remembered_sha256(path: Path) -> str:
+    """Hashing weights takes longer than loading them, so a digest is kept until the file is touched."""
+    status = path.stat()
+    state = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
+    note = cache_folder() / "digests" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    with contextlib.suppress(OSError):
+        if (known := note.read_text()).startswith(state) and len(known) == len(state) + 64:
+            return known.removeprefix(state)
+    digest = sha256(path)
+    with contextlib.suppress(OSError):  # A read-only cache only costs time.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(state + digest)
+    return digest
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def staged_folder(target: Path, *, replace: bool = False) -> Iterator[Path]:
+    """A hidden folder beside `target` that takes its name if the block succeeds.
+
+    A writer holds a lock on its folder, so what a killed one left can be told apart and removed. Nobody waits.
+    """
+    prefix = f".{target.name}.partial-"
+    for leftover in target.parent.glob(f"{glob.escape(prefix)}*"):
+        with contextlib.suppress(OSError), _opened(leftover) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(leftover)
+
+    stage, replaced = (target.with_name(prefix + secrets.token_hex(4)) for _ in range(2))
+    stage.mkdir()
+    try:
+        with _opened(stage) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield stage
+            for path in [*stage.rglob("*"), stage]:
+                _sync(path)
+            if replace and target.exists():
+                target.rename(replaced)
+            stage.rename(target)
+            _sync(target.parent)
+    finally:
+        if replaced.exists() and not target.exists():
+            replaced.rename(target)
+        for folder in (stage, replaced):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,155 @@
+"""This runtime's own checkpoint format, which docs/format.md defines."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from orbitquant.checkpoint import ACTIVATIONS, Checkpoint, Linear
+from orbitquant.codebook import Codebook
+from orbitquant.errors import InputError
+from orbitquant.files import read_json, remembered_sha256, sha256, write_json
+from orbitquant.rotation import Rotation
+from orbitquant.tensor_files import TensorFiles, files_within
+from orbitquant.weights import GROUP_COLUMNS, Basis, Weight
+
+FORMAT_VERSION = 1
+MANIFEST = "orbitquant-runtime.json"
+_SHARD_BYTES = 512 << 20
+
+
+class DamagedCheckpoint(InputError):
+    """A file is not what the manifest says it is."""
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST)
+    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {version!r}, and this release reads version {FORMAT_VERSION}. "
+            "Upgrade orbitquant-runtime."
+        )
+    files, recipe = manifest.get("files"), manifest.get("recipe")
+    has_weights = isinstance(files, dict) and any(name.endswith(".safetensors") for name in files)
+    if not has_weights or recipe not in ("w4a8", "w4a4", "w8") or not isinstance(manifest.get("source"), dict):
+        raise DamagedCheckpoint(f"{folder / MANIFEST} lacks its source, recipe or files. Quantize the model again.")
+    return manifest
+
+
+class QuantizedCheckpoint(Checkpoint):
+    def __init__(self, folder: Path, rename: Callable[[str], str] = str) -> None:
+        self.manifest = read_manifest(folder)
+        digests = {name: digest for name, digest in self.manifest["files"].items() if name.endswith(".safetensors")}
+        paths = files_within(folder, digests)
+        for path, digest in zip(paths, digests.values(), strict=True):
+            if not path.is_file() or remembered_sha256(path) != digest:
+                raise DamagedCheckpoint(f"{path} is missing or does not match its SHA-256. Copy or quantize it again.")
+        super().__init__(TensorFiles(paths, rename))
+        self.recipe = self.manifest["recipe"]
+        self.activations = ACTIVATIONS[self.recipe]
+        self._bases: dict[tuple[int, bytes], Basis] = {}
+
+    def is_quantized(self, linear: Linear) -> bool:
+        return f"{linear.name}.codes" in self.files
+
+    def require(self, linear: Linear) -> list[str]:
+        if not self.is_quantized(linear):
+            return super().require(linear)
+        files, name, rows, width = self.files, linear.name, linear.outputs, linear.inputs
+        names = [
+            files.require(f"rotation.{width}.permutation", (width,), ("I32",)),
+            files.require(f"rotation.{width}.signs", (width,), ("I8",)),
+            files.require(f"rotation.{width}.block", (), ("I32",)),
+        ]
+        if f"{name}.channel_scales" in files:
+            names.append(files.require(f"{name}.channel_scales", (width,)))
+        if files.header(f"{name}.codes")[0] == "U8":
+            return [
+                *names,
+                files.require(f"{name}.codes", (rows, (width + 1) // 2), ("U8",)),
+                files.require(f"{name}.scales", (rows,)),
+                files.require(f"codebook.{width}.centroids", (16,), ("F32",)),
+                files.require(f"codebook.{width}.boundaries", (15,), ("F32",)),
+            ]
+        if len(files.header(f"{name}.scales")[1]) == 2:
+            names.append(files.require(f"{name}.scales", (rows, -(-width // GROUP_COLUMNS)), ("BF16",)))
+        else:
+            names.append(files.require(f"{name}.scales", (rows,)))
+        return [*names, files.require(f"{name}.codes", (rows, width), ("I8",))]
+
+    def weight(self, linear: Linear) -> Weight:
+        if not self.is_quantized(linear):
+            return super().weight(linear)
+        codes, width = self.files[f"{linear.name}.codes"], linear.inputs
+        codebook = self.codebook(width, 4) if codes.dtype == torch.uint8 else None
+        return Weight(codes, width, self.files[f"{linear.name}.scales"], codebook, self._basis(linear))
+
+    def _basis(self, linear: Linear) -> Basis:
+        """One object for modules with the same basis, so that they share a prepared input."""
+        name, width = f"{linear.name}.channel_scales", linear.inputs
+        scales = self.files[name].float() if name in self.files else None
+        key = (width, b"" if scales is None else scales.numpy().tobytes())
+        if key not in self._bases:
+            order, signs, block = (self.files[f"rotation.{width}.{part}"] for part in ("permutation", "signs", "block"))
+            size = int(block)
+            if not torch.equal(order.sort().values, torch.arange(width)) or size.bit_count() != 1 or width % size or size < 1:
+                raise DamagedCheckpoint(f"the stored rotation of width {width} is invalid. Quantize the model again.")
+            self._bases[key] = Basis(Rotation(order.long(), signs.float(), size), scales)
+        return self._bases[key]
+
+    def _find_codebook(self, width: int, bits: int) -> Codebook:
+        if bits != 4 or f"codebook.{width}.centroids" not in self.files:
+            return super()._find_codebook(width, bits)
+        return Codebook(*(self.files[f"codebook.{width}.{part}"] for part in ("centroids", "boundaries")))
+
+
+class CheckpointWriter:
+    """Writes shards as they fill, so a model never has to be in memory whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pending: dict[str, Tensor] = {}
+        self._shards = 0
+        self.sizes: dict[str, int] = {}  # Bytes of each tensor written.
+
+    def add_tensor(self, name: str, tensor: Tensor) -> None:
+        if name in self.sizes:  # Rotations and codebooks come with every module.
+            return
+        if self._pending and tensor.nbytes + sum(t.nbytes for t in self._pending.values()) > _SHARD_BYTES:
+            self._flush()
+        self._pending[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        self.sizes[name] = tensor.nbytes
+
+    def add_weight(self, linear: Linear, weight: Weight) -> None:
+        name, width = linear.name, linear.inputs
+        if weight.scales is None or weight.basis is None:
+            self.add_tensor(f"{name}.weight", weight.data.T if linear.transposed else weight.data)
+            return
+        self.add_tensor(f"{name}.codes", weight.data)
+        self.add_tensor(f"{name}.scales", weight.scales)
+        if weight.basis.channel_scales is not None:
+            self.add_tensor(f"{name}.channel_scales", weight.basis.channel_scales.bfloat16())
+        rotation = weight.basis.rotation
+        self.add_tensor(f"rotation.{width}.permutation", rotation.permutation.int())
+        self.add_tensor(f"rotation.{width}.signs", rotation.signs.to(torch.int8))
+        self.add_tensor(f"rotation.{width}.block", torch.tensor(rotation.block, dtype=torch.int32))
+        if weight.codebook:
+            self.add_tensor(f"codebook.{width}.centroids", weight.codebook.centroids)
+            self.add_tensor(f"codebook.{width}.boundaries", weight.codebook.boundaries)
+
+    def finish(self, **description: object) -> None:
+        """Write the manifest, which lists every file that is in the folder by now."""
+        self._flush()
+        paths = sorted(path for path in self._folder.rglob("*") if path.is_file())
+        files = {path.relative_to(self._folder).as_posix(): sha256(path) for path in paths}
+        write_json(self._folder / MANIFEST, {"format_version": FORMAT_VERSION, **description, "files": files})
+
+    def _flush(self) -> None:
+        self._shards += 1
+        path = self._folder / f"weights-{self._shards:05d}.safetensors"
+        save_file(self._pending, path)
+        path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
+        self._pending = {}

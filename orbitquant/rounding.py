@@ -1,0 +1,78 @@
+"""From a float matrix W [N, K] to codes, each weight on its own. error_feedback.py does better with statistics."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from orbitquant.codebook import Codebook
+from orbitquant.packing import pack
+from orbitquant.weights import GROUP_COLUMNS, Basis, Weight, spread_scales, stack
+
+_LEAST_NORM = 1e-10
+_LEAST_SCALE = 2.0**-120
+_CHUNK_ELEMENTS = 1 << 18
+_EVEN_STEP = 0.3352  # In standard deviations: the best spacing of 16 even levels for a Gaussian.
+
+
+def in_chunks(matrix: Tensor, quantize: Callable[[Tensor], Weight]) -> Weight:
+    """Rows are independent, and a few at a time stay in the cache and need no float32 copy of the whole."""
+    elements = _CHUNK_ELEMENTS if matrix.is_cpu else 256 * _CHUNK_ELEMENTS
+    return stack([quantize(rows.float()) for rows in matrix.split(max(1, elements // matrix.shape[1]))])
+
+
+def round_to_codebook(matrix: Tensor, basis: Basis, codebook: Codebook) -> Weight:
+    """The paper's rounding: the nearest centroid for each rotated weight over its row's norm."""
+
+    def quantize(rows: Tensor) -> Weight:
+        scaled = rows if basis.channel_scales is None else rows * basis.channel_scales.to(rows.device)
+        norms = scaled.norm(dim=1, keepdim=True)
+        codes = codebook.encode(basis.rotation(scaled) / norms.clamp_min(_LEAST_NORM))
+        data = pack(codes, 4) if codebook.bits <= 4 else codes
+        return Weight(data, rows.shape[1], norms[:, 0].bfloat16(), codebook, basis)
+
+    return in_chunks(matrix, quantize)
+
+
+def round_to_int8(matrix: Tensor, basis: Basis, *, grouped: bool = False) -> Weight:
+    """Symmetric INT8, with a float32 scale per row or a bfloat16 one per 32 columns."""
+
+    def quantize(rows: Tensor) -> Weight:
+        rotated, width = basis.weights(rows), rows.shape[1]
+        if grouped:
+            peaks = pad(rotated, (0, -width % GROUP_COLUMNS)).unflatten(1, (-1, GROUP_COLUMNS)).abs().amax(dim=2)
+            scales = (peaks / 127).clamp_min(_LEAST_SCALE).bfloat16()
+        else:
+            scales = (rotated.abs().amax(dim=1) / 127).clamp_min(_LEAST_SCALE)
+        levels = (rotated / spread_scales(scales, width)).round_().clamp_(-127, 127).to(torch.int8)
+        return Weight(levels, width, scales, None, basis)
+
+    return in_chunks(matrix, quantize)
+
+
+def channel_scales(energies: Tensor) -> Tensor:
+    """c [K] from each input channel's sum of squares: loud channels get finer weights. Exact in bfloat16."""
+    relative = energies / energies.mean().clamp_min(_LEAST_SCALE)
+    return (relative.clamp_min(1e-4) ** 0.25).bfloat16().float().cpu()
+
+
+def coarsen(weight: Weight) -> tuple[Weight, Tensor]:
+    """A 4-bit copy of INT8 rows less their mean, and that mean [K]. It is made at every load, so the grid is even.
+
+    Rows of an embedding share a large common part, which ranks nothing but would take up the codes.
+    """
+    assert weight.scales is not None
+    step = max(1, _CHUNK_ELEMENTS // weight.columns)
+    chunks = [weight.select(slice(begin, begin + step)) for begin in range(0, weight.rows, step)]
+    mean_row = torch.stack([chunk.dequantize().sum(dim=0) for chunk in chunks]).sum(dim=0) / weight.rows
+    centroids = torch.arange(16) - 7.5
+    grid = Codebook(centroids, centroids[1:] - 0.5)
+
+    def quantize(chunk: Weight) -> Weight:
+        rows = chunk.dequantize().sub_(mean_row)
+        scales = (rows.norm(dim=1) * (_EVEN_STEP / weight.columns**0.5)).clamp_min(_LEAST_SCALE)
+        codes = rows.div_(scales[:, None]).add_(8).clamp_(0, 15).to(torch.uint8)
+        return Weight(pack(codes, 4), weight.columns, scales, grid, weight.basis)
+
+    return stack([quantize(chunk) for chunk in chunks]), mean_row

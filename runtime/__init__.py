@@ -1,0 +1,1 @@
+"""Models, the decode loop and the commands, built on orbitquant.kernels."""

@@ -1,0 +1,90 @@
+"""Reads a config through Transformers, which knows each family's defaults and old spellings."""
+
+import copy
+import re
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+
+from orbitquant.errors import InputError, one_line
+from orbitquant.kernels.matmul import Activation
+from orbitquant.runtime.architecture import RopeSpec
+
+_MOST_LAYERS = 1024
+# Transformers runs a config without the keys that it does not know, and so do we. But these announce
+# a different model under a familiar model_type.
+_FOREIGN_KEY = re.compile(r"expert|(^|_)moe(_|$)|mamba|ssm_|state_size|softcap|alibi|interleaved|sliding_window$")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu": Activation.GELU,
+    "gelu_new": Activation.GELU_TANH,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+}
+
+
+def refuse(key: str, value: object, reason: str = "which is not supported") -> NoReturn:
+    raise InputError(f"config.json has {key} = {value!r}, {reason}. Use another model.")
+
+
+def parse(settings: dict[str, Any], *, required: dict[str, object] | None = None) -> Any:
+    """A Transformers config. `required` gives the one supported value of some keys; false stands for any empty one."""
+    from transformers import AutoConfig
+
+    for key in ("num_hidden_layers", "n_layer"):
+        if key in settings and settings[key] not in range(1, _MOST_LAYERS + 1):
+            refuse(key, settings[key], f"but it must be 1 to {_MOST_LAYERS}")
+    for name in settings.get("architectures") or ():
+        if not str(name).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
+            refuse("architectures", name, "which does not generate text")
+    own = {key: value for key, value in settings.items() if key != "quantization_config"}
+    try:
+        config = AutoConfig.for_model(**copy.deepcopy(own))
+    except Exception as error:  # Its validators raise many types.
+        raise InputError(f"config.json is invalid: {one_line(error)}") from None
+    for key, value in own.items():
+        if value and _FOREIGN_KEY.search(key) and not hasattr(type(config), key):
+            refuse(key, value)
+    for key, wanted in (required or {}).items():
+        if ((value := getattr(config, key, wanted)) or False) != wanted:
+            refuse(key, value)
+    return config
+
+
+def activation(config: Any, key: str = "hidden_act") -> Activation:
+    return _ACTIVATIONS.get(name := getattr(config, key)) or refuse(key, name)
+
+
+def windows(config: Any, kinds: Iterable[str]) -> list[int]:
+    """Each layer's sliding window, 0 for none."""
+    for kind in (kinds := list(kinds)):
+        if kind not in ("full_attention", "sliding_attention"):
+            refuse("layer_types", kind)
+    return [config.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in kinds]
+
+
+def rope(config: Any, head_size: int, *, partial: bool = False, layer_type: str | None = None) -> RopeSpec:
+    """`partial` says that the family can leave lanes unturned."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind, fraction = parameters.get("rope_type"), parameters.get("partial_rotary_factor") or 1
+    if kind not in _ROPE_TYPES:
+        refuse("rope_type", kind)
+    if fraction != 1 and not (partial or kind == "proportional"):
+        refuse("partial_rotary_factor", fraction)
+    if kind == "default":
+        lanes = int(head_size * fraction)
+        return RopeSpec(1.0 / parameters["rope_theta"] ** (torch.arange(0, lanes, 2).float() / lanes))
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    if switch := rope_switch(config):
+        return RopeSpec(frequencies, amplitude, ROPE_INIT_FUNCTIONS[kind](config, seq_len=switch + 1)[0])
+    return RopeSpec(frequencies, amplitude)
+
+
+def rope_switch(config: Any) -> int | None:
+    """The longest sequence that takes LongRoPE's short factors."""
+    parameters = config.rope_parameters
+    return parameters["original_max_position_embeddings"] if parameters.get("rope_type") == "longrope" else None

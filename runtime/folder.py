@@ -1,0 +1,109 @@
+"""Finds a model's folder, and accounts for every tensor in it before any is read."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orbitquant.checkpoint import Checkpoint
+from orbitquant.errors import InputError, one_line
+from orbitquant.files import read_json
+from orbitquant.quantized_format import MANIFEST, QuantizedCheckpoint
+from orbitquant.runtime.architecture import Architecture
+from orbitquant.runtime.families import describe
+from orbitquant.tensor_files import TensorFiles, transformers_files
+from orbitquant.upstream import UpstreamCheckpoint
+
+# What a model needs besides its weights. No code and no pickles.
+COMPANION_FILES = (
+    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt"),
+)
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "weights-*.safetensors", MANIFEST)
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    name: str  # The hub id, or the absolute path.
+    path: Path
+    settings: dict[str, Any]  # config.json
+    architecture: Architecture
+    checkpoint: Checkpoint
+
+    @property
+    def revision(self) -> str | None:
+        return self.path.name if self.path.parent.name == "snapshots" else None
+
+    @property
+    def quantized(self) -> bool:
+        return type(self.checkpoint) is not Checkpoint
+
+    def companions(self) -> list[Path]:
+        return [self.path / name for name in COMPANION_FILES if (self.path / name).is_file()]
+
+
+def locate(model: str | Path, patterns: tuple[str, ...] = COMPANION_FILES + _WEIGHT_FILES) -> Path:
+    """A local folder, or else the hub's repository of that name, downloaded."""
+    from huggingface_hub import snapshot_download
+
+    if (path := Path(model).expanduser()).is_dir():
+        return path.resolve()
+    if path.exists() or not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        raise InputError(f"{model} is not a folder. Name the folder that holds config.json, or a hub id like org/name.")
+    try:
+        return Path(snapshot_download(model, allow_patterns=list(patterns)))
+    except Exception as error:  # The hub client passes on its HTTP library's errors too.
+        raise InputError(
+            f"{model} is not a folder, and the Hugging Face hub did not supply it ({one_line(error)}). "
+            "Check the name, the connection and, for a gated model, `hf auth login`."
+        ) from None
+
+
+def open_folder(model: str | Path) -> ModelFolder:
+    path = locate(model)
+    if not (path / "config.json").is_file():
+        raise InputError(f"{path} has no config.json. Name a model's folder.")
+    settings = read_json(path / "config.json")
+    architecture = describe(settings)
+    checkpoint = _open_checkpoint(path, settings, architecture)
+    architecture = _untie_quantized_head(architecture, checkpoint)
+    _account(architecture, checkpoint)
+    name = str(path) if Path(model).expanduser().is_dir() else str(model)
+    return ModelFolder(name, path, settings, architecture, checkpoint)
+
+
+def _open_checkpoint(path: Path, settings: dict[str, Any], architecture: Architecture) -> Checkpoint:
+    if (path / MANIFEST).exists():
+        return QuantizedCheckpoint(path)
+    quantization = settings.get("quantization_config")
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    if quantization is not None and method != "orbitquant":
+        raise InputError(f"{path} is quantized with {method!r}, which is not read. Use the unquantized model.")
+    files = TensorFiles(transformers_files(path), architecture.canonical_name)
+    return UpstreamCheckpoint(files, quantization) if quantization else Checkpoint(files)
+
+
+def _untie_quantized_head(architecture: Architecture, checkpoint: Checkpoint) -> Architecture:
+    """PyPI's orbitquant can quantize a tied head apart from its embedding, and leaves the config as it was."""
+    own_head = replace(architecture.embedding, name="lm_head")
+    if not (architecture.tied and checkpoint.is_quantized(own_head)):
+        return architecture
+    return replace(architecture, head=replace(architecture.head, linears=(own_head,)))
+
+
+def _account(architecture: Architecture, checkpoint: Checkpoint) -> None:
+    files = checkpoint.files
+    used = {name for linear in architecture.linears() for name in checkpoint.require(linear)}
+    used |= {files.require(name, shape) for name, shape in architecture.shapes().items()}
+    if architecture.tied and "lm_head.weight" in files:
+        if not torch.equal(files["lm_head.weight"], checkpoint.weight(architecture.embedding).data):
+            raise InputError("lm_head.weight differs from the embedding it is tied to. Set tie_word_embeddings to false.")
+        used.add("lm_head.weight")
+    if unknown := sorted(name for name in files.names - used if not re.fullmatch(architecture.harmless, name)):
+        raise InputError(
+            f"{files.paths[0].parent} holds {len(unknown)} tensor(s) that its config does not explain, "
+            f"such as {unknown[0]}. Use the checkpoint with its own config."
+        )

@@ -1,0 +1,63 @@
+"""The output head, whole or selective."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from orbitquant.kernels.candidates import CANDIDATE_TILES, Candidates
+from orbitquant.kernels.layouts import TILE_ROWS
+from orbitquant.kernels.matmul import Matmul
+from orbitquant.kernels.matrix import Matrix
+from orbitquant.kernels.op import Op, round_up
+from orbitquant.kernels.scoring import Scoring
+from orbitquant.rounding import coarsen
+from orbitquant.runtime.architecture import Architecture
+from orbitquant.runtime.projector import LoadedNorm, Loader, Preparation, joined_bias, padded_bias
+from orbitquant.runtime.workspace import Workspace
+from orbitquant.weights import Weight
+
+
+@dataclass(frozen=True)
+class _CoarseRows:
+    matrix: Matrix
+    mean_row: Tensor
+
+
+class Head:
+    """With `selective`, INT8 rows get a 4-bit copy that finds the few worth reading."""
+
+    def __init__(self, architecture: Architecture, weight: Weight, loader: Loader, *, selective: bool) -> None:
+        spec, backend = architecture.head, loader.backend
+        self._preparation = Preparation(weight, LoadedNorm(spec.norm, loader) if spec.norm else None, loader)
+        self.matrix = backend.matrix(weight)
+        self._bias = padded_bias(joined_bias(spec, loader))
+        self._softcap = architecture.softcap
+        self.coarse = None
+        rotated_int8 = weight.data.dtype == torch.int8 and weight.basis and loader.activations.quantizer != "none"
+        if selective and rotated_int8:
+            coarse, mean_row = coarsen(weight.to(backend.device))
+            self.coarse = _CoarseRows(backend.matrix(coarse), mean_row)
+
+    def ops(self, x: Tensor, logits: Tensor, work: Workspace, first_id: int = 0) -> Iterator[Op]:
+        """Every logit from first_id on, for as many columns as `logits` has."""
+        yield from self._preparation.ops(x, work)
+        yield self._product(self.matrix, logits, first_id, work, self._softcap)
+
+    def selective_ops(self, x: Tensor, scoring: Scoring, wanted_tiles: Tensor, work: Workspace) -> Iterator[Op]:
+        """Exact logits in each row's wanted tiles only."""
+        assert self.coarse is not None
+        logits, first_id, prepared = scoring.logits, scoring.first_id, self._preparation.output(work)
+        yield from self._preparation.ops(x, work)
+        yield self._product(self.coarse.matrix, logits, first_id, work)
+        yield Candidates(scoring, prepared, self.coarse.mean_row, wanted_tiles, CANDIDATE_TILES, self._softcap)
+        yield self._product(self.matrix, logits, first_id, work, self._softcap, wanted_tiles)
+
+    def _product(
+        self, matrix: Matrix, logits: Tensor, first_id: int, work: Workspace, softcap: float = 0.0, wanted: Tensor | None = None
+    ) -> Matmul:
+        end = first_id + logits.shape[1]
+        bias = None if self._bias is None else self._bias[first_id : round_up(end, TILE_ROWS)]
+        x = self._preparation.output(work)
+        return Matmul(x, matrix.row_range(first_id, end), logits, bias, softcap, wanted_tiles=wanted)

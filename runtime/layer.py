@@ -1,0 +1,105 @@
+"""One transformer layer as ops. Decode, prefill and calibration differ only in how they attend."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from orbitquant.kernels.attention import Attention, AttentionLayout, PromptAttention
+from orbitquant.kernels.kv_append import Cache, KvAppend, Rope
+from orbitquant.kernels.matmul import Combine
+from orbitquant.kernels.op import Op
+from orbitquant.runtime.architecture import LayerSpec, NormSpec, Projection, RopeSpec
+from orbitquant.runtime.projector import LoadedNorm, Loader, Projector, Projects, joined_bias
+from orbitquant.runtime.workspace import Workspace
+
+# Given the buffers qkv, queries and out, the ops that fill the last two from the first.
+Attend = Callable[[Tensor, Tensor, Tensor], Iterable[Op]]
+
+
+@dataclass(frozen=True)
+class PromptSpan:
+    """Where the rows of a prefill lie: consecutive positions of one slot."""
+
+    slot: int
+    first_position: int
+    rope_offset: int = 0
+
+
+def rope_table(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
+    """LongRoPE's second table follows the first, `positions` rows on."""
+    frequencies = torch.stack([f for f in (spec.frequencies, spec.long_frequencies) if f is not None]).float()
+    angles = (torch.arange(positions).float()[:, None] * frequencies[:, None]).flatten(0, 1)
+    return Rope((torch.cat([angles.cos(), angles.sin()], dim=1) * spec.amplitude).to(device))
+
+
+class Layer:
+    def __init__(self, spec: LayerSpec, loader: Loader, rope: Rope) -> None:
+        self.spec, self.rope = spec, rope
+        attention = spec.attention
+        self._query_norm = self._norm_weights(attention.query_norm, attention.heads, loader)
+        self._key_norm = self._norm_weights(attention.key_norm, attention.kv_heads, loader)
+        self._post_norms = {p: LoadedNorm(p.post_norm, loader) for p in (spec.out, spec.down) if p.post_norm}
+        self._scalar = float(loader.vector(spec.scalar)) if spec.scalar else 1.0
+
+        # Attention adds the key bias itself, which keeps it out of the cache. A key norm must see it first.
+        self.qkv_bias, self._key_bias = joined_bias(spec.qkv, loader), None
+        if self.qkv_bias is not None and attention.key_norm is None:
+            key_part = self.qkv_bias[attention.heads * attention.head_size :][: attention.kv_heads * attention.head_size]
+            self._key_bias = key_part.clone() if rope.pairs else None  # Unturned, it adds the same to every score.
+            key_part.zero_()
+        self.projectors: dict[Projection, Projects] = {p: self.load_projector(p, loader) for p in spec.projections}
+
+    def load_projector(self, projection: Projection, loader: Loader) -> Projector:
+        return Projector(projection, loader, self.qkv_bias if projection is self.spec.qkv else None)
+
+    def _norm_weights(self, norm: NormSpec | None, heads: int, loader: Loader) -> Tensor | None:
+        width = heads * self.spec.attention.head_size
+        return None if norm is None else loader.vector(f"{norm.name}.weight").repeat(width // norm.width)
+
+    def empty_cache(self, slots: int, capacity: int, dtype: torch.dtype) -> Cache:
+        attention = self.spec.attention
+        return Cache.empty((slots, attention.kv_heads, capacity, attention.head_size), dtype, self.rope.table.device)
+
+    def ops(self, residual: Tensor, work: Workspace, attend: Attend) -> Iterator[Op]:
+        """Advance the residual stream [M, width] in place."""
+        spec, projectors = self.spec, self.projectors
+        qkv, inner = work.floats("qkv", spec.qkv.outputs), work.floats("inner", spec.up.outputs)
+        queries, attended = work.floats("queries", spec.out.inputs), work.floats("attended", spec.out.inputs)
+
+        yield from projectors[spec.qkv].ops(residual, qkv, work)
+        yield from attend(qkv, queries, attended)
+        if spec.parallel:
+            yield from projectors[spec.up].ops(residual, inner, work)
+        yield from self._add_to(residual, spec.out, attended, work)
+        if not spec.parallel:
+            yield from projectors[spec.up].ops(residual, inner, work)
+        yield from self._add_to(residual, spec.down, inner, work, self._scalar)
+
+    def _add_to(
+        self, residual: Tensor, projection: Projection, x: Tensor, work: Workspace, scale: float = 1.0
+    ) -> Iterator[Op]:
+        if projection.post_norm is None:
+            yield from self.projectors[projection].ops(x, residual, work, Combine.ADD)
+            return
+        result = work.floats("sublayer", projection.outputs)
+        yield from self.projectors[projection].ops(x, result, work)
+        yield self._post_norms[projection].op(result, residual, accumulate=True, out_scale=scale)
+
+    def append(self, rows: Tensor, qkv: Tensor, cache: Cache, queries: Tensor) -> KvAppend:
+        attention, norm = self.spec.attention, self.spec.attention.query_norm
+        return KvAppend(
+            *(rows, qkv, self.rope, cache, queries, self._query_norm, self._key_norm),
+            norm_across_heads=norm is not None and norm.width > attention.head_size,
+            norm_values=attention.norm_values,
+            keys_as_values=attention.keys_as_values,
+            eps=norm.eps if norm else 0.0,
+        )
+
+    def attention(self, rows: Tensor, queries: Tensor, cache: Cache, out: Tensor, how: AttentionLayout | PromptSpan) -> Op:
+        attention = self.spec.attention
+        arguments = (rows, queries, cache, self.rope, attention.scale, out, attention.window, self._key_bias)
+        if isinstance(how, PromptSpan):
+            return PromptAttention(*arguments, slot=how.slot, first_position=how.first_position, rope_offset=how.rope_offset)
+        return Attention(*arguments, how)

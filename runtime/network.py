@@ -1,0 +1,50 @@
+"""A model's weights on a back end. It holds no state of any request."""
+
+from torch import Tensor
+
+from orbitquant.kernels.embed import Embed
+from orbitquant.kernels.matrix import Matrix
+from orbitquant.kernels.rms_quant import Mixing
+from orbitquant.runtime.architecture import Architecture
+from orbitquant.runtime.head import Head
+from orbitquant.runtime.layer import Layer, rope_table
+from orbitquant.runtime.projector import Loader, Projector, rotation_and_scales
+from orbitquant.weights import Weight
+
+
+class Embedding:
+    def __init__(self, architecture: Architecture, weight: Weight, loader: Loader, table: Matrix | None = None) -> None:
+        """`table` is the weight if the back end holds it already, as the head."""
+        rotation, scales = rotation_and_scales(weight)
+        self.table = table or loader.backend.matrix(weight)
+        self._mixing = Mixing.of(rotation, architecture.embedding_scale / scales, None, loader.backend.device)
+        self._positions = loader.vector(architecture.position_table) if architecture.position_table else None
+
+    def op(self, rows: Tensor, out: Tensor) -> Embed:
+        return Embed(rows, self.table, self._mixing, out, self._positions)
+
+
+class Network:
+    def __init__(self, architecture: Architecture, loader: Loader, max_length: int, *, selective_head: bool = False) -> None:
+        self.architecture, self.backend, self.max_length = architecture, loader.backend, max_length
+        # The largest tensors first, while their passing copies add least to the peak.
+        weight = loader.checkpoint.weight(architecture.head.linears[0])
+        self.head = Head(architecture, weight, loader, selective=selective_head)
+        if not architecture.tied:
+            weight = loader.checkpoint.weight(architecture.embedding)
+        self.embedding = Embedding(architecture, weight, loader, self.head.matrix if architecture.tied else None)
+        del weight
+
+        specs = {layer.attention.rope for layer in architecture.layers}
+        tables = {spec: rope_table(spec, max_length, self.backend.device) for spec in specs}
+        self.layers = [Layer(spec, loader, tables[spec.attention.rope]) for spec in architecture.layers]
+
+    @property
+    def layer_bytes(self) -> int:
+        projectors = (projector for layer in self.layers for projector in layer.projectors.values())
+        return sum(projector.nbytes for projector in projectors if isinstance(projector, Projector))
+
+    def rope_offset(self, length: int) -> int:
+        """Which RoPE table a sequence of this length takes."""
+        switch = self.architecture.rope_switch
+        return self.max_length if switch is not None and length > switch else 0

@@ -1,0 +1,85 @@
+"""Chooses the device and the back end. If any op lacks a kernel, the whole step runs on torch, and says so."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from orbitquant.checkpoint import ActivationFormat
+from orbitquant.errors import InputError
+from orbitquant.kernels.backend import Backend, TorchBackend
+from orbitquant.kernels.cpu import CpuBackend
+from orbitquant.kernels.cuda import CudaBackend
+from orbitquant.kernels.extensions import Unavailable
+from orbitquant.kernels.first_use import first_use_failure
+from orbitquant.kernels.host import default_threads
+from orbitquant.kernels.kv_append import MAX_HEAD_SIZE
+from orbitquant.runtime.architecture import Architecture
+from orbitquant.runtime.options import LoadOptions
+
+
+@dataclass(frozen=True)
+class Placement:
+    backend: Backend
+    fallbacks: tuple[str, ...] = ()  # Why it is torch, though torch was not asked for.
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise InputError(f"device is {name}, but torch sees {count} CUDA device(s). Use --device cpu or auto.")
+    return torch.device("cuda", index)
+
+
+def missing_kernels(architecture: Architecture, activations: ActivationFormat | None) -> list[str]:
+    """`activations` is None for unquantized weights."""
+    sizes = {layer.attention.head_size for layer in architecture.layers}
+    causes = [
+        f"attention has no kernel for head size {size} (a multiple of 16, up to {MAX_HEAD_SIZE})"
+        for size in sorted(sizes)
+        if size % 16 or size > MAX_HEAD_SIZE
+    ]
+    if activations and activations.quantizer == "none":
+        causes.append("no kernel multiplies quantized weights by unquantized activations")
+    return causes
+
+
+def place(options: LoadOptions, missing: list[str]) -> Placement:
+    if isinstance(options.backend, Backend):
+        return Placement(options.backend)
+    device = choose_device(str(options.device))
+    fallback = TorchBackend(device, torch.float32 if options.dtype == "fp32" else torch.bfloat16)
+    if options.backend == "torch":
+        return Placement(fallback)
+    causes = [*missing, "no kernel computes in fp32"] if options.dtype == "fp32" else missing
+    if not causes:
+        try:
+            return Placement(_native_backend(device, options.threads))
+        except Unavailable as error:
+            causes = [str(error)]
+    if options.backend == "native":
+        raise InputError(f"the native kernels cannot run this: {'; '.join(causes)}. Use --backend auto or torch.")
+    return Placement(fallback, tuple(causes))
+
+
+def _native_backend(device: torch.device, threads: int | None) -> Backend:
+    if device.type == "cpu":
+        return CpuBackend(threads)
+    backend = CudaBackend(device)
+    if failure := first_use_failure(device):
+        raise Unavailable(failure)
+    return backend
+
+
+@contextlib.contextmanager
+def torch_threads(threads: int | None) -> Iterator[None]:
+    """Torch sizes its pool by the host's cores, whatever a container may use. The caller's setting is put back."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or min(before, default_threads()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

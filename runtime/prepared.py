@@ -1,0 +1,39 @@
+"""A model whose weights and back end are settled, but not yet loaded."""
+
+from dataclasses import dataclass
+
+from orbitquant.kernels.candidates import CANDIDATE_TILES
+from orbitquant.kernels.layouts import TILE_ROWS
+from orbitquant.runtime.decoder import DecodeOptions
+from orbitquant.runtime.folder import ModelFolder
+from orbitquant.runtime.network import Network
+from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.projector import Loader
+
+LONGEST_DEFAULT_TEXT = 8192
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str  # As the user knows it; `folder` may be its quantized copy in the cache.
+    folder: ModelFolder
+    loader: Loader
+    options: LoadOptions
+    fallbacks: tuple[str, ...]
+
+    @property
+    def decoding(self) -> DecodeOptions:
+        return self.options.decoding(self.loader.backend)
+
+    @property
+    def selects_logits(self) -> bool:
+        """By default only where it has been measured to pay: on the CPU kernels, if it skips most of the head."""
+        if self.options.full_head is not None:
+            return not self.options.full_head
+        large = self.folder.architecture.vocabulary >= 4 * CANDIDATE_TILES * TILE_ROWS
+        return large and self.loader.backend.name == "cpu" and self.options.profile == "fast"
+
+    def network(self, default_length: int = LONGEST_DEFAULT_TEXT) -> Network:
+        architecture = self.folder.architecture
+        max_length = self.options.max_length or min(architecture.context, default_length)
+        return Network(architecture, self.loader, max_length, selective_head=self.selects_logits)

@@ -1,0 +1,160 @@
+"""A Projection on a back end: prepare the input once, then multiply."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from orbitquant.checkpoint import ActivationFormat, Checkpoint
+from orbitquant.kernels.backend import Backend
+from orbitquant.kernels.layouts import TILE_ROWS
+from orbitquant.kernels.matmul import Activation, Combine, Matmul, gated_row_order
+from orbitquant.kernels.matrix import Matrix
+from orbitquant.kernels.op import Op
+from orbitquant.kernels.rms_quant import ActivationCodebook, Activations, Mixing, Norm, Normalize, RmsQuant
+from orbitquant.rotation import Rotation
+from orbitquant.runtime.architecture import NormSpec, Projection
+from orbitquant.runtime.workspace import Workspace
+from orbitquant.weights import Weight, stack
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Where weights come from, where they go, and how their inputs are prepared."""
+
+    checkpoint: Checkpoint
+    backend: Backend
+    activations: ActivationFormat
+    fuse_rms_quant: bool = True
+
+    def vector(self, name: str) -> Tensor:
+        return self.checkpoint.tensor(name).to(self.backend.device, torch.float32).contiguous()
+
+
+class LoadedNorm:
+    def __init__(self, spec: NormSpec, loader: Loader) -> None:
+        self.spec = spec
+        self.weight = loader.vector(f"{spec.name}.weight")
+        self.bias = loader.vector(f"{spec.name}.bias") if spec.kind is Norm.LAYER else None
+
+    def op(self, x: Tensor, out: Tensor, *, accumulate: bool = False, out_scale: float = 1.0) -> Normalize:
+        return Normalize(x, self.spec.kind, self.spec.eps, self.weight, self.bias, out, accumulate, out_scale)
+
+
+def rotation_and_scales(weight: Weight) -> tuple[Rotation, Tensor]:
+    basis = weight.basis
+    scales = basis.channel_scales if basis and basis.channel_scales is not None else torch.ones(weight.columns)
+    return basis.rotation if basis else Rotation.identity(weight.columns), scales
+
+
+class Preparation:
+    """The norm, then the basis and number format that some weights expect of their input."""
+
+    def __init__(self, weight: Weight, norm: LoadedNorm | None, loader: Loader) -> None:
+        device, activations = loader.backend.device, loader.activations
+        self._separate_norm, self._fused_norm = (None, norm) if loader.fuse_rms_quant else (norm, None)
+        rotation, scales = rotation_and_scales(weight)
+        multiplier, shift = 1 / scales, None
+        if fused := self._fused_norm:
+            multiplier, shift = fused.weight.cpu() / scales, None if fused.bias is None else fused.bias.cpu() / scales
+        self._mixing = Mixing.of(rotation, multiplier, shift, device)
+
+        self._codebook = None
+        self._dtype = torch.int8
+        if weight.scales is None or activations.quantizer == "none":
+            self._dtype = torch.float32
+        elif weight.codebook and activations.quantizer == "codebook":
+            codebook = loader.checkpoint.codebook(weight.columns, activations.bits)
+            self._codebook = ActivationCodebook.of(codebook, activations.eps, device, exact=loader.backend.exact)
+            self._dtype = self._codebook.levels.dtype
+
+    def output(self, work: Workspace) -> Activations:
+        return work.activations(self._mixing.width, self._dtype)
+
+    def ops(self, x: Tensor, work: Workspace) -> Iterator[Op]:
+        if self._separate_norm:
+            yield (normalize := self._separate_norm.op(x, work.floats("normalized", x.shape[1])))
+            x = normalize.out
+        kind, eps = (self._fused_norm.spec.kind, self._fused_norm.spec.eps) if self._fused_norm else (Norm.NONE, 0.0)
+        yield RmsQuant(x, kind, eps, self._mixing, self.output(work), self._codebook)
+
+
+class Projects(Protocol):
+    """What a layer asks of a projector. Calibration puts observers in their place."""
+
+    def ops(self, x: Tensor, out: Tensor, work: Workspace, combine: Combine = ...) -> Iterator[Op]: ...
+
+
+@dataclass(frozen=True)
+class _Product:
+    matrix: Matrix
+    bias: Tensor | None
+    columns: slice | None  # Of the output; None for all.
+    activation: Activation
+    gated: bool = False
+    combine: Combine | None = None
+
+
+class Projector:
+    """Modules of one kind are stacked into one matrix. A checkpoint that mixes kinds gets a product for each."""
+
+    def __init__(self, spec: Projection, loader: Loader, bias: Tensor | None = None) -> None:
+        """`bias` replaces the modules' own, side by side."""
+        self._backend = loader.backend
+        weights = [loader.checkpoint.weight(linear) for linear in spec.linears]
+        bias = joined_bias(spec, loader) if bias is None else bias
+        norm = LoadedNorm(spec.norm, loader) if spec.norm else None
+
+        if all(weights[0].same_kind(weight) for weight in weights):
+            weight = stack(weights)
+            if spec.gated:
+                order = gated_row_order(spec.outputs)
+                weight, bias = weight.select(order), None if bias is None else bias[order]
+            whole = replace(self._product(weight, bias, None, spec.activation), gated=spec.gated)
+            self._inputs = [(Preparation(weight, norm, loader), [whole])]
+            return
+
+        products, begin = [], 0
+        for weight in weights:
+            rows = slice(begin, begin := begin + weight.rows)
+            part = self._product(weight, None if bias is None else bias[rows], None if spec.gated else rows, spec.activation)
+            if spec.gated and rows.start:
+                part = replace(part, activation=Activation.NONE, combine=Combine.MULTIPLY)
+            products.append((weight, part))
+        runs = (list(run) for _, run in groupby(products, lambda pair: (pair[0].basis, pair[0].codebook is None)))
+        self._inputs = [(Preparation(run[0][0], norm, loader), [part for _, part in run]) for run in runs]
+
+    def _product(self, weight: Weight, bias: Tensor | None, columns: slice | None, activation: Activation) -> _Product:
+        return _Product(self._backend.matrix(weight), padded_bias(bias), columns, activation)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(product.matrix.nbytes for _, products in self._inputs for product in products)
+
+    def ops(self, x: Tensor, out: Tensor, work: Workspace, combine: Combine = Combine.STORE) -> Iterator[Op]:
+        for preparation, products in self._inputs:
+            yield from preparation.ops(x, work)
+            for product in products:
+                yield Matmul(
+                    preparation.output(work),
+                    product.matrix,
+                    out if product.columns is None else out[:, product.columns],
+                    product.bias,
+                    activation=product.activation,
+                    gated=product.gated,
+                    combine=product.combine or combine,
+                )
+
+
+def joined_bias(spec: Projection, loader: Loader) -> Tensor | None:
+    biases = [loader.vector(f"{linear.name}.bias") for linear in spec.linears if linear.bias]
+    return torch.cat(biases) if biases else None
+
+
+def padded_bias(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else pad(bias, (0, -len(bias) % TILE_ROWS)).clone()

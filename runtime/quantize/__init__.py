@@ -1,0 +1,1 @@
+"""From an unquantized model to a quantized folder."""

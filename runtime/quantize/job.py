@@ -1,0 +1,115 @@
+"""One quantization, from the source to a folder that is whole or absent."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from orbitquant.checkpoint import Linear
+from orbitquant.errors import InputError, one_line
+from orbitquant.files import remembered_sha256, staged_folder
+from orbitquant.quantized_format import MANIFEST, CheckpointWriter, read_manifest
+from orbitquant.runtime.folder import ModelFolder
+from orbitquant.runtime.network import Network
+from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.placement import choose_device, missing_kernels, place
+from orbitquant.runtime.progress import progress
+from orbitquant.runtime.projector import Loader
+from orbitquant.runtime.prompts import Prompter
+from orbitquant.runtime.quantize.calibration import Calibration
+from orbitquant.runtime.quantize.nearest import NearestRounding
+from orbitquant.runtime.quantize.samples import BUDGETS, sample_text, split_text
+from orbitquant.weights import Weight
+
+
+@dataclass(frozen=True)
+class Job:
+    source: ModelFolder
+    recipe: str
+    calibration: str
+    options: LoadOptions  # Only the device and the threads matter.
+    text: str | None = None  # To calibrate on, instead of the model's own.
+
+    def check_output(self, target: Path, *, overwrite: bool) -> None:
+        if not target.parent.is_dir():
+            raise InputError(f"the folder {target.parent} does not exist. Create it, or choose another --output.")
+        if target.is_relative_to(self.source.path) or self.source.path.is_relative_to(target):
+            raise InputError(f"{target} overlaps the source model, which is never changed. Choose another --output.")
+        if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+            return
+        if not (target / MANIFEST).is_file():
+            raise InputError(f"{target} exists and is not a quantized model, so it is kept. Choose another --output.")
+        if not overwrite:
+            raise InputError(f"{target} already holds a quantized model. Add --overwrite, or choose another --output.")
+        listed = {MANIFEST, *read_manifest(target)["files"]}
+        if others := sorted(path.name for path in target.iterdir() if path.name not in listed):
+            raise InputError(f"{target} also holds {others[0]}, which --overwrite would delete. Move it out first.")
+
+    def write(self, target: Path, *, overwrite: bool = False) -> None:
+        source, architecture = self.source, self.source.architecture
+        if source.quantized:
+            raise InputError(f"{source.name} is quantized already. Start from the unquantized model.")
+        try:
+            with staged_folder(target, replace=overwrite) as stage:
+                for path in source.companions():
+                    shutil.copyfile(path, stage / path.name)
+                writer = CheckpointWriter(stage)
+                for linear, weight in self._weights():
+                    writer.add_weight(linear, weight)
+                for name in architecture.shapes():
+                    writer.add_tensor(name, source.checkpoint.tensor(name))
+                writer.finish(**self._description(writer.sizes))
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"cannot write {target} ({one_line(error)}). Check the free space and rights.") from None
+
+    def _description(self, sizes: dict[str, int]) -> dict[str, object]:
+        source, architecture = self.source, self.source.architecture
+        projections = [*(p for layer in architecture.layers for p in layer.projections), architecture.head]
+        read_each_step = {linear.name for projection in projections for linear in projection.linears}
+        digests = {path.name: remembered_sha256(path) for path in source.checkpoint.files.paths}
+        return {
+            "source": {"name": source.name, "revision": source.revision, "files": digests},
+            "recipe": self.recipe,
+            "calibration": self.calibration,
+            "calibration_text": "given" if self.text else None if self.calibration == "none" else "sampled",
+            "bytes_per_token": sum(size for name, size in sizes.items() if name.rpartition(".")[0] in read_each_step),
+        }
+
+    def _weights(self) -> Iterator[tuple[Linear, Weight]]:
+        source, architecture = self.source, self.source.architecture
+        nearest = NearestRounding(source.checkpoint, architecture, self.recipe, choose_device(str(self.options.device)))
+        title = f"Quantizing to {self.recipe}"
+        if self.calibration == "none":
+            with progress(title, len(linears := list(architecture.linears()))) as advance:
+                for linear in linears:
+                    yield linear, nearest.weight(linear)
+                    advance(1)
+            return
+
+        # Error feedback has nothing to add to 8 bits.
+        feedback = self.calibration == "full" and self.recipe != "w8"
+        sequences = self._sequences("full" if feedback else "quick", nearest)
+        calibration = Calibration(architecture, nearest, feedback=feedback)
+        with progress(title, len(architecture.layers) + 1) as advance:
+            exact = calibration.embed(sequences)
+            rounded = [sample.copy() for sample in exact]
+            for layer in architecture.layers:
+                yield from calibration.layer(layer, exact, rounded, max(map(len, sequences))).items()
+                advance(1)
+            yield from calibration.round_nearest(architecture.head, [sample.residual for sample in exact]).items()
+            if not architecture.tied:
+                yield architecture.embedding, nearest.weight(architecture.embedding)
+            advance(1)
+
+    def _sequences(self, amount: str, nearest: NearestRounding) -> list[list[int]]:
+        architecture, prompter = self.source.architecture, Prompter(self.source)
+        budget = BUDGETS[amount].within(min(architecture.context, architecture.rope_switch or architecture.context))
+        if self.text is not None:
+            return split_text(self.text, prompter, budget)
+        draft = NearestRounding(self.source.checkpoint, architecture, "w4a8", nearest.device)
+        fastest = replace(self.options, backend="auto", dtype="bf16")
+        backend = place(fastest, missing_kernels(architecture, draft.activations)).backend
+        network = Network(architecture, Loader(draft, backend, draft.activations), budget.length)
+        return sample_text(network, prompter, budget)

@@ -1,0 +1,41 @@
+"""A recipe's way from a module's matrix to its stored weight."""
+
+from torch import Tensor
+
+from orbitquant.checkpoint import ACTIVATIONS, Checkpoint, Linear
+from orbitquant.errors import InputError
+from orbitquant.rotation import Rotation
+from orbitquant.rounding import round_to_codebook, round_to_int8
+from orbitquant.runtime.architecture import Architecture
+from orbitquant.weights import Basis, Weight
+
+import torch
+
+
+class NearestRounding(Checkpoint):
+    """A source whose weights are rounded as they are read. It serves as the draft that samples calibration text."""
+
+    def __init__(self, source: Checkpoint, architecture: Architecture, recipe: str, device: torch.device) -> None:
+        super().__init__(source.files)
+        self.source, self.recipe, self.activations, self.device = source, recipe, ACTIVATIONS[recipe], device
+        self._tables = {architecture.embedding, *architecture.head.linears}
+        self._bases: dict[int, Basis] = {}
+
+    def basis(self, width: int, channel_scales: Tensor | None = None) -> Basis:
+        if width not in self._bases:
+            self._bases[width] = Basis(Rotation.draw(width))
+        return self._bases[width] if channel_scales is None else Basis(self._bases[width].rotation, channel_scales)
+
+    def matrix(self, linear: Linear) -> Tensor:
+        matrix = self.source.weight(linear).data.to(self.device)
+        if not torch.stack(torch.aminmax(matrix)).isfinite().all():
+            raise InputError(f"{linear.name}.weight holds NaN or infinity. Download or save the model again.")
+        return matrix
+
+    def weight(self, linear: Linear, basis: Basis | None = None) -> Weight:
+        matrix, basis = self.matrix(linear), basis or self.basis(linear.inputs)
+        if linear in self._tables:
+            return Weight.dense(matrix) if self.recipe == "w4a4" else round_to_int8(matrix, basis)
+        if self.recipe == "w8":
+            return round_to_int8(matrix, basis, grouped=True)
+        return round_to_codebook(matrix, basis, self.codebook(linear.inputs, 4))

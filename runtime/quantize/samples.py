@@ -1,0 +1,75 @@
+"""Calibration text: what the model itself writes, or the user's own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from orbitquant.errors import InputError
+from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.runtime.decoder import DecodeOptions, Decoder
+from orbitquant.runtime.network import Network
+from orbitquant.runtime.progress import progress
+from orbitquant.runtime.prompts import Prompter
+from orbitquant.runtime.request import Request, Sampling, draw_key
+
+_UNFILTERED = Sampling(temperature=1.0, top_k=0, top_p=1.0)
+_LEAST_OWN_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Budget:
+    sequences: int
+    length: int
+
+    def within(self, context: int) -> "Budget":
+        return replace(self, length=min(self.length, context))
+
+
+import os
+BUDGETS = {"quick": Budget(8, 64), "full": Budget(int(os.environ.get("SEQS", 32)), 256)}
+
+
+def sample_text(draft: Network, prompter: Prompter, budget: Budget) -> list[list[int]]:
+    """Half the sequences open as a chat and half with a random token, since a model leans on how a text begins."""
+    generator, tokenizer = torch.Generator().manual_seed(0), prompter.tokenizer
+    start, chat = (tokenizer.start_ids, tokenizer.chat_opening()[: budget.length // 2]) if tokenizer else ([], [])
+    requests = []
+    for index in range(budget.sequences):
+        token = int(torch.randint(len(prompter.text_ids), (), generator=generator))
+        prompt = chat if chat and index % 2 else [*start, token][: budget.length - 1]
+        new_tokens = budget.length - len(prompt)
+        requests.append(Request(prompt, _UNFILTERED, new_tokens, prompter.text_ids, key=draw_key(generator)))
+    return complete(draft, requests)
+
+
+def complete(network: Network, requests: Sequence[Request]) -> list[list[int]]:
+    """Each prompt with its continuation, eight at a time."""
+    positions = max(request.positions for request in requests)
+    ids = range(min(r.id_range.start for r in requests), max(r.id_range.stop for r in requests))
+    decoder = Decoder(network, DecodeOptions(network.backend.dtype), rows=MAX_DECODE_ROWS, positions=positions, ids=ids)
+    texts = []
+    with progress("Sampling calibration text", len(requests)) as advance:
+        for first in range(0, len(requests), MAX_DECODE_ROWS):
+            sequences = [decoder.admit(request) for request in requests[first : first + MAX_DECODE_ROWS]]
+            while any(sequence.running for sequence in sequences):
+                decoder.advance()
+            for sequence in sequences:
+                sequence.check_finite()
+                decoder.release(sequence)
+                texts.append([*sequence.request.prompt, *sequence.tokens])
+            advance(len(sequences))
+    return texts
+
+
+def split_text(text: str, prompter: Prompter, budget: Budget) -> list[list[int]]:
+    """Windows spread evenly over the user's text. Every other one is set as a chat turn, if the model chats."""
+    tokenizer = prompter.tokenizer
+    if tokenizer is None:
+        raise InputError("a calibration file needs a tokenizer, and this model's folder has none. Leave it out.")
+    ids = tokenizer.encode_rendered(text)
+    if len(ids) < _LEAST_OWN_TOKENS:
+        raise InputError(f"the calibration file has {len(ids)} tokens. Give {_LEAST_OWN_TOKENS} at the very least.")
+    count = min(budget.sequences, -(-len(ids) // budget.length))
+    openings = [tokenizer.start_ids, tokenizer.chat_opening()[: budget.length // 2] or tokenizer.start_ids]
+    return [[*openings[i % 2], *ids[i * len(ids) // count :][: budget.length]][: budget.length] for i in range(count)]
