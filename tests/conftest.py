@@ -37,3 +37,48 @@ def shared():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["ORBITQUANT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny model: see tiny_models.build. It is built once, so edit only a copy."""
+    from tests.tiny_models import build
+
+    folders = {}
+
+    def folder(family="llama", **changes):
+        if (key := repr((family, changes))) not in folders:
+            folders[key] = build(tmp_path_factory.mktemp(family), family, **changes)
+        return folders[key]
+
+    return folder
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs the command in this process, and gives its exit status, standard output and standard error."""
+    from orbitquant.runtime.cli.main import run
+
+    def call(*arguments):
+        capfd.readouterr()
+        status = run(list(map(str, arguments)))
+        return status, *capfd.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def refusal(cli):
+    """Runs a command that must be refused, and gives the one line that says why."""
+
+    def call(*arguments):
+        status, out, err = cli(*arguments)
+        assert (status, out) == (2, "") and err.startswith("error: ") and err.count("\n") == 1, (status, out, err)
+        return err
+
+    return call

@@ -3,12 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from orbitquant.errors import InputError
+from orbitquant.errors import InputError, one_line
 from orbitquant.runtime.architecture import Architecture
-from orbitquant.runtime.families import llama, qwen3
+from orbitquant.runtime.families import gemma4, gpt2, llama, olmo2, phi, phi3, qwen2, qwen3
 
 FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
+    "gemma4": gemma4.describe_multimodal,
+    "gemma4_text": gemma4.describe,
+    "gpt2": gpt2.describe,
     "llama": llama.describe,
+    "olmo2": olmo2.describe,
+    "phi": phi.describe,
+    "phi3": phi3.describe,
+    "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
 }
 
@@ -17,4 +24,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise InputError(f"the model_type {model_type!r} is not supported. Use one of {', '.join(FAMILIES)}.")
-    return FAMILIES[model_type](settings)
+    try:
+        return FAMILIES[model_type](settings)
+    except (ArithmeticError, AttributeError, LookupError, TypeError) as error:  # Transformers lets such values through.
+        raise InputError(f"config.json has a missing or invalid value ({one_line(error)}). Replace it.") from None

@@ -43,7 +43,7 @@ def parse(settings: dict[str, Any], *, required: dict[str, object] | None = None
     try:
         config = AutoConfig.for_model(**copy.deepcopy(own))
     except Exception as error:  # Its validators raise many types.
-        raise InputError(f"config.json is invalid: {one_line(error)}") from None
+        raise InputError(f"config.json is invalid: {one_line(error)}") from error
     for key, value in own.items():
         if value and _FOREIGN_KEY.search(key) and not hasattr(type(config), key):
             refuse(key, value)

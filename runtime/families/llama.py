@@ -18,7 +18,9 @@ def describe(settings: dict[str, Any]) -> Architecture:
 def attention_spec(config: Any, *, partial_rotary: bool = False) -> AttentionSpec:
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return AttentionSpec(heads, config.num_key_value_heads, size, rope(config, size, partial=partial_rotary), size**-0.5)
+    return AttentionSpec(
+        heads, config.num_key_value_heads, size, rope(config, size, partial=partial_rotary), size**-0.5
+    )
 
 
 def norm(config: Any, index: int, name: str, width: int | None = None) -> NormSpec:
