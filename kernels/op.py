@@ -52,7 +52,7 @@ class Record:
 
     def field(self, tensor: Tensor, name: str) -> Tensor:
         """A view of one field of every record: [count], or [count, length] for an array."""
-        dtype, offset = (self.dtype.fields or {})[name][:2]
+        dtype, offset = dict(self.dtype.fields or ())[name][:2]
         words = tensor[:, offset // 4 : (offset + dtype.itemsize) // 4]
         words = words.view(torch.float32) if dtype.base.kind == "f" else words
         return words if dtype.shape else words[:, 0]

@@ -1,12 +1,14 @@
 """Rounding that knows a layer's inputs (GPTQ): later columns make up for the errors of earlier ones."""
 
+import os
+
 import torch
 from torch import Tensor
 
 from orbitquant.codebook import Codebook
 from orbitquant.packing import pack
 from orbitquant.weights import Basis, Weight
-import os
+
 DAMPING = float(os.environ.get("DAMP", 0.01))
 _SCALE_FACTORS = eval(os.environ.get("FACTORS", "(1.05,)"))
 _BLOCK_COLUMNS = 128

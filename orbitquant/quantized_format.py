@@ -18,6 +18,7 @@ from orbitquant.weights import GROUP_COLUMNS, Basis, Weight
 
 FORMAT_VERSION = 1
 MANIFEST = "orbitquant-runtime.json"
+STORED_RECIPES = ("w4a8", "w4a4", "w8")
 _SHARD_BYTES = 512 << 20
 
 
@@ -34,7 +35,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     files, recipe = manifest.get("files"), manifest.get("recipe")
     has_weights = isinstance(files, dict) and any(name.endswith(".safetensors") for name in files)
-    if not has_weights or recipe not in ("w4a8", "w4a4", "w8") or not isinstance(manifest.get("source"), dict):
+    if not has_weights or recipe not in STORED_RECIPES or not isinstance(manifest.get("source"), dict):
         raise DamagedCheckpoint(f"{folder / MANIFEST} lacks its source, recipe or files. Quantize the model again.")
     return manifest
 
@@ -95,7 +96,12 @@ class QuantizedCheckpoint(Checkpoint):
         if key not in self._bases:
             order, signs, block = (self.files[f"rotation.{width}.{part}"] for part in ("permutation", "signs", "block"))
             size = int(block)
-            if not torch.equal(order.sort().values, torch.arange(width)) or size.bit_count() != 1 or width % size or size < 1:
+            if (
+                not torch.equal(order.sort().values, torch.arange(width))
+                or size.bit_count() != 1
+                or width % size
+                or size < 1
+            ):
                 raise DamagedCheckpoint(f"the stored rotation of width {width} is invalid. Quantize the model again.")
             self._bases[key] = Basis(Rotation(order.long(), signs.float(), size), scales)
         return self._bases[key]

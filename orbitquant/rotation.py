@@ -58,5 +58,5 @@ class Rotation:
         return butterflies(mixed, self.block).mul_(self.block**-0.5)
 
     def inverse(self, x: Tensor) -> Tensor:
-        mixed = butterflies(x, self.block) * (self.signs.to(x.device) * self.block**-0.5)
+        mixed: Tensor = butterflies(x, self.block) * (self.signs.to(x.device) * self.block**-0.5)
         return mixed[:, self.permutation.argsort().to(x.device)]

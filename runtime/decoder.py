@@ -144,7 +144,9 @@ class Decoder:
         """Prefill free rows and draw the first token. `reuse_cache` skips what their last request left in them."""
         rows = self.free_rows(len(request.prompts))
         if rows is None or request.positions > self._positions:
-            raise ValueError(f"the decoder has no room for {len(request.prompts)} row(s) of {request.positions} positions.")
+            raise ValueError(
+                f"the decoder has no room for {len(request.prompts)} row(s) of {request.positions} positions."
+            )
         sequence = Sequence(request, rows)
         self._make_room(max(map(len, request.prompts)))
         try:
@@ -251,9 +253,16 @@ class Decoder:
             ops = [*self.forward.step_ops(work), *head_ops]
             if options.capture_sampling:
                 state = (self.forward.rows, self._samplers, self._history)
-                replays = [record_replay(backend, ops + sample_ops, graph=options.graph, state=state, generator=self._generator)]
+                replays = [
+                    record_replay(
+                        backend, ops + sample_ops, graph=options.graph, state=state, generator=self._generator
+                    )
+                ]
             else:
-                replays = [record_replay(backend, ops, graph=options.graph), record_replay(backend, sample_ops, graph=False)]
+                replays = [
+                    record_replay(backend, ops, graph=options.graph),
+                    record_replay(backend, sample_ops, graph=False),
+                ]
             self._replays[rows] = replays
             self.launches_in_graph = replays[0].program.launches if options.graph else 0
         return self._replays[rows]

@@ -59,7 +59,7 @@ def locate(model: str | Path, patterns: tuple[str, ...] = COMPANION_FILES + _WEI
         raise InputError(
             f"{model} is not a folder, and the Hugging Face hub did not supply it ({one_line(error)}). "
             "Check the name, the connection and, for a gated model, `hf auth login`."
-        ) from None
+        ) from error
 
 
 def open_folder(model: str | Path) -> ModelFolder:
@@ -100,7 +100,9 @@ def _account(architecture: Architecture, checkpoint: Checkpoint) -> None:
     used |= {files.require(name, shape) for name, shape in architecture.shapes().items()}
     if architecture.tied and "lm_head.weight" in files:
         if not torch.equal(files["lm_head.weight"], checkpoint.weight(architecture.embedding).data):
-            raise InputError("lm_head.weight differs from the embedding it is tied to. Set tie_word_embeddings to false.")
+            raise InputError(
+                "lm_head.weight differs from the embedding it is tied to. Set tie_word_embeddings to false."
+            )
         used.add("lm_head.weight")
     if unknown := sorted(name for name in files.names - used if not re.fullmatch(architecture.harmless, name)):
         raise InputError(

@@ -30,7 +30,9 @@ def make_rows(tokens: Sequence[int], span: PromptSpan) -> Tensor:
 class Forward:
     """Row i of a step decodes the sequence in slot i."""
 
-    def __init__(self, network: Network, slots: int, capacity: int, cache_dtype: torch.dtype, layout: AttentionLayout) -> None:
+    def __init__(
+        self, network: Network, slots: int, capacity: int, cache_dtype: torch.dtype, layout: AttentionLayout
+    ) -> None:
         self.network, self.slots, self.capacity = network, slots, 0
         self._cache_dtype, self._layout = cache_dtype, layout
         self.rows = ROW.tensor(ROW.zeros(slots)).to(network.backend.device)
@@ -81,7 +83,10 @@ class Forward:
         """
         network, device, count = self.network, self.network.backend.device, len(tokens)
         chunk = chunk or (count if count <= LONGEST_UNCHUNKED_PROMPT else PREFILL_CHUNK)
-        rows, residual = make_rows(tokens, span).to(device), torch.empty(count, network.architecture.width, device=device)
+        rows, residual = (
+            make_rows(tokens, span).to(device),
+            torch.empty(count, network.architecture.width, device=device),
+        )
         pieces = [slice(begin, min(begin + chunk, count)) for begin in range(0, count, chunk)]
         works = {size: Workspace(size, device) for size in {piece.stop - piece.start for piece in pieces}}
 

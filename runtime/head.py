@@ -55,7 +55,13 @@ class Head:
         yield self._product(self.matrix, logits, first_id, work, self._softcap, wanted_tiles)
 
     def _product(
-        self, matrix: Matrix, logits: Tensor, first_id: int, work: Workspace, softcap: float = 0.0, wanted: Tensor | None = None
+        self,
+        matrix: Matrix,
+        logits: Tensor,
+        first_id: int,
+        work: Workspace,
+        softcap: float = 0.0,
+        wanted: Tensor | None = None,
     ) -> Matmul:
         end = first_id + logits.shape[1]
         bias = None if self._bias is None else self._bias[first_id : round_up(end, TILE_ROWS)]

@@ -46,7 +46,9 @@ class Layer:
         # Attention adds the key bias itself, which keeps it out of the cache. A key norm must see it first.
         self.qkv_bias, self._key_bias = joined_bias(spec.qkv, loader), None
         if self.qkv_bias is not None and attention.key_norm is None:
-            key_part = self.qkv_bias[attention.heads * attention.head_size :][: attention.kv_heads * attention.head_size]
+            key_part = self.qkv_bias[attention.heads * attention.head_size :][
+                : attention.kv_heads * attention.head_size
+            ]
             self._key_bias = key_part.clone() if rope.pairs else None  # Unturned, it adds the same to every score.
             key_part.zero_()
         self.projectors: dict[Projection, Projects] = {p: self.load_projector(p, loader) for p in spec.projections}
@@ -97,9 +99,13 @@ class Layer:
             eps=norm.eps if norm else 0.0,
         )
 
-    def attention(self, rows: Tensor, queries: Tensor, cache: Cache, out: Tensor, how: AttentionLayout | PromptSpan) -> Op:
+    def attention(
+        self, rows: Tensor, queries: Tensor, cache: Cache, out: Tensor, how: AttentionLayout | PromptSpan
+    ) -> Op:
         attention = self.spec.attention
         arguments = (rows, queries, cache, self.rope, attention.scale, out, attention.window, self._key_bias)
         if isinstance(how, PromptSpan):
-            return PromptAttention(*arguments, slot=how.slot, first_position=how.first_position, rope_offset=how.rope_offset)
+            return PromptAttention(
+                *arguments, slot=how.slot, first_position=how.first_position, rope_offset=how.rope_offset
+            )
         return Attention(*arguments, how)

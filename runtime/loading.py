@@ -11,9 +11,9 @@ from orbitquant.runtime.folder import ModelFolder, open_folder
 from orbitquant.runtime.model import Model
 from orbitquant.runtime.options import LoadOptions
 from orbitquant.runtime.placement import missing_kernels, place, torch_threads
+from orbitquant.runtime.prepared import Prepared
 from orbitquant.runtime.projector import Loader
 from orbitquant.runtime.quantize.first_use import quantized_on_first_use
-from orbitquant.runtime.prepared import Prepared
 
 
 def load(

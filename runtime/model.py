@@ -66,10 +66,7 @@ class Model:
         tokens = self.prompter.encode(ids, self.network.max_length, "ids")
         check_integer("prefill", prefill, 1, len(tokens))
         with self._threads():
-            logits = forced_logits(self.network, self.prepared.decoding, tokens, prefill)
-        if not logits.isfinite().all():
-            raise NumericalError("the logits hold NaN or infinity. The weights are probably damaged; replace them.")
-        return logits
+            return forced_logits(self.network, self.prepared.decoding, tokens, prefill)
 
     def start(self, prompt: Prompt, settings: Settings) -> Stream:
         reply, generator = self.begin_reply(prompt, settings)
@@ -86,7 +83,9 @@ class Model:
         if not by_torch:
             request = replace(request, key=draw_key(generator))
         elif generator.device.type != device.type:
-            raise InputError(f"draw='torch' needs a generator on {device}, not {generator.device}. Pass a seed instead.")
+            raise InputError(
+                f"draw='torch' needs a generator on {device}, not {generator.device}. Pass a seed instead."
+            )
 
         tokenizer = self.prompter.tokenizer
         detokenizer = Detokenizer(tokenizer, () if is_chat(prompt) else request.prompt) if tokenizer else None

@@ -25,7 +25,9 @@ class Embedding:
 
 
 class Network:
-    def __init__(self, architecture: Architecture, loader: Loader, max_length: int, *, selective_head: bool = False) -> None:
+    def __init__(
+        self, architecture: Architecture, loader: Loader, max_length: int, *, selective_head: bool = False
+    ) -> None:
         self.architecture, self.backend, self.max_length = architecture, loader.backend, max_length
         # The largest tensors first, while their passing copies add least to the peak.
         weight = loader.checkpoint.weight(architecture.head.linears[0])

@@ -1,6 +1,7 @@
 """A model whose weights and back end are settled, but not yet loaded."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from orbitquant.kernels.candidates import CANDIDATE_TILES
 from orbitquant.kernels.layouts import TILE_ROWS
@@ -21,7 +22,7 @@ class Prepared:
     options: LoadOptions
     fallbacks: tuple[str, ...]
 
-    @property
+    @cached_property
     def decoding(self) -> DecodeOptions:
         return self.options.decoding(self.loader.backend)
 

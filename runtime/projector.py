@@ -57,7 +57,8 @@ class Preparation:
 
     def __init__(self, weight: Weight, norm: LoadedNorm | None, loader: Loader) -> None:
         device, activations = loader.backend.device, loader.activations
-        self._separate_norm, self._fused_norm = (None, norm) if loader.fuse_rms_quant else (norm, None)
+        self._fused_norm = norm if loader.fuse_rms_quant else None
+        self._separate_norm = None if loader.fuse_rms_quant else norm
         rotation, scales = rotation_and_scales(weight)
         multiplier, shift = 1 / scales, None
         if fused := self._fused_norm:
@@ -122,7 +123,9 @@ class Projector:
         products, begin = [], 0
         for weight in weights:
             rows = slice(begin, begin := begin + weight.rows)
-            part = self._product(weight, None if bias is None else bias[rows], None if spec.gated else rows, spec.activation)
+            part = self._product(
+                weight, None if bias is None else bias[rows], None if spec.gated else rows, spec.activation
+            )
             if spec.gated and rows.start:
                 part = replace(part, activation=Activation.NONE, combine=Combine.MULTIPLY)
             products.append((weight, part))

@@ -74,7 +74,9 @@ class Prompter:
         self._defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
         if generation.get("do_sample") is False:
             self._defaults["temperature"] = 0.0
-        listed = (c.get("eos_token_id") for c in (generation, folder.settings, folder.settings.get("text_config") or {}))
+        listed = (
+            c.get("eos_token_id") for c in (generation, folder.settings, folder.settings.get("text_config") or {})
+        )
         ends = [end for ids in listed if ids is not None for end in (ids if isinstance(ids, list) else [ids])]
         if not all(isinstance(end, int) for end in ends) or len(set(ends)) > MAX_END_IDS:
             raise InputError(f"eos_token_id is {ends!r}; it must be at most {MAX_END_IDS} ids. Correct the config.")

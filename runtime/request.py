@@ -41,7 +41,9 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     cfg_scale: float = 1.0
-    penalty_window: int = 0  # 0: once per id of prompt and output. Else per occurrence in the last so many of the output.
+    penalty_window: int = (
+        0  # 0: once per id of prompt and output. Else per occurrence in the last so many of the output.
+    )
     least_kept: int = 1  # By top-p.
 
     def __post_init__(self) -> None:
@@ -94,11 +96,17 @@ class Request:
         records, sampling = SAMPLER.zeros(len(self.prompts)), self.sampling
         fields = {
             **{name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p", "min_p")},
-            **{"least_kept": sampling.least_kept, "penalty": sampling.repetition_penalty},
-            **{"penalty_window": sampling.penalty_window, "history_length": len(self.history)},
-            **{"guidance": sampling.cfg_scale, "guided": self.negative_prompt is not None},
-            **{"allowed_begin": self.allowed.start, "allowed_end": self.allowed.stop},
-            **{"min_tokens": self.min_tokens, "max_tokens": self.max_tokens, "status": Status.RUNNING},
+            "least_kept": sampling.least_kept,
+            "penalty": sampling.repetition_penalty,
+            "penalty_window": sampling.penalty_window,
+            "history_length": len(self.history),
+            "guidance": sampling.cfg_scale,
+            "guided": self.negative_prompt is not None,
+            "allowed_begin": self.allowed.start,
+            "allowed_end": self.allowed.stop,
+            "min_tokens": self.min_tokens,
+            "max_tokens": self.max_tokens,
+            "status": Status.RUNNING,
             "end_ids": [*self.end_ids, *[-1] * (MAX_END_IDS - len(self.end_ids))],
             "key": (self.key & 0xFFFFFFFF, self.key >> 32),
         }

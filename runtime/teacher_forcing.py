@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from orbitquant.errors import NumericalError
 from orbitquant.kernels.graph import record_replay, synchronize
 from orbitquant.runtime.decoder import DecodeOptions
 from orbitquant.runtime.forward import PREFILL_CHUNK, Forward, make_rows
@@ -19,6 +20,12 @@ def forced_logits(network: Network, options: DecodeOptions, ids: Sequence[int], 
     done = 0
     for block in logit_blocks(options.forward(network, 1, len(ids)), ids, prefill, graph=options.graph):
         logits[done : (done := done + len(block))] = block
+    return checked_finite(logits)
+
+
+def checked_finite(logits: Tensor) -> Tensor:
+    if not logits.isfinite().all():
+        raise NumericalError("the logits hold NaN or infinity. The weights are probably damaged; replace them.")
     return logits
 
 

@@ -31,7 +31,7 @@ class Tokenizer:
         try:
             self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # Each tokenizer library has errors of its own.
-            raise InputError(f"the tokenizer in {folder} does not load ({one_line(error)}). Replace it.") from None
+            raise InputError(f"the tokenizer in {folder} does not load ({one_line(error)}). Replace it.") from error
         self.size = len(self._inner)
 
     @classmethod
@@ -65,12 +65,14 @@ class Tokenizer:
         for number, message in enumerate(messages, 1):
             if not isinstance(message, Mapping):
                 raise InputError(f"message {number} must be a mapping with a role and a content.")
+            if isinstance(message.get("content"), list):
+                raise InputError(f"message {number} has parts, as vision or audio input does. Only a string is read.")
             for key in ("role", "content"):
                 check_text(f"the {key} of message {number}", message.get(key))
         try:
             return str(self._inner.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
         except Exception as error:  # A template raises what it likes.
-            raise InputError(f"the chat template refuses these messages ({one_line(error)}). Change them.") from None
+            raise InputError(f"the chat template refuses these messages ({one_line(error)}). Change them.") from error
 
     def encode_rendered(self, text: str) -> list[int]:
         """A template has written its own special tokens."""

@@ -1,9 +1,9 @@
 """Quantizes a model a layer at a time, while sample sequences pass through it in float32."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-import os
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from orbitquant.runtime.network import Embedding
 from orbitquant.runtime.projector import LoadedNorm, Loader, Projects
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.workspace import Workspace
-from orbitquant.weights import Basis, Weight
+from orbitquant.weights import Weight
 
 Weights = dict[Linear, Weight]
 
@@ -116,7 +116,9 @@ class Calibration:
         layer.projectors = dict(gates)
 
         def passes(samples: list[Sample]) -> list[Iterator[Op]]:
-            return [layer.ops(s.residual, Workspace(len(s.residual), s.residual.device), s.attend(layer)) for s in samples]
+            return [
+                layer.ops(s.residual, Workspace(len(s.residual), s.residual.device), s.attend(layer)) for s in samples
+            ]
 
         def advance(streams: list[Iterator[Op]]) -> list[_Arrival]:
             return list(filter(None, map(_run_to_next_gate, streams)))
@@ -155,7 +157,9 @@ class Calibration:
         hessian = matrix.new_zeros(width, width)
         narrow = len(matrix) <= width
         shortfall = matrix.new_zeros(len(matrix) if narrow else width, width)
-        pairs = zip(*(self._normalized(projection, [a.x for a in arrivals]) for arrivals in (exact, rounded)), strict=True)
+        pairs = zip(
+            *(self._normalized(projection, [a.x for a in arrivals]) for arrivals in (exact, rounded)), strict=True
+        )
         for (wanted, x), exact_arrival, arrival in zip(pairs, exact, rounded, strict=True):
             if os.environ.get("TOKW") and not projection.norm:
                 pass
@@ -168,13 +172,16 @@ class Calibration:
         basis = self._nearest.basis(width, None if os.environ.get("NOCS") else channel_scales(hessian.diagonal()))
         statistics = InputStatistics(hessian, basis)
         correction = statistics.fit(shortfall)
-        target = basis.weights(matrix) + float(os.environ.get("ALPHA", .5)) * (correction if narrow else matrix @ correction)
+        target = basis.weights(matrix) + float(os.environ.get("ALPHA", 0.5)) * (
+            correction if narrow else matrix @ correction
+        )
         weight = statistics.round(target, self._nearest.codebook(width, 4))
         weights, begin = {}, 0
         for linear in projection.linears:
             rows = slice(begin, begin := begin + linear.outputs)
             weights[linear] = weight.select(rows)
             import re
+
             if re.search(os.environ.get("INT8", "$^"), linear.name):
                 weights[linear] = round_to_int8(basis.original_weights(target[rows]), basis)
         return weights

@@ -24,6 +24,21 @@ from orbitquant.runtime.quantize.samples import BUDGETS, sample_text, split_text
 from orbitquant.weights import Weight
 
 
+def check_output(target: Path, *, overwrite: bool) -> None:
+    """Only an empty folder, or on request an earlier output, is ever replaced."""
+    if not target.parent.is_dir():
+        raise InputError(f"the folder {target.parent} does not exist. Create it, or choose another --output.")
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not (target / MANIFEST).is_file():
+        raise InputError(f"{target} exists and is not a quantized model, so it is kept. Choose another --output.")
+    if not overwrite:
+        raise InputError(f"{target} already holds a quantized model. Add --overwrite, or choose another --output.")
+    listed = {MANIFEST, *read_manifest(target)["files"]}
+    if others := sorted(path.name for path in target.iterdir() if path.name not in listed):
+        raise InputError(f"{target} also holds {others[0]}, which --overwrite would delete. Move it out first.")
+
+
 @dataclass(frozen=True)
 class Job:
     source: ModelFolder
@@ -32,25 +47,12 @@ class Job:
     options: LoadOptions  # Only the device and the threads matter.
     text: str | None = None  # To calibrate on, instead of the model's own.
 
-    def check_output(self, target: Path, *, overwrite: bool) -> None:
-        if not target.parent.is_dir():
-            raise InputError(f"the folder {target.parent} does not exist. Create it, or choose another --output.")
-        if target.is_relative_to(self.source.path) or self.source.path.is_relative_to(target):
-            raise InputError(f"{target} overlaps the source model, which is never changed. Choose another --output.")
-        if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-            return
-        if not (target / MANIFEST).is_file():
-            raise InputError(f"{target} exists and is not a quantized model, so it is kept. Choose another --output.")
-        if not overwrite:
-            raise InputError(f"{target} already holds a quantized model. Add --overwrite, or choose another --output.")
-        listed = {MANIFEST, *read_manifest(target)["files"]}
-        if others := sorted(path.name for path in target.iterdir() if path.name not in listed):
-            raise InputError(f"{target} also holds {others[0]}, which --overwrite would delete. Move it out first.")
-
     def write(self, target: Path, *, overwrite: bool = False) -> None:
         source, architecture = self.source, self.source.architecture
         if source.quantized:
             raise InputError(f"{source.name} is quantized already. Start from the unquantized model.")
+        if target.is_relative_to(source.path) or source.path.is_relative_to(target):
+            raise InputError(f"{target} overlaps the source model, which is never changed. Choose another place.")
         try:
             with staged_folder(target, replace=overwrite) as stage:
                 for path in source.companions():

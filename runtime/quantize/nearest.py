@@ -1,5 +1,6 @@
 """A recipe's way from a module's matrix to its stored weight."""
 
+import torch
 from torch import Tensor
 
 from orbitquant.checkpoint import ACTIVATIONS, Checkpoint, Linear
@@ -8,8 +9,6 @@ from orbitquant.rotation import Rotation
 from orbitquant.rounding import round_to_codebook, round_to_int8
 from orbitquant.runtime.architecture import Architecture
 from orbitquant.weights import Basis, Weight
-
-import torch
 
 
 class NearestRounding(Checkpoint):

@@ -21,18 +21,20 @@ _LEAST_OWN_TOKENS = 256
 class Budget:
     sequences: int
     length: int
+    seed: int = 0
 
     def within(self, context: int) -> "Budget":
         return replace(self, length=min(self.length, context))
 
 
 import os
+
 BUDGETS = {"quick": Budget(8, 64), "full": Budget(int(os.environ.get("SEQS", 32)), 256)}
 
 
 def sample_text(draft: Network, prompter: Prompter, budget: Budget) -> list[list[int]]:
     """Half the sequences open as a chat and half with a random token, since a model leans on how a text begins."""
-    generator, tokenizer = torch.Generator().manual_seed(0), prompter.tokenizer
+    generator, tokenizer = torch.Generator().manual_seed(budget.seed), prompter.tokenizer
     start, chat = (tokenizer.start_ids, tokenizer.chat_opening()[: budget.length // 2]) if tokenizer else ([], [])
     requests = []
     for index in range(budget.sequences):
@@ -49,7 +51,7 @@ def complete(network: Network, requests: Sequence[Request]) -> list[list[int]]:
     ids = range(min(r.id_range.start for r in requests), max(r.id_range.stop for r in requests))
     decoder = Decoder(network, DecodeOptions(network.backend.dtype), rows=MAX_DECODE_ROWS, positions=positions, ids=ids)
     texts = []
-    with progress("Sampling calibration text", len(requests)) as advance:
+    with progress("Sampling the model's own text", len(requests)) as advance:
         for first in range(0, len(requests), MAX_DECODE_ROWS):
             sequences = [decoder.admit(request) for request in requests[first : first + MAX_DECODE_ROWS]]
             while any(sequence.running for sequence in sequences):

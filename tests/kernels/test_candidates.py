@@ -22,7 +22,7 @@ def test_each_row_chooses_for_itself(backend, softcap, ids):
             dict(top_k=2, guided=1, guidance=2.0, allowed_begin=40, allowed_end=90, end_ids=[3]),
             None,
             dict(temperature=0),
-            dict(),
+            {},
         ]
         scoring, x = make_scoring(logits, settings, device), random_activations(Format.INT8, 8, 100, device)
         wanted = torch.full((8, scoring.tiles), 7, dtype=torch.uint8, device=device)

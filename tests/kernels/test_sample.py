@@ -61,14 +61,14 @@ def test_all_state_equals_the_reference(backend, data, count, first_id, noisy):
     assert all(torch.equal(*pair) for pair in run_beside_oracle(backend, build))
 
 
-@pytest.mark.parametrize("settings", [dict(top_k=40, top_p=0.95), dict(top_p=0.9), dict(), dict(top_k=30000)])
+@pytest.mark.parametrize("settings", [dict(top_k=40, top_p=0.95), dict(top_p=0.9), {}, dict(top_k=30000)])
 def test_a_real_vocabulary(backend, settings):
     logits = 2 * torch.randn(1, 50257, generator=torch.Generator().manual_seed(0))
     assert all(torch.equal(*pair) for pair in run_beside_oracle(backend, sampling(logits, [settings], steps=2)))
 
 
 @pytest.mark.parametrize(
-    ("settings", "kept"), [(dict(), 6), (dict(top_k=4), 4), (dict(top_p=0.8), 3), (dict(min_p=0.1), 4)]
+    ("settings", "kept"), [({}, 6), (dict(top_k=4), 4), (dict(top_p=0.8), 3), (dict(min_p=0.1), 4)]
 )
 def test_frequencies(backend, settings, kept):
     probabilities = torch.tensor([0.02, 0.4, 0.15, 0.03, 0.3, 0.1])

@@ -1,0 +1,1 @@
+"""The `orbitquant` command: one module for each subcommand."""

@@ -1,0 +1,55 @@
+"""`orbitquant doctor`"""
+
+import os
+
+import torch
+
+from orbitquant.files import cache_folder
+from orbitquant.kernels.cpu import CpuBackend, supported_instruction_sets
+from orbitquant.runtime import environment
+from orbitquant.runtime.cli.flags import AsJson, Device
+from orbitquant.runtime.cli.output import print_json, print_table
+from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.placement import Placement, place
+
+_NAME_CLASH = "PyPI's orbitquant is another project with the same import name; the two cannot share an environment."
+
+
+def doctor(device: Device = "auto", as_json: AsJson = False) -> None:
+    """Say which back end and instructions are in use, and why."""
+    placement = place(LoadOptions(device=device), [])
+    clash = (
+        " It is installed here: uninstall both, then install one."
+        if environment.installed_version("orbitquant")
+        else ""
+    )
+    summary = environment.hardware(placement.backend) | {
+        "why": " ".join(_reasons(placement, device)),
+        "cache": str(cache_folder()),
+        "note": _NAME_CLASH + clash,
+    }
+    versions, build = environment.versions(), environment.build()
+    if as_json:
+        print_json(summary | {"fallbacks": placement.fallbacks, "versions": versions, "build": build})
+        return
+    print_table("In use", (), summary.items())
+    print_table("Versions", (), versions.items())
+    print_table("Build", (), ((name, *part) for name, parts in build.items() for part in parts.items()))
+
+
+def _reasons(placement: Placement, device: str) -> list[str]:
+    backend = placement.backend
+    if device != "auto":
+        reasons = [f"The device {device} was asked for."]
+    elif backend.device.type == "cuda":
+        reasons = ["Torch sees a GPU."]
+    else:
+        reasons = ["Torch sees no GPU." if torch.version.cuda else "This build of torch has no CUDA."]
+    reasons += [f"The native kernels are not used: {cause}." for cause in placement.fallbacks]
+    if isinstance(backend, CpuBackend):
+        ceiling = os.environ.get("ORBITQUANT_CPU")
+        limit = f", and ORBITQUANT_CPU allows up to {ceiling}" if ceiling else ", fastest first"
+        reasons.append(f"This CPU runs {', '.join(supported_instruction_sets())}{limit}.")
+    elif not placement.fallbacks:
+        reasons.append("The CUDA kernels passed their first-use check on it.")
+    return reasons

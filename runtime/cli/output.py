@@ -1,0 +1,36 @@
+"""Results go to standard output, and everything about them to standard error."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+
+
+def note(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, ensure_ascii=False, allow_nan=False))
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Without columns, a list of names and values."""
+    table = Table(*columns, title=title, title_justify="left", box=None, show_header=bool(columns))
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    for column in table.columns:
+        column.overflow = "fold"
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 160)
+    console.print(table)
+    console.print()
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "-" if value is None else str(value)

@@ -1,0 +1,1 @@
+"""Evidence that a model, as it really runs, still is its source."""

@@ -1,0 +1,71 @@
+"""How far logits [steps, vocabulary] are from a reference's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+DECISION_TOKENS = 32
+STRICT_TOLERANCE = 0.01  # Absolute, on a logit. Quantized weights are not expected to meet it.
+
+
+def divergences(reference: Tensor, logits: Tensor) -> Tensor:
+    """KL(reference || logits) of each row, in nats."""
+    expected = reference.log_softmax(dim=1)
+    return (expected.exp() * (expected - logits.log_softmax(dim=1))).sum(dim=1).clamp_min(0)
+
+
+@dataclass(frozen=True)
+class TextScore:
+    tokens: int
+    mean_kl: float
+    p99_kl: float
+    perplexity: float
+    source_perplexity: float
+    top1_agreement: float
+
+
+class TextScorer:
+    """Keeps a few numbers for each position, so a window's logits can be dropped once it is added."""
+
+    def __init__(self) -> None:
+        self._kl: list[Tensor] = []
+        self._agrees: list[Tensor] = []
+        self._losses: list[Tensor] = []
+
+    def add(self, ids: Sequence[int], reference: Tensor, logits: Tensor) -> None:
+        following = torch.tensor(ids[1:], dtype=torch.int64)[:, None]
+        self._kl.append(divergences(reference, logits))
+        self._agrees.append(reference.argmax(dim=1) == logits.argmax(dim=1))
+        losses = [rows.logsumexp(dim=1) - rows.gather(1, following)[:, 0] for rows in (logits[:-1], reference[:-1])]
+        self._losses.append(torch.stack(losses, dim=1))
+
+    def score(self) -> TextScore:
+        kl, agrees, losses = (torch.cat(parts).double() for parts in (self._kl, self._agrees, self._losses))
+        perplexity, source_perplexity = losses.mean(dim=0).clamp_max(700).exp().tolist()
+        mean_kl, p99_kl, agreement = float(kl.mean()), float(kl.quantile(0.99)), float(agrees.mean())
+        return TextScore(len(kl), mean_kl, p99_kl, perplexity, source_perplexity, agreement)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One step, over the reference's best 32 tokens."""
+
+    margin: float  # The reference's, between its first and second.
+    largest_error: float
+    bound: float  # margin - 2 * largest_error. Above zero, the choice among these tokens cannot change.
+    within_strict_tolerance: bool
+
+
+def decisions(reference: Tensor, logits: Tensor) -> list[Decision]:
+    best = reference.topk(min(DECISION_TOKENS, reference.shape[1]), dim=1)
+    margins = (best.values[:, 0] - best.values[:, 1]).tolist()
+    errors = (logits.gather(1, best.indices) - best.values).abs().amax(dim=1).tolist()
+    pairs = zip(margins, errors, strict=True)
+    return [Decision(margin, error, margin - 2 * error, error <= STRICT_TOLERANCE) for margin, error in pairs]
+
+
+def least_cosine(reference: Tensor, logits: Tensor) -> float:
+    return float(cosine_similarity(reference.double(), logits.double(), dim=1).min())

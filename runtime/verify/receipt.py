@@ -1,0 +1,186 @@
+"""Runs every check, and says on what the verdict rests."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orbitquant.checkpoint import ACTIVATIONS
+from orbitquant.errors import InputError, NumericalError
+from orbitquant.files import sha256
+from orbitquant.kernels.backend import TorchBackend
+from orbitquant.quantized_format import DamagedCheckpoint, QuantizedCheckpoint
+from orbitquant.runtime import environment
+from orbitquant.runtime.decoder import DecodeOptions
+from orbitquant.runtime.folder import ModelFolder, open_folder
+from orbitquant.runtime.loading import prepare
+from orbitquant.runtime.network import Network
+from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.prepared import Prepared
+from orbitquant.runtime.progress import progress
+from orbitquant.runtime.projector import Loader
+from orbitquant.runtime.prompts import Prompter
+from orbitquant.runtime.quantize.samples import Budget, sample_text
+from orbitquant.runtime.verify.cases import PROMPT_TOKENS, CaseResult, Runner, run_case
+from orbitquant.runtime.verify.metrics import STRICT_TOLERANCE, TextScore, TextScorer
+from orbitquant.runtime.verify.weights import tensor_errors
+
+TEXT_TOKENS, WINDOW_TOKENS = 2048, 512
+MOST_TENSOR_ERROR = 0.6  # Honest 2-bit rounding is 0.34 off, zeros are 1 off and noise is 1.4 off.
+_CASE_ALLOWANCE = 4  # A case has few steps, so its mean KL scatters.
+_SAMPLED = Budget(sequences=8, length=256, seed=1)  # Not calibration's seed.
+
+NOT_ESTABLISHED = (
+    "Quality on other text, on longer contexts or on any task.",
+    "That sampled or greedy text equals the source's: a decision bound covers one step and 32 tokens.",
+    "Anything about another device, build or set of options.",
+    "That this runtime reads the architecture as its authors meant: the reference is its own float32 torch ops.",
+)
+
+
+@dataclass
+class Receipt:
+    passed: bool = False
+    failures: list[str] = field(default_factory=list)
+    model: dict[str, Any] = field(default_factory=dict)
+    source: dict[str, Any] = field(default_factory=dict)
+    arithmetic: dict[str, Any] = field(default_factory=dict)
+    limits: dict[str, float] = field(default_factory=dict)
+    worst_tensor: dict[str, Any] = field(default_factory=dict)
+    text_origin: str | None = None
+    text: TextScore | None = None
+    cases: dict[str, CaseResult] = field(default_factory=dict)
+    versions: dict[str, str | None] = field(default_factory=environment.versions)
+    build: dict[str, dict[str, str]] = field(default_factory=environment.build)
+    does_not_establish: tuple[str, ...] = NOT_ESTABLISHED
+
+
+def verify(model: str, against: str | None, text: str | None, options: LoadOptions, max_kl: float | None) -> Receipt:
+    receipt = Receipt()
+    try:
+        given = open_folder(model)
+        source = _open_source(given, against)
+        prepared = prepare(given, options)
+        receipt.model, receipt.source = _identity(prepared.folder), _identity(source)
+        receipt.arithmetic = _arithmetic(prepared)
+        receipt.limits = {
+            "mean_kl": _usual_kl_limit(prepared) if max_kl is None else max_kl,
+            "tensor_error": MOST_TENSOR_ERROR,
+            "strict_tolerance": STRICT_TOLERANCE,
+        }
+        receipt.failures += _changed_files(prepared.folder, receipt.model["files"])
+        _measure(receipt, prepared, source, text)
+        receipt.failures += _exceeded_limits(receipt)
+    except (DamagedCheckpoint, NumericalError) as error:
+        receipt.failures.append(str(error))
+    receipt.passed = not receipt.failures
+    return receipt
+
+
+def _open_source(folder: ModelFolder, against: str | None) -> ModelFolder:
+    if against is None and isinstance(folder.checkpoint, QuantizedCheckpoint):
+        against = str(folder.checkpoint.manifest["source"].get("name"))
+    try:
+        source = folder if against is None else open_folder(against)
+    except InputError as error:
+        raise InputError(f"the source does not open: {error} Name it with --against.") from None
+    if source.quantized:
+        raise InputError(f"{source.name} is quantized. Name its unquantized source with --against.")
+    ours, theirs = folder.architecture, source.architecture
+    if ours.shapes() != theirs.shapes() or any(
+        m not in set(theirs.linears()) for m in ours.linears() if m.name != "lm_head"
+    ):
+        raise InputError(f"{source.name} has other tensors than {folder.name}. Name the true source with --against.")
+    return source
+
+
+def _identity(folder: ModelFolder) -> dict[str, Any]:
+    paths: list[Path] = [*folder.checkpoint.files.paths, *folder.companions()]
+    return {"name": folder.name, "revision": folder.revision, "files": {path.name: sha256(path) for path in paths}}
+
+
+def _changed_files(folder: ModelFolder, digests: dict[str, str]) -> list[str]:
+    listed = folder.checkpoint.manifest["files"] if isinstance(folder.checkpoint, QuantizedCheckpoint) else {}
+    return [
+        f"{name} is missing or not what the manifest lists." for name in listed if digests.get(name) != listed[name]
+    ]
+
+
+def _arithmetic(prepared: Prepared) -> dict[str, Any]:
+    decoding, loader = prepared.decoding, prepared.loader
+    return environment.hardware(loader.backend) | {
+        "weights": loader.checkpoint.recipe,
+        "activations": asdict(loader.activations),
+        "cache": str(decoding.cache_dtype).removeprefix("torch."),
+        "attention": prepared.options.attention,
+        "selected_head": prepared.selects_logits,
+        "fallbacks": prepared.fallbacks,
+        "reference": "float32 torch ops",
+    }
+
+
+def _usual_kl_limit(prepared: Prepared) -> float:
+    """Above what an intact small model shows with such numbers; docs/quality.md has those figures."""
+    recipe, activations = prepared.loader.checkpoint.recipe, prepared.loader.activations
+    coarse_activations = activations.quantizer == "codebook" and activations.bits < 8
+    if coarse_activations or recipe.startswith(("w2", "w3")):
+        return 1.5
+    return 0.5 if recipe.startswith("w4") else 0.05
+
+
+def _measure(receipt: Receipt, prepared: Prepared, source: ModelFolder, text: str | None) -> None:
+    subject = Runner(prepared.network(), prepared.decoding)
+    context = min(subject.network.max_length, source.architecture.rope_switch or subject.network.max_length)
+    exact = Loader(source.checkpoint, TorchBackend(prepared.loader.backend.device, torch.float32), ACTIVATIONS["none"])
+    reference = Runner(Network(source.architecture, exact, context), DecodeOptions(torch.float32))
+
+    errors = {name: error if math.isfinite(error) else 1e30 for name, error in tensor_errors(prepared.folder, source)}
+    worst = max(errors, key=errors.__getitem__)
+    receipt.worst_tensor = {"name": worst, "error": errors[worst]}
+
+    prompter = Prompter(source)
+    if text is None:
+        receipt.text_origin = "sampled from the source"
+        windows = sample_text(reference.network, prompter, _SAMPLED.within(context))
+    else:
+        receipt.text_origin = f"given, SHA-256 {hashlib.sha256(text.encode()).hexdigest()}"
+        windows = text_windows(text, prompter, min(WINDOW_TOKENS, context))
+    with progress("Comparing with the source", len(windows) + len(PROMPT_TOKENS)) as advance:
+        scorer = TextScorer()
+        for ids in windows:
+            scorer.add(ids, reference.logits(ids, len(ids)), subject.logits(ids, 1))
+            advance(1)
+        receipt.text = scorer.score()
+        for name in PROMPT_TOKENS:
+            receipt.cases[name] = run_case(name, subject, reference, [i for ids in windows for i in ids], context)
+            advance(1)
+
+
+def text_windows(text: str, prompter: Prompter, length: int) -> list[list[int]]:
+    """The first 2048 tokens. Each window opens as the model's raw texts do."""
+    if prompter.tokenizer is None:
+        raise InputError("a text file needs a tokenizer, and the source's folder has none. Leave it out.")
+    start = prompter.tokenizer.start_ids
+    ids, step = prompter.tokenizer.encode_rendered(text[: 64 * TEXT_TOKENS])[:TEXT_TOKENS], length - len(start)
+    if len(ids) < 2:
+        raise InputError(f"the text file has {len(ids)} token(s). Give more text; up to {TEXT_TOKENS} tokens are read.")
+    return [[*start, *ids[begin : begin + step]] for begin in range(0, len(ids), step)]
+
+
+def _exceeded_limits(receipt: Receipt) -> Iterator[str]:
+    most_kl, worst = receipt.limits["mean_kl"], receipt.worst_tensor
+    if worst["error"] > MOST_TENSOR_ERROR:
+        yield f"{worst['name']} is {worst['error']:.0%} off its source; rounding explains at most {MOST_TENSOR_ERROR:.0%}."
+    if receipt.text and receipt.text.mean_kl > most_kl:
+        yield f"the mean KL on the text is {receipt.text.mean_kl:.3g}, above {most_kl:g}."
+    for name, case in receipt.cases.items():
+        if case.mean_kl > _CASE_ALLOWANCE * most_kl:
+            yield f"the mean KL after the {name} prompt is {case.mean_kl:.3g}, above {_CASE_ALLOWANCE * most_kl:g}."
+        if case.cache_rows_lost:
+            yield f"the cache lost {case.cache_rows_lost} row(s) after the {name} prompt."
+        if not case.sampler_agrees:
+            yield f"after the {name} prompt, greedy decoding did not choose the model's own best token."

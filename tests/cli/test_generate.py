@@ -1,0 +1,110 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import orbitquant
+
+LYRICS = "[verse]\n歌 la"
+FILES = {
+    "lf": b"%s\n" % LYRICS.encode(),
+    "crlf": b"%s\r\n" % LYRICS.replace("\n", "\r\n").encode(),
+    "bom": LYRICS.encode("utf-8-sig"),
+    "blank lines around": b"\n%s\n\n" % LYRICS.encode(),
+}
+SETTINGS = dict(seed=1, max_new_tokens=40, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def command(tiny):
+    return "generate", "--model", tiny(tokenizer=True), "--seed", 1, "--max-new-tokens", 40, "--ignore-eos"
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return orbitquant.load(tiny(tokenizer=True))
+
+
+def test_text_goes_to_stdout_and_speed_to_stderr(cli, command, model):
+    status, out, err = cli(*command, "--fast", "--prompt", "Hi", "--system", "Be brief.")
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    assert (status, out) == (0, model.generate(messages, **SETTINGS).text + "\n")
+    assert err.startswith("40 tokens at ") and err.count("\n") == 1
+
+
+def test_json_holds_the_documented_keys(cli, command, model):
+    result = json.loads(
+        cli(*command, "--prompt", "Hi", "--raw", "--negative-prompt", "", "--cfg-scale", 2, "--json")[1]
+    )
+    assert result["token_ids"] == model.generate("Hi", negative_prompt="", cfg_scale=2, **SETTINGS).token_ids
+    assert set(result) == {
+        *("text", "token_ids", "prompt_tokens", "finish_reason", "seed"),
+        *("backend", "fallbacks", "launches_in_graph", "timing"),
+    }
+    assert set(result["timing"]) == {"load_s", "prefill_tokens_per_s", "decode_tokens_per_s"}
+
+
+def test_switches_change_what_is_in_the_graph(cli, command):
+    def launches(*flags):
+        return json.loads(cli(*command, "--prompt", "Hi", "--json", *flags)[1])["launches_in_graph"]
+
+    assert (
+        0 == launches("--no-graph") < launches("--no-captured-sampling") < launches() < launches("--no-fuse-rms-quant")
+    )
+
+
+@pytest.mark.parametrize("form", FILES)
+def test_a_prompt_file_gives_the_same_ids_however_it_is_saved(cli, command, model, tmp_path, form):
+    (path := tmp_path / "prompt.txt").write_bytes(FILES[form])
+    result = json.loads(cli(*command, "--raw", "--prompt-file", path, "--json")[1])
+    expected = model.generate(LYRICS, **SETTINGS)
+    assert (result["prompt_tokens"], result["token_ids"]) == (expected.prompt_tokens, expected.token_ids)
+
+
+def test_a_pipe_works_under_a_locale_that_is_not_utf8(command, model):
+    environment = os.environ | dict(LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
+    arguments = [sys.executable, "-m", "orbitquant", *map(str, command), "--raw", "--prompt-file", "-"]
+    out = subprocess.run(arguments, input=FILES["crlf"], env=environment, capture_output=True, check=True).stdout
+    assert out.decode() == model.generate(LYRICS, **SETTINGS).text + "\n" and not out.isascii()
+
+
+@pytest.mark.parametrize("content", ["café".encode("latin-1"), "hi".encode("utf-16"), "hi".encode("utf-16-le")])
+def test_a_prompt_file_that_is_not_utf8_is_refused(refusal, command, tmp_path, content):
+    (path := tmp_path / "prompt.txt").write_bytes(content)
+    assert "UTF-8" in refusal(*command, "--prompt-file", path)
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("--temperature nan", "temperature"),
+        ("--temperature -1", "temperature"),
+        ("--temperature warm", "temperature"),
+        ("--top-p 1.5", "top_p"),
+        ("--kv int4", "kv"),
+        ("--attention subwarp", "--kv int8"),
+        ("--fast --memory", "exclude"),
+        ("--cfg-scale 2", "negative prompt"),
+        ("--raw --system hello", "--system"),
+        ("--prompt-file also.txt", "either"),
+        ("--no-such-flag", "--no-such-flag"),
+        ("", "is not a folder"),
+    ],
+)
+def test_a_mistake_is_one_line_and_comes_before_the_model_is_opened(refusal, tmp_path, flags, cause):
+    assert cause in refusal("generate", "--model", tmp_path / "absent", "--prompt", "Hi", *flags.split())
+
+
+def test_a_fallback_is_one_warning_line(cli, command):
+    status, _, err = cli(*command, "--prompt", "Hi", "--dtype", "fp32")
+    assert status == 0 and err.startswith("warning: running on the slow torch back end") and err.count("\n") == 2
+
+
+def test_doctor_says_what_is_in_use_and_why(cli, monkeypatch):
+    monkeypatch.setenv("ORBITQUANT_CPU", "portable")
+    report = json.loads(cli("doctor", "--device", "cpu", "--json")[1])
+    assert (report["backend"], report["instructions"]) == ("cpu", "portable") and "ORBITQUANT_CPU" in report["why"]
+    assert {"csrc/cpu", "binary"} <= set(report["build"]["cpu"])
+    assert "cannot share an environment" in cli("doctor")[1]

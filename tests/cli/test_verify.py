@@ -1,0 +1,109 @@
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import orbitquant
+from orbitquant.files import sha256
+from orbitquant.quantized_format import MANIFEST
+from orbitquant.runtime.forward import Forward
+from orbitquant.runtime.verify.metrics import TextScorer, decisions
+
+WEIGHTS = "weights-00001.safetensors"
+
+
+@pytest.fixture(scope="module")
+def source(tiny):
+    return tiny(tokenizer=True, spread=0.1)
+
+
+@pytest.fixture
+def folder(source, tmp_path):
+    return shutil.copytree(orbitquant.load(source).prepared.folder.path, tmp_path / "model")
+
+
+@pytest.fixture
+def verify(cli, folder, source, tmp_path):
+    (text := tmp_path / "text.txt").write_text("A short text is enough for a tiny model.")
+
+    def call(*flags):
+        status, out, _ = cli("verify", "--model", folder, "--against", source, "--text-file", text, "--json", *flags)
+        receipt = json.loads(out)
+        assert status == (0 if receipt["passed"] else 1)
+        return receipt
+
+    return call
+
+
+def test_an_intact_model_passes_with_a_full_receipt(verify, folder, source):
+    receipt = verify("--kv", "int8")
+    assert receipt["passed"] and 0 < receipt["text"]["mean_kl"] < receipt["text"]["p99_kl"]
+    assert receipt["model"]["files"][WEIGHTS] == sha256(folder / WEIGHTS) and receipt["arithmetic"]["cache"] == "int8"
+    assert receipt["source"]["files"]["model.safetensors"] == sha256(source / "model.safetensors")
+    assert {name: case["prompt_tokens"] for name, case in receipt["cases"].items()} == dict(
+        short=16, long=1100, growing=240
+    )
+    assert all(len(case["steps"]) == 32 and case["cache_rows_lost"] == 0 for case in receipt["cases"].values())
+
+
+def test_the_source_against_itself_is_exact_on_its_own_text(cli, source):
+    status, out, _ = cli(
+        "verify", "--model", source, "--recipe", "none", "--backend", "torch", "--dtype", "fp32", "--max-length", 64
+    )
+    rows = [" ".join(line.split()) for line in out.splitlines()]
+    assert status == 0 and {"greedy_identical yes yes yes", "within the strict tolerance 32 32 32", "PASSED"} <= set(
+        rows
+    )
+
+
+@pytest.mark.parametrize(
+    "name, damage, cause",
+    [
+        ("model.layers.1.self_attn.k_proj.codes", lambda codes: codes.roll(1, 0), "k_proj is"),
+        ("model.layers.0.mlp.down_proj.scales", torch.zeros_like, "down_proj is 100% off"),
+        ("model.layers.0.mlp.down_proj.scales", lambda scales: scales * math.nan, "NaN"),
+        ("model.norm.weight", torch.neg, "mean KL"),
+    ],
+)
+def test_damage_fails_even_under_a_matching_hash(verify, folder, name, damage, cause):
+    tensors, manifest = load_file(folder / WEIGHTS), (folder / MANIFEST).read_text()
+    old = sha256(folder / WEIGHTS)
+    save_file(tensors | {name: damage(tensors[name])}, folder / WEIGHTS)
+    assert "SHA-256" in verify()["failures"][0]
+    (folder / MANIFEST).write_text(manifest.replace(old, sha256(folder / WEIGHTS)))
+    assert cause in " ".join(verify("--max-length", 64)["failures"])
+
+
+def test_a_changed_companion_file_fails(verify, folder):
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    assert verify("--max-length", 64)["failures"] == ["chat_template.jinja is missing or not what the manifest lists."]
+
+
+def test_a_cache_that_loses_rows_as_it_grows_fails(verify, monkeypatch):
+    def lossy(self, length, most, grow=Forward.grow_to_hold):
+        grow(self, length, most)
+        self.caches[1].values[:, :, 7:10] = 0
+
+    monkeypatch.setattr(Forward, "grow_to_hold", lossy)
+    assert "the cache lost 3 row(s) after the growing prompt." in verify()["failures"]
+
+
+def test_a_stricter_limit_fails(verify):
+    assert not verify("--max-kl", 1e-6, "--max-length", 64)["passed"]
+
+
+def test_another_model_is_refused_as_the_source(refusal, folder, tiny):
+    assert "other tensors" in refusal("verify", "--model", folder, "--against", tiny("qwen3"))
+
+
+def test_metrics_on_numbers_worked_by_hand():
+    reference, logits = torch.tensor([[0.75, 0.25], [0.6, 0.4]]).log(), torch.tensor([[0.5, 0.5], [0.4, 0.6]]).log()
+    (scorer := TextScorer()).add([0, 1], reference, logits)
+    score = scorer.score()
+    assert score.mean_kl == pytest.approx((0.130812 + 0.081093) / 2, rel=1e-4)
+    assert (score.perplexity, score.source_perplexity, score.top1_agreement) == pytest.approx((2, 4, 0.5))
+    (step,) = decisions(torch.tensor([[5.0, 2.0, 1.0]]), torch.tensor([[4.5, 2.0, 2.0]]))
+    assert (step.margin, step.largest_error, step.bound, step.within_strict_tolerance) == (3, 1, 1, False)
