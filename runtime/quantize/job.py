@@ -58,7 +58,7 @@ class Job:
                 for path in source.companions():
                     shutil.copyfile(path, stage / path.name)
                 writer = CheckpointWriter(stage)
-                for linear, weight in self._weights():
+                for linear, weight in self.weights():
                     writer.add_weight(linear, weight)
                 for name in architecture.shapes():
                     writer.add_tensor(name, source.checkpoint.tensor(name))
@@ -79,7 +79,8 @@ class Job:
             "bytes_per_token": sum(size for name, size in sizes.items() if name.rpartition(".")[0] in read_each_step),
         }
 
-    def _weights(self) -> Iterator[tuple[Linear, Weight]]:
+    def weights(self) -> Iterator[tuple[Linear, Weight]]:
+        """Every matrix, as soon as it is ready."""
         source, architecture = self.source, self.source.architecture
         nearest = NearestRounding(source.checkpoint, architecture, self.recipe, choose_device(str(self.options.device)))
         title = f"Quantizing to {self.recipe}"
