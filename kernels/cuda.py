@@ -1,16 +1,21 @@
 """The CUDA back end."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
+from orbitquant.errors import FallbackWarning, one_line
 from orbitquant.kernels.attention import PromptAttention
 from orbitquant.kernels.backend import NativeBackend
 from orbitquant.kernels.extensions import Unavailable, load_extension
 from orbitquant.kernels.layouts import CUDA_LAYOUT
 from orbitquant.kernels.matmul import Matmul
+from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.op import MAX_DECODE_ROWS, Op
 
 if TYPE_CHECKING:
@@ -46,27 +51,39 @@ VARIANTS = {
 
 
 class CudaBackend(NativeBackend):
-    """Raises extensions.Unavailable if the extension is missing or cannot run on this GPU."""
+    """Raises extensions.Unavailable if the extension is missing or cannot run on this GPU.
+
+    It takes the kernels on trust; first_use.checked_backend does not.
+    """
 
     name = "cuda"
     layout = CUDA_LAYOUT
+    gemm_failure: str | None = None  # Why many-row products run as BF16 torch instead of Triton.
 
     def __init__(self, device: torch.device, tuning: Tuning = VARIANTS["default"]) -> None:
         self.device = device
         self.tuning = tuning
         self._native = load_extension("_cuda")
         try:
-            with torch.cuda.device(device):
+            with self.selected():
                 self._native.require_usable_device()
         except RuntimeError as error:
             raise Unavailable(f"{error}; see ORBITQUANT_CUDA_ARCHS if the build lacks this GPU") from None
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        return (f"many-row products run as BF16 torch ops: {self.gemm_failure}",) if self.gemm_failure else ()
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Our kernels and Triton's go to whichever device is current."""
+        return torch.cuda.device(self.device)
 
     def has_kernel(self, op: Op) -> bool:
         many_rows = isinstance(op, PromptAttention) or (isinstance(op, Matmul) and op.x.rows > MAX_DECODE_ROWS)
         return super().has_kernel(op) and not many_rows
 
     def plan(self, ops: Sequence[Op]) -> "_cuda.Program":
-        with torch.cuda.device(self.device):
+        with self.selected():
             program: _cuda.Program = self._native.Program(ops, self.tuning)
         return program
 
@@ -75,7 +92,30 @@ class CudaBackend(NativeBackend):
         scratch = torch.zeros(program.scratch_bytes, dtype=torch.uint8, device=self.device)
 
         def run() -> None:
-            with torch.cuda.device(self.device):
+            with self.selected():
                 program.run(scratch.data_ptr(), torch.cuda.current_stream().cuda_stream)  # Capture changes the stream.
 
         return run, program.launches
+
+    def outside_kernels(self, op: Op) -> Callable[[], object]:
+        if isinstance(op, Matmul) and op.weight.format is not Format.BF16:
+            return partial(self._multiply_many_rows, op)
+        return op.reference
+
+    def launch_gemm(self, op: Matmul) -> None:
+        from orbitquant.kernels.triton_gemm import launch  # Triton may be missing, and takes a while to import.
+
+        launch(op)
+
+    def give_up_gemm(self, cause: str) -> None:
+        self.gemm_failure = cause
+        warnings.warn(f"{self.fallbacks[0]}. Prefill is slower.", FallbackWarning, stacklevel=2)
+
+    def _multiply_many_rows(self, op: Matmul) -> None:
+        if not self.gemm_failure:
+            try:
+                with self.selected():
+                    return self.launch_gemm(op)
+            except Exception as error:  # noqa: BLE001 (compilers fail in many ways, but before anything is written)
+                self.give_up_gemm(f"Triton failed ({one_line(error)})")
+        op.reference()

@@ -1,10 +1,11 @@
-"""Before a build is trusted on a GPU model, a child process checks a small captured step against torch.
+"""Before a build is trusted on a GPU model, child processes check a small captured step and the GEMM against torch.
 
 A faulty kernel can hang, or end its CUDA context. In a child, that costs the caller only the kernels.
 """
 
 import contextlib
 import hashlib
+import importlib
 import json
 import os
 import subprocess
@@ -45,20 +46,46 @@ TOLERANCE = 0.05  # Relative L2. One rounding that tips an INT8 level spreads th
 
 _STEPS, _WIDTH, _HEAD_SIZE, _VOCABULARY = 3, 256, 64, 2560
 _POSITIONS = (300, 5)  # Two chunks of attention, and one.
+_GEMM_ROWS, _GEMM_COLUMNS = 150, 168  # Each fills one block and part of another.
+_ORACLE = TorchBackend(torch.device("cpu"), torch.float64)
+
+
+def checked_backend(device: torch.device) -> CudaBackend:
+    """Raises Unavailable if the CUDA kernels fail. If only Triton does, the back end warns and does without it.
+
+    Call it before anything is put on the GPU: in exclusive compute mode a child needs it to itself.
+    """
+    if failure := first_use_failure(device):
+        raise Unavailable(failure)
+    failure = gemm_failure(device)
+    backend = CudaBackend(device)
+    if failure:
+        backend.give_up_gemm(failure)
+    return backend
 
 
 def first_use_failure(device: torch.device) -> str | None:
-    """None if the CUDA kernels work on this GPU, else the cause in one line.
-
-    Call it before anything is put on the GPU: in exclusive compute mode the child needs it to itself.
-    """
+    """None if the CUDA kernels work on this GPU, else the cause in one line."""
     try:
         binary = Path(str(load_extension("_cuda").__file__))
     except Unavailable as error:
         return str(error)
-    setup = [remembered_sha256(binary), torch.cuda.get_device_name(device), torch.__version__, driver_version()]
+    return _check_in_child("step", device, remembered_sha256(binary))
+
+
+def gemm_failure(device: torch.device) -> str | None:
+    """The same for the Triton product."""
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError as error:
+        return f"Triton cannot be imported ({one_line(error)})"
+    return _check_in_child("gemm", device, version, remembered_sha256(Path(__file__).with_name("triton_gemm.py")))
+
+
+def _check_in_child(check: str, device: torch.device, *build: str) -> str | None:
+    setup = [check, *build, torch.cuda.get_device_name(device), torch.__version__, driver_version()]
     index = torch.cuda.current_device() if device.index is None else device.index
-    return remembered_failure(setup, [sys.executable, "-P", "-m", __name__, f"cuda:{index}"])
+    return remembered_failure(setup, [sys.executable, "-P", "-m", __name__, check, f"cuda:{index}"])
 
 
 def driver_version() -> str:
@@ -109,11 +136,23 @@ def _run_child(command: Sequence[str], timeout_s: float) -> str | None:
     return f"the first-use check failed: {lines[-1][:300]}"
 
 
-def step_mismatch(backend: Backend) -> str | None:
+def step_mismatch(backend: Backend, *, graph: bool = True) -> str | None:
     """Replays the step on `backend` and as torch ops on the CPU, and names the results that differ."""
-    results, references = (_Step(each).replay() for each in (backend, TorchBackend(torch.device("cpu"), torch.float64)))
+    results, references = (_Step(each).replay(graph) for each in (backend, _ORACLE))
     wrong = [name for name, expected in references.items() if not _agrees(results[name], expected)]
     return f"the {' and '.join(wrong)} differ from torch's" if wrong else None
+
+
+def gemm_mismatch(backend: CudaBackend) -> str | None:
+    """Multiplies many rows by each quantized format. The sums are exact, so the tolerance is float32's."""
+    for format in (Format.CODEBOOK4, Format.INT8, Format.INT8_GROUPS):
+        for gated in (False, True):
+            result, expected = (_Inputs(each).many_rows(format, gated) for each in (backend, _ORACLE))
+            backend.launch_gemm(result)
+            expected.reference()
+            if not torch.allclose(result.out.cpu(), expected.out, rtol=1e-4, atol=1e-4):
+                return f"Triton's product with {format.name} weights differs from torch's"
+    return None
 
 
 def _agrees(result: Tensor, expected: Tensor) -> bool:
@@ -122,16 +161,47 @@ def _agrees(result: Tensor, expected: Tensor) -> bool:
     return torch.equal(result, expected)
 
 
-class _Step:
-    """Every op, weight format and cache type, on numbers that are the same for every back end."""
+class _Inputs:
+    """Random numbers that are the same for every back end."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.device, self.generator = backend, backend.device, torch.Generator().manual_seed(0)
+
+    def matrix(self, format: Format, rows: int, columns: int) -> Matrix:
+        """Its rows have a length near one half."""
+        levels = torch.randint(-127, 128, (rows, columns), dtype=torch.int8, generator=self.generator)
+        scales = torch.full((rows, columns // GROUP_COLUMNS), columns**-0.5 / 150)
+        weights = {
+            Format.CODEBOOK4: Weight(
+                pack(levels.view(torch.uint8) % 16, 4), columns, torch.full((rows,), 0.4), Codebook.solve(columns)
+            ),
+            Format.INT8: Weight(levels, columns, scales[:, 0]),
+            Format.INT8_GROUPS: Weight(levels, columns, scales.bfloat16()),
+            Format.BF16: Weight.dense((levels * scales[:, :1]).bfloat16()),
+        }
+        return self.backend.matrix(weights[format])
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device)
+
+    def many_rows(self, format: Format, gated: bool) -> Matmul:
+        values, scales = absmax_int8(torch.randn(_GEMM_ROWS, _WIDTH, generator=self.generator))
+        x = Activations(values.to(self.device), scales.to(self.device), _WIDTH)
+        weight, out = self.matrix(format, _GEMM_COLUMNS * (1 + gated), _WIDTH), self.normal(_GEMM_ROWS, _GEMM_COLUMNS)
+        if gated:
+            return Matmul(x, weight, out, activation=Activation.SILU, gated=True)
+        return Matmul(x, weight, out, combine=Combine.ADD)
+
+
+class _Step(_Inputs):
+    """Every op, weight format and cache type."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
         rows, samplers = ROW.zeros(2), SAMPLER.zeros(2)
         rows["position"], rows["slot"], rows["active"] = _POSITIONS, (0, 1), 1
-        settings = dict(temperature=0.8, top_p=0.9, penalty=1.2, allowed_end=_VOCABULARY, end_ids=-1, max_tokens=99)
-        for name, value in settings.items():
-            samplers[name] = value
+        samplers["temperature"], samplers["top_p"], samplers["penalty"] = 0.8, 0.9, 1.2
+        samplers["allowed_end"], samplers["end_ids"], samplers["max_tokens"] = _VOCABULARY, -1, 99
         samplers["top_k"], samplers["status"] = (4, 0), Status.RUNNING
         self.rows, self.residual = ROW.tensor(rows).to(self.device), self.normal(2, _WIDTH)
         # The sampler draws from a table of its own, so that no rounding in the layers can change a token.
@@ -140,9 +210,9 @@ class _Step:
         self.logits = self.normal(2, _VOCABULARY)
         self.wanted = torch.zeros(2, self.scoring.tiles, dtype=torch.uint8, device=self.device)
 
-    def replay(self) -> dict[str, Tensor]:
+    def replay(self, graph: bool) -> dict[str, Tensor]:
         state = (self.rows, self.scoring.samplers, self.scoring.history)
-        replay = record_replay(self.backend, list(self.ops()), graph=True, state=state)
+        replay = record_replay(self.backend, list(self.ops()), graph=graph, state=state)
         for _ in range(_STEPS):
             replay.run()
         results = {
@@ -194,26 +264,10 @@ class _Step:
         mixing = Mixing.of(Rotation.draw(_WIDTH), torch.ones(_WIDTH), None, self.device)
         return RmsQuant(x, Norm.RMS, 1e-6, mixing, Activations.empty(2, _WIDTH, dtype, self.device))
 
-    def matrix(self, format: Format, rows: int, columns: int) -> Matrix:
-        """Its rows have a length near one half."""
-        levels = torch.randint(-127, 128, (rows, columns), dtype=torch.int8, generator=self.generator)
-        scales = torch.full((rows, columns // GROUP_COLUMNS), columns**-0.5 / 150)
-        weights = {
-            Format.CODEBOOK4: Weight(
-                pack(levels.view(torch.uint8) % 16, 4), columns, torch.full((rows,), 0.4), Codebook.solve(columns)
-            ),
-            Format.INT8: Weight(levels, columns, scales[:, 0]),
-            Format.INT8_GROUPS: Weight(levels, columns, scales.bfloat16()),
-            Format.BF16: Weight.dense((levels * scales[:, :1]).bfloat16()),
-        }
-        return self.backend.matrix(weights[format])
-
-    def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator).to(self.device)
-
 
 if __name__ == "__main__":
     try:
-        sys.exit(step_mismatch(CudaBackend(torch.device(sys.argv[1]))))
-    except RuntimeError as error:  # CUDA's messages have several lines, of which the last says least.
-        sys.exit(one_line(error))
+        with torch.cuda.device(gpu := torch.device(sys.argv[2])):
+            sys.exit((gemm_mismatch if sys.argv[1] == "gemm" else step_mismatch)(CudaBackend(gpu)))
+    except Exception as error:  # noqa: BLE001
+        sys.exit(one_line(error))  # CUDA's and Triton's messages have several lines, of which the last says least.

@@ -9,14 +9,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from orbitquant.errors import FallbackWarning
 from orbitquant.kernels import first_use
 from orbitquant.kernels.attention import Attention
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.candidates import Candidates
 from orbitquant.kernels.extensions import Unavailable
-from orbitquant.kernels.first_use import first_use_failure, remembered_failure, step_mismatch
+from orbitquant.kernels.first_use import checked_backend, first_use_failure, remembered_failure, step_mismatch
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.sample import Sample
+from tests.emulator.backend import emulated_backend
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +36,10 @@ PASSES, FAILS = python("pass"), python("print('a warning', file=sys.stderr); sys
 
 def test_the_kernels_pass(kernels):
     assert step_mismatch(kernels) is None
+
+
+def test_the_kernels_pass_without_a_graph(kernels):
+    assert step_mismatch(kernels, graph=False) is None
 
 
 @pytest.mark.parametrize(
@@ -118,7 +124,21 @@ def test_the_real_child_reports_a_gpu_that_it_cannot_use(monkeypatch, tmp_path):
     assert failure.startswith("the first-use check failed") and "cuda" in failure.lower() and "\n" not in failure
 
 
+def test_failed_kernels_are_refused_and_a_failed_gemm_is_done_without(monkeypatch):
+    device = torch.device("cuda", 0)
+    monkeypatch.setattr(first_use, "CudaBackend", lambda device: emulated_backend())
+    monkeypatch.setattr(first_use, "first_use_failure", lambda device: "wrong sums")
+    with pytest.raises(Unavailable, match="wrong sums"):
+        checked_backend(device)
+
+    monkeypatch.setattr(first_use, "first_use_failure", lambda device: None)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.warns(FallbackWarning, match="Triton cannot be imported"):
+        [cause] = checked_backend(device).fallbacks
+    assert cause.startswith("many-row products run as BF16")
+
+
 @pytest.mark.gpu
 def test_this_gpu_passes(verdicts):
-    assert first_use_failure(torch.device("cuda")) is None
-    assert len(list(verdicts.iterdir())) == 1
+    assert checked_backend(torch.device("cuda")).fallbacks == ()
+    assert len(list(verdicts.iterdir())) == 2

@@ -69,9 +69,8 @@ def test_a_vocabulary_of_262144(kernels):
     def choose(backend):
         device = backend.device
         x, wanted = random_activations(Format.INT8, 1, 64, device), torch.empty(1, 16384, dtype=torch.uint8).to(device)
-        return [Candidates(make_scoring(logits, settings, device), x, torch.zeros(64).to(device), wanted, 256)], [
-            wanted
-        ]
+        scoring = make_scoring(logits, settings, device)
+        return [Candidates(scoring, x, torch.zeros(64).to(device), wanted, 256)], [wanted]
 
     for build in (choose, sampling(logits, settings)):
         assert all(torch.equal(*pair) for pair in run_beside_oracle(kernels, build))

@@ -1,5 +1,6 @@
 """The CUDA back end with its kernels run on the CPU."""
 
+import contextlib
 import ctypes
 import importlib.util
 import os
@@ -50,12 +51,13 @@ class EmulatedBackend(CudaBackend):
 
     def __init__(self, tuning, order):
         self.device, self.tuning, self.order = torch.device("cpu"), tuning, order
+        self._native = emulator().module
 
-    def plan(self, ops):
-        return emulator().module.Program(ops, self.tuning)
+    def selected(self):
+        return contextlib.nullcontext()
 
-    def outside_kernels(self, op):
-        return op.reference
+    def launch_gemm(self, op):
+        op.reference()
 
     def record_native(self, ops):
         program = self.plan(ops)
@@ -73,6 +75,5 @@ class EmulatedBackend(CudaBackend):
 
 def emulated_backend(tuning=None, order=None):
     """ORBITQUANT_EMULATOR_ORDER names the default order."""
-    emulator()
     order = Order[os.environ.get("ORBITQUANT_EMULATOR_ORDER", "shuffled").upper()] if order is None else order
     return EmulatedBackend(tuning or Tuning(), order)

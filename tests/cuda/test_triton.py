@@ -1,0 +1,150 @@
+"""The Triton product: its results in the interpreter and on a GPU, its compiled code, and life without it."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+pytest.importorskip("triton")
+
+from orbitquant.errors import FallbackWarning
+from orbitquant.kernels.cuda import CudaBackend
+from orbitquant.kernels.first_use import gemm_mismatch
+from orbitquant.kernels.matmul import Activation, Combine, Matmul, gated_row_order
+from orbitquant.kernels.matrix import Format
+from orbitquant.packing import pack
+from orbitquant.weights import Weight
+from tests.backends import ORACLE, relative_error, run, run_beside_oracle
+from tests.cuda.binaries import LEAST_SHARED_BYTES, resources
+from tests.cuda.triton_tools import InterpretedBackend, compile_for
+from tests.emulator.backend import emulated_backend
+from tests.kernels.inputs import activations, integer_codebook, random_activations, random_weight
+from tests.kernels.test_matmul import EXACT_FORMATS, product
+
+# A test of the kernel must not pass on its fallback.
+pytestmark = pytest.mark.filterwarnings("error::orbitquant.errors.FallbackWarning")
+
+QUANTIZED_FORMATS = [*EXACT_FORMATS, Format.INT8_GROUPS]
+
+
+@pytest.fixture(scope="module", params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gemm(request):
+    return InterpretedBackend() if request.param == "interpreter" else CudaBackend(torch.device("cuda", 0))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_compiler_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
+@pytest.mark.parametrize("format", QUANTIZED_FORMATS)
+@pytest.mark.parametrize(("rows", "outputs", "width"), [(9, 1, 24), (128, 128, 64), (130, 150, 576), (257, 47, 100)])
+def test_sums_equal_the_reference(gemm, format, rows, outputs, width):
+    [(result, expected)] = run_beside_oracle(gemm, product(format, rows, outputs, width))
+    assert torch.equal(result, expected) if format in EXACT_FORMATS else relative_error(result, expected) < 1e-5
+
+
+@given(levels=st.lists(st.integers(-127, 127), min_size=2, max_size=16))
+def test_any_signed_codebook(gemm, levels):
+    build = product(Format.CODEBOOK4, 9, 32, 64, codebook=integer_codebook((levels * 8)[:16]))
+    assert all(torch.equal(*pair) for pair in run_beside_oracle(gemm, build))
+
+
+def test_sums_beyond_float32_s_integers_are_exact(gemm):
+    width = 4096
+    signs = torch.where(torch.rand(16, width, generator=torch.Generator().manual_seed(0)) < 0.9, 1, -1)
+
+    def build(backend):
+        codes = pack(torch.where(signs > 0, 15, 0).to(torch.uint8), 4)
+        weight = backend.matrix(Weight(codes, width, torch.ones(16), integer_codebook([-127, *range(14), 127])))
+        x = activations((127 * signs).to(torch.int8), torch.ones(16), backend.device)
+        return [Matmul(x, weight, out := torch.empty(16, 16, device=backend.device))], [out]
+
+    assert torch.equal(run(gemm, build)[0], (127 * 127 * signs @ signs.T).float())
+
+
+@pytest.mark.parametrize(
+    ("format", "activation", "gated", "combine", "softcap"),
+    [
+        (Format.CODEBOOK4, Activation.SILU, True, Combine.STORE, 0.0),
+        (Format.CODEBOOK4, Activation.GELU, False, Combine.ADD, 0.0),
+        (Format.INT8, Activation.NONE, False, Combine.STORE, 2.0),
+        (Format.INT8, Activation.GELU_TANH, True, Combine.ADD, 30.0),
+        (Format.INT8_GROUPS, Activation.SILU, False, Combine.MULTIPLY, 0.0),
+    ],
+)
+def test_epilogues_write_their_rows_and_columns_and_no_others(gemm, format, activation, gated, combine, softcap):
+    def build(backend):
+        weight = random_weight(format, 278 if gated else 139, 128)
+        weight = backend.matrix(weight.select(gated_row_order(139)) if gated else weight)
+        x = random_activations(format, 21, 128, backend.device)
+        bias, table = torch.randn(16 * weight.tiles).to(backend.device), torch.randn(23, 143).to(backend.device)
+        return [Matmul(x, weight, table[1:22, 1:140], bias, softcap, activation, gated, combine)], [table]
+
+    [(result, expected)] = run_beside_oracle(gemm, build)
+    torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("format", QUANTIZED_FORMATS)
+def test_a_range_of_the_weight_s_rows(gemm, format):
+    def build(backend):
+        weight = backend.matrix(random_weight(format, 111, 128)).row_range(32, 111)
+        x, out = random_activations(format, 12, 128, backend.device), torch.zeros(12, 79, device=backend.device)
+        return [Matmul(x, weight, out)], [out]
+
+    assert relative_error(*run_beside_oracle(gemm, build)[0]) < 1e-5
+
+
+def test_the_first_use_check_passes(gemm):
+    assert gemm_mismatch(gemm) is None
+
+
+def test_the_first_use_check_notices_one_wrong_level():
+    class Faulty(InterpretedBackend):
+        def launch_gemm(self, op):
+            first, *others = op.weight.codebook
+            super().launch_gemm(replace(op, weight=replace(op.weight, codebook=(first + 1, *others))))
+
+    assert "CODEBOOK4 weights differs" in gemm_mismatch(Faulty())
+
+
+def test_without_triton_there_is_one_warning_and_a_result(monkeypatch):
+    monkeypatch.setitem(sys.modules, "orbitquant.kernels.triton_gemm", None)
+    backend, build = emulated_backend(), product(Format.CODEBOOK4, 20, 32, 64)
+    monkeypatch.setattr(type(backend), "launch_gemm", CudaBackend.launch_gemm)
+    assert backend.fallbacks == ()
+    with pytest.warns(FallbackWarning, match="BF16 torch ops: Triton failed") as caught:
+        results = [run(backend, build)[0] for _ in range(2)]
+    assert len(caught) == 1 and "triton_gemm" in backend.fallbacks[0]
+    assert all(torch.equal(result, run(ORACLE, build)[0]) for result in results)
+
+
+def sample_op(format=Format.CODEBOOK4, rows=20, outputs=64, width=128):
+    [op], _ = product(format, rows, outputs, width)(emulated_backend())
+    return op
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format"),
+    [*((90, format) for format in QUANTIZED_FORMATS), (80, Format.CODEBOOK4), (120, Format.CODEBOOK4)],
+)
+def test_it_compiles_to_int8_tensor_cores_without_spills(architecture, format, tmp_path):
+    kernel = compile_for(architecture, replace(sample_op(format), combine=Combine.ADD))
+    assert ("wgmma.mma_async" if architecture == 90 else "mma.sync") in kernel.asm["ptx"]
+    assert ".s32.s8.s8" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"]
+    assert kernel.metadata.shared <= LEAST_SHARED_BYTES
+    (tmp_path / "gemm.cubin").write_bytes(kernel.asm["cubin"])
+    [usage] = resources(tmp_path / "gemm.cubin").values()
+    assert usage["STACK"] == 0
+
+
+def test_one_kernel_serves_every_size_and_alignment():
+    ops = [sample_op(rows=rows) for rows in (9, 16, 17, 512)] + [sample_op(outputs=1, width=64)]
+    ops += [sample_op(outputs=256, width=1024), replace(sample_op(), out=torch.empty(20, 67)[:, 1:65])]
+    ops += [replace(op := sample_op(), weight=replace(op.weight, codebook=(1,)))]
+    assert len({compile_for(90, replace(op, combine=Combine.ADD)).hash for op in ops}) == 1

@@ -1,0 +1,71 @@
+"""Two ways to run the Triton product without a GPU: interpreted, and compiled but never launched."""
+
+import importlib.util
+import re
+from functools import cache
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
+
+from orbitquant.kernels import triton_gemm
+from orbitquant.kernels.cuda import Tuning
+from tests.emulator.backend import EmulatedBackend, Order
+
+
+def permute_bytes(low, high, selector):
+    sources, nibbles = high.astype(np.uint64) << 32 | low, [selector >> 4 * i & 15 for i in range(4)]
+    assert all(np.all(nibble < 8) for nibble in nibbles), "the sign mode is not modelled"
+    return sum((sources >> 8 * nibble & 0xFF) << 8 * i for i, nibble in enumerate(nibbles)).astype(np.uint32)
+
+
+INSTRUCTIONS = {"and": np.bitwise_and, "or": np.bitwise_or, "shr": np.right_shift, "prmt": permute_bytes}
+
+
+def run_inline_ptx(builder, ptx, constraints, operands, results, is_pure, pack):
+    """The interpreter has no inline assembly. As in the compiler, each operand's `pack` elements fill whole registers."""
+    shape = operands[0].data.shape
+    words = [np.ascontiguousarray(operand.data).reshape(-1, pack).view(np.uint32) for operand in operands]
+    inputs = [register for operand in words for register in operand.T]
+    assert constraints.split(",") == ["=r"] * len(results) + ["r"] * len(inputs)
+    registers = {f"${index}": value for index, value in enumerate(inputs, len(results))}
+    for name, arguments in re.findall(r"^ *(\w+)\.b32 (.*);", ptx, re.MULTILINE):
+        target, *sources = arguments.split(", ")
+        values = (np.uint32(int(source, 0)) if source[0].isdigit() else registers[source] for source in sources)
+        registers[target] = INSTRUCTIONS[name](*values)
+    outputs = [registers[f"${index}"].view(np.int8).reshape(shape) for index in range(len(results))]
+    return SimpleNamespace(get_result=lambda index: interpreter.TensorHandle(outputs[index], triton.language.int8))
+
+
+@cache
+def interpreted_module():
+    """A second copy, because `triton.jit` chooses between compiler and interpreter at import."""
+    spec = importlib.util.spec_from_file_location("interpreted_gemm", triton_gemm.__file__)
+    module = importlib.util.module_from_spec(spec)
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = True
+        spec.loader.exec_module(module)
+    return module
+
+
+class InterpretedBackend(EmulatedBackend):
+    def __init__(self):
+        super().__init__(Tuning(), Order.FORWARD)
+
+    def launch_gemm(self, op):
+        with mock.patch.object(interpreter.InterpreterBuilder, "create_inline_asm", run_inline_ptx):
+            interpreted_module().launch(op)
+
+
+def compile_for(architecture, op):
+    """The kernel that a launch on such a GPU would use, found the way a launch finds it."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{architecture}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    with mock.patch.object(triton.runtime.driver, "_active", driver):
+        return triton_gemm.gemm.warmup(grid=(1,), **triton_gemm.arguments(op), **triton_gemm.OPTIONS)
