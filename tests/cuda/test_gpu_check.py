@@ -1,0 +1,122 @@
+"""`make gpu-check` gets one try on a borrowed GPU, so its report must survive whatever the stages do."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+
+from tests.emulator.build import ROOT
+from tools import gpu_check
+from tools.gpu_check import Phase, Stage
+
+MACHINE = {"gpu": "H100", "architecture": 90, "memory_bytes": 80 << 30}
+
+SAMPLE_TESTS = """
+import pytest
+pytestmark = pytest.mark.gpu
+def test_good(): pass
+def test_bad(): assert 1 == 2, "wrong sums"
+def test_absent(): pytest.skip("no such thing")
+"""
+
+
+def python(name, code, **options):
+    return Stage(name, [sys.executable, "-S", "-c", f"import os, sys, time; {code}"], **options)
+
+
+def report_of(tmp_path, *phases):
+    passed = gpu_check.run_phases(phases, {"machine": MACHINE}, tmp_path / "report.json", time.monotonic())
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["passed"] == passed and report["machine"] == MACHINE
+    return report
+
+
+def statuses(report):
+    return {name: stage["status"] for name, stage in report["stages"].items()}
+
+
+def planned(tmp_path):
+    return {stage.name: stage for phase in gpu_check.plan(MACHINE, tmp_path) for stage in phase.stages}
+
+
+def test_without_a_gpu_it_refuses_in_one_line(tmp_path):
+    command = [sys.executable, "tools/gpu_check.py", "--output", tmp_path / "report.json"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 2 and re.fullmatch(r"error: torch \S+ sees no CUDA device; .*\n", result.stderr)
+    assert not (tmp_path / "report.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("modules", "architecture", "cause"),
+    [(("json", "not_installed"), 90, "lacks not_installed"), ((), 75, "need sm_80"), ((), 90, "nvcc is not")],
+)
+def test_what_the_machine_lacks_is_named(monkeypatch, capsys, modules, architecture, cause):
+    monkeypatch.setattr(gpu_check, "NEEDED_MODULES", modules)
+    monkeypatch.setattr(gpu_check, "DESCRIBE_GPU", f"print({json.dumps(MACHINE | {'architecture': architecture})!r})")
+    monkeypatch.setenv("PATH", "")
+    assert gpu_check.main([]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("code", "exit_status"), [("pass", 0), ("sys.exit(1)", 1)])
+def test_the_exit_status_follows_the_report(monkeypatch, tmp_path, code, exit_status):
+    monkeypatch.setattr(gpu_check, "describe_machine", lambda: MACHINE)
+    monkeypatch.setattr(gpu_check, "plan", lambda machine, folder: [Phase(60, [python("only", code)])])
+    assert gpu_check.main(["--output", str(tmp_path / "report.json")]) == exit_status
+    assert "kernel-source/sampler:" in json.loads((tmp_path / "report.json").read_text())["sources"]
+
+
+def test_a_hang_a_crash_or_a_missing_result_costs_one_stage(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "GRACE_S", 0.1)
+    hangs = python("hangs", "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)")
+    crashes = python("crashes", "print('========= Invalid read', flush=True); os.kill(os.getpid(), 9)")
+    silent = python("silent", "pass", results=lambda: json.loads((tmp_path / "absent").read_text()))
+    last = python("last", "pass", results=lambda: {"so_far": json.loads((tmp_path / "report.json").read_text())})
+    report = report_of(tmp_path, Phase(0.5, [hangs]), Phase(60, [crashes, silent]), Phase(60, [last]))
+
+    expected = {"hangs": "timed out", "crashes": "failed", "silent": "failed"}
+    assert not report["passed"] and statuses(report) == expected | {"last": "passed"}
+    assert statuses(report["stages"]["last"]["so_far"]) == expected | {"last": "not run"}
+    assert report["stages"]["crashes"]["findings"] == ["========= Invalid read"]
+
+
+def test_nothing_runs_after_a_failed_build(tmp_path):
+    build = Phase(60, [python("build", "sys.exit('a compiler error')")], essential=True)
+    report = report_of(tmp_path, build, Phase(60, [python("tests", "pass")]))
+    assert statuses(report) == {"build": "failed", "tests": "not run"}
+    assert report["stages"]["build"]["output"] == ["a compiler error"]
+
+
+def test_a_sanitizer_that_cannot_run_is_skipped(tmp_path):
+    stages = [Stage("absent", ["/no/such/sanitizer"]), python("unable", "sys.exit('Error: Device not supported')")]
+    report = report_of(tmp_path, Phase(60, stages))
+    assert report["passed"] and statuses(report) == {"absent": "skipped", "unable": "skipped"}
+
+
+@pytest.mark.parametrize(
+    ("selection", "status", "passed"), [("test_", "failed", 1), ("not bad", "passed", 1), ("absent", "failed", 0)]
+)
+def test_tests_are_counted_and_skipping_all_is_no_pass(tmp_path, selection, status, passed):
+    (tmp_path / "test_sample.py").write_text(SAMPLE_TESTS)
+    stage = planned(tmp_path)["ptx"]
+    command = [*stage.command[:-1], str(tmp_path / "test_sample.py"), "-k", selection]
+    stage = replace(stage, command=command, variables={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    outcome = report_of(tmp_path, Phase(60, [stage]))["stages"]["ptx"]
+    assert (outcome["status"], outcome["passed_tests"]) == (status, passed)
+    assert list(outcome["skipped_tests"].values()) == ["no such thing"]
+    assert ["wrong sums" in text for text in outcome["failed_tests"].values()] == [True] * (selection == "test_")
+
+
+def test_the_plan_fits_8_minutes_and_names_tests_that_exist(tmp_path):
+    assert gpu_check.plan(MACHINE, tmp_path)[-1].deadline_s + gpu_check.GRACE_S < 8 * 60
+    stages = planned(tmp_path)
+    assert list(stages) == ["build", "ptx", "tests", "memcheck", "racecheck", "synccheck", "tuning"]
+    assert stages["build"].variables == {"ORBITQUANT_CUDA_ARCHS": "90"}
+    for path, name in (test.split("::") for test in gpu_check.SANITIZED_TESTS):
+        assert f"def {name}(" in (ROOT / path).read_text()
