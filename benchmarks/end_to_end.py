@@ -1,0 +1,76 @@
+"""Prefill and decode speed beside the peers, at short and long context, as a share of the memory's bandwidth."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks import contenders, harness, models
+from benchmarks.contenders import Contender
+from orbitquant.runtime.model import Model
+from orbitquant.runtime.options import LoadOptions
+
+
+def main(argv: list[str] | None = None) -> None:
+    flags = harness.parser(__doc__)
+    flags.add_argument("--model", default="llama-3.2-1b", help=f"{', '.join(models.SHAPES)}, a folder or a hub id")
+    flags.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model, for llama.cpp")
+    flags.add_argument("--llama-python", type=Path, default=sys.executable, help="a Python with llama-cpp-python")
+    flags.add_argument("--bf16", action=argparse.BooleanOptionalAction, default=True, help="also time the BF16 peers")
+    flags.add_argument("--prompt", type=int, default=128, help="tokens of the short prompt")
+    flags.add_argument("--long", type=int, default=4096, help="tokens of the long prompt; 0 leaves it out")
+    flags.add_argument("--new", type=int, default=64, help="decode steps in a turn")
+    arguments = flags.parse_args(argv)
+    backend = harness.native_backend(arguments)
+    report, device, new = harness.Report(arguments, backend), backend.device, arguments.new
+    length = max(arguments.prompt, arguments.long) + new + 1
+    model = models.load(arguments.model, LoadOptions(kv="int8", backend=backend, max_length=length))
+
+    def llama_cpp(prompt: int, *, rewind: bool) -> dict[str, Contender]:
+        python, threads = arguments.llama_python, arguments.threads
+        return {
+            f"llama.cpp {gguf.stem}": contenders.llama_cpp(python, gguf, threads, prompt, new, rewind=rewind)
+            for gguf in arguments.gguf
+        }
+
+    negative = models.prompt(arguments.prompt)[::-1]
+    field = {
+        "orbitquant": contenders.ours(model, arguments.prompt, new),
+        "orbitquant, guided": contenders.ours(model, arguments.prompt, new, negative_prompt=negative, cfg_scale=1.5),
+        **llama_cpp(arguments.prompt, rewind=False),
+    }
+    if arguments.bf16:
+        unquantized = models.load(arguments.model, LoadOptions(recipe="none", backend="torch", device=str(device)))
+        name = "torch BF16, CUDA graph" if device.type == "cuda" else "torch BF16"
+        field[name] = contenders.ours(unquantized, arguments.prompt, new)
+        field["Transformers BF16"] = contenders.transformers(arguments.model, device, arguments.prompt, new)
+    report.table("Short context", race(field, model, arguments.prompt + new // 2, arguments.runs))
+    if arguments.long:
+        field = {
+            "orbitquant": contenders.ours_after(model, arguments.long, new),
+            **llama_cpp(arguments.long, rewind=True),
+        }
+        report.table("Long context", race(field, model, arguments.long + new // 2, arguments.runs))
+    report.finish()
+
+
+def race(field: dict[str, Contender], model: Model, positions: int, runs: int) -> list[harness.Row]:
+    """Our lead over a contender is our rate divided by its rate."""
+    device = model.network.backend.device
+    field = {name: contenders.with_gpu_readings(turn, device) for name, turn in field.items()}
+    results = harness.interleaved(field | {"reading": harness.bandwidth_probe(device)}, runs)
+    ours, bandwidth = results["orbitquant"], results.pop("reading")["GB/s"]
+    for name, figures in results.items():
+        leads = {
+            f"our {stage} lead": ours[key] / figures[key]
+            for stage in ("prefill", "decode")
+            if (key := f"{stage}/s") in ours
+        }
+        figures |= {} if name == "orbitquant" else leads
+    read = models.step_bytes(model, positions) * ours["decode/s"] / 1e9
+    ours |= {"us/token": 1e6 / ours["decode/s"], "GB/s": read, "share of bandwidth": read / bandwidth}
+    rows = [{"contender": name, **figures} for name, figures in results.items()]
+    return [*rows, {"contender": "reading memory", "GB/s": bandwidth}]
+
+
+if __name__ == "__main__":
+    main()

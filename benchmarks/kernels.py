@@ -1,0 +1,160 @@
+"""Each kernel alone beside torch's nearest one. Products and attention cycle through more bytes than any cache holds."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from benchmarks import harness, models
+from orbitquant.codebook import Codebook
+from orbitquant.kernels.attention import Attention, AttentionLayout
+from orbitquant.kernels.backend import Backend
+from orbitquant.kernels.graph import record_replay
+from orbitquant.kernels.kv_append import Cache, Rope
+from orbitquant.kernels.matmul import Matmul
+from orbitquant.kernels.op import ROW, Call, Op
+from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
+from orbitquant.kernels.sample import Sample
+from orbitquant.kernels.scoring import SAMPLER, Scoring
+from orbitquant.rotation import Rotation
+from orbitquant.runtime.families import describe
+from orbitquant.runtime.forward import make_rows
+from orbitquant.runtime.layer import PromptSpan
+from orbitquant.runtime.request import Request, Sampling
+from orbitquant.weights import Weight
+
+_SMALL_OP_CALLS = 64
+_MOST_COPIES = 256
+_INT4_GROUP = 128
+
+
+@dataclass(frozen=True)
+class Entry:
+    calls: Sequence[Sequence[Op]]  # Recorded as one graph, so that Python's share is small.
+    bytes_per_call: int = 0
+
+
+class Bench:
+    def __init__(self, backend: Backend, shape: str, runs: int) -> None:
+        self.backend, self.device, self.runs = backend, backend.device, runs
+        self.architecture = describe(models.SHAPES[shape])
+        self._probe = harness.bandwidth_probe(self.device)
+
+    def race(self, labels: harness.Row, entries: dict[str, Entry]) -> Iterator[harness.Row]:
+        def contender(entry: Entry) -> Callable[[], harness.Figures]:
+            replay = record_replay(self.backend, [op for call in entry.calls for op in call], graph=True)
+            return lambda: {"us": 1e6 * harness.seconds(replay.run, self.device) / len(entry.calls)}
+
+        field = {name: contender(entry) for name, entry in entries.items()}
+        results = harness.interleaved(field | {"reading": self._probe}, self.runs)
+        for name, entry in entries.items():
+            rate = entry.bytes_per_call / results[name]["us"] / 1e3
+            share = {"GB/s": rate, "share of bandwidth": rate / results["reading"]["GB/s"]} if rate else {}
+            yield {**labels, "kernel": name, **results[name], **share}
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device)
+
+    def gemv(self) -> Iterator[harness.Row]:
+        """On the gate and up matrices together."""
+        up = self.architecture.layers[0].up
+        outputs, width = 2 * up.outputs, up.inputs
+        codes, dense = (
+            torch.randint(256, (outputs, width // 2), dtype=torch.uint8),
+            self.normal(outputs, width).bfloat16(),
+        )
+        weight = Weight(codes, width, torch.ones(outputs), Codebook.solve(width))
+        packed = [self.backend.matrix(weight) for _ in _copies(codes.nbytes)]
+        denses, int4s = [dense.clone() for _ in _copies(dense.nbytes)], [self._int4(codes) for _ in packed]
+        for rows in (1, 2, 4, 8):
+            x, out = self.normal(rows, width), self.normal(rows, outputs)
+            (quantize := self._quantize(x, Norm.NONE)).reference()
+            narrow = x.bfloat16()
+            entries = {
+                "codebook GEMV": Entry([[Matmul(quantize.out, matrix, out)] for matrix in packed], packed[0].nbytes),
+                "torch BF16": Entry([[Call(partial(linear, narrow, matrix))] for matrix in denses], dense.nbytes),
+                "torch INT4": Entry([[Call(partial(product, narrow))] for product in int4s], codes.nbytes * 17 // 16),
+            }
+            yield from self.race({"rows": rows}, entries)
+
+    def _int4(self, codes: Tensor) -> Callable[[Tensor], Tensor]:
+        scales_and_zeros = self.normal(2 * codes.shape[1] // _INT4_GROUP, len(codes), 2).bfloat16()
+        aten = torch.ops.aten
+        if self.device.type == "cuda":
+            product, packed = aten._weight_int4pack_mm, aten._convert_weight_to_int4pack(codes.to(self.device), 8)
+        else:
+            product, packed = aten._weight_int4pack_mm_for_cpu, codes.clone()  # Any bytes are packed codes.
+        return lambda x: product(x, packed, _INT4_GROUP, scales_and_zeros)
+
+    def _quantize(self, x: Tensor, norm: Norm) -> RmsQuant:
+        rows, width = x.shape
+        mixing = Mixing.of(Rotation.draw(width), torch.ones(width), None, self.device)
+        return RmsQuant(x, norm, 1e-6, mixing, Activations.empty(rows, width, torch.int8, self.device))
+
+    def rms_quant(self) -> Iterator[harness.Row]:
+        """Its one row comes from the op before it, so it is in the cache, here as in a real step."""
+        x, normalized, gain = self.normal(3, 1, self.architecture.width)
+        unfused = [Normalize(x, Norm.RMS, 1e-6, gain[0], None, normalized), self._quantize(normalized, Norm.NONE)]
+        calls: dict[str, Sequence[Op]] = {"fused": [self._quantize(x, Norm.RMS)], "unfused": unfused}
+        yield from self.race({}, {name: Entry([ops] * _SMALL_OP_CALLS) for name, ops in calls.items()})
+
+    def attention(self) -> Iterator[harness.Row]:
+        spec, no_rope = self.architecture.layers[0].attention, Rope(self.normal(1, 0))
+        queries, out = self.normal(2, 1, spec.heads * spec.head_size)
+        grouped = queries.view(1, spec.heads, 1, -1).bfloat16()
+        layouts = [AttentionLayout.ORDERED, *[AttentionLayout.SUBWARP] * (self.device.type == "cuda")]
+        for positions in (512, 4096, 24576):
+            rows = make_rows([0], PromptSpan(0, positions - 1)).to(self.device)
+            keys = self.normal(1, spec.kv_heads, positions, spec.head_size).bfloat16()
+            parts = [(30 * keys).to(torch.int8)] * 2 + [keys.new_full(keys.shape[:3], 1 / 30, dtype=torch.float32)] * 2
+            size = sum(part.nbytes for part in parts)
+            caches = [Cache(*(part.clone() for part in parts)) for _ in _copies(size)]
+            entries = {
+                f"INT8 {layout.name.lower()}": Entry(
+                    [[Attention(rows, queries, cache, no_rope, spec.scale, out, layout=layout)] for cache in caches],
+                    size,
+                )
+                for layout in layouts
+            }
+            attend = partial(scaled_dot_product_attention, grouped, enable_gqa=True)
+            calls = [[Call(partial(attend, keys.clone(), keys.clone()))] for _ in _copies(2 * keys.nbytes)]
+            yield from self.race({"positions": positions}, entries | {"torch BF16 SDPA": Entry(calls, 2 * keys.nbytes)})
+
+    def sampler(self) -> Iterator[harness.Row]:
+        """Temperature 0.7, top-k 40 and top-p 0.95."""
+        sampling, logits = Sampling(), 3 * self.normal(1, self.architecture.vocabulary)
+        samplers = SAMPLER.tensor(Request([0], sampling, 2**30, range(logits.shape[1])).samplers()).to(self.device)
+        scoring = Scoring(logits, samplers, torch.zeros(1, 64, dtype=torch.int32, device=self.device))
+
+        def by_torch() -> Tensor:
+            scores, ids = logits[0].topk(sampling.top_k)
+            chances = (scores / sampling.temperature).softmax(0)
+            chances *= chances.cumsum(0) - chances <= sampling.top_p
+            return ids.gather(0, (chances / torch.empty_like(chances).exponential_()).argmax(0, keepdim=True))
+
+        ops = {"sample": Sample(scoring, ROW.tensor(ROW.zeros(1)).to(self.device)), "torch top-k": Call(by_torch)}
+        yield from self.race({}, {name: Entry([[op]] * _SMALL_OP_CALLS) for name, op in ops.items()})
+
+
+def _copies(size: int) -> range:
+    return range(min(_MOST_COPIES, -(-harness.LARGER_THAN_CACHE_BYTES // size)))
+
+
+def main(argv: list[str] | None = None) -> None:
+    kernels = {"gemv": Bench.gemv, "rms-quant": Bench.rms_quant, "attention": Bench.attention, "sampler": Bench.sampler}
+    flags = harness.parser(__doc__)
+    flags.add_argument("--model", default="llama-3.2-1b", choices=models.SHAPES, help="whose shapes to use")
+    flags.add_argument("--only", nargs="+", default=list(kernels), choices=kernels, help="the kernels to time")
+    arguments = flags.parse_args(argv)
+    backend = harness.native_backend(arguments)
+    report, bench = harness.Report(arguments, backend), Bench(backend, arguments.model, arguments.runs)
+    for name in arguments.only:
+        report.table(name, list(kernels[name](bench)))
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Peak memory of loading a model and generating, above the imported libraries, against its weights and cache."""
+
+import importlib
+import multiprocessing
+
+import torch
+
+from benchmarks import harness, models
+from orbitquant.runtime.options import LoadOptions
+
+
+def measure(name: str, options: LoadOptions, prompt_tokens: int, new_tokens: int) -> harness.Row:
+    """Runs in a fresh process. Libraries' code is paged in from their files as it first runs, so it is told apart."""
+    for library in ("huggingface_hub._snapshot_download", "transformers.models.auto.tokenization_auto"):
+        importlib.import_module(library)
+    imported, code = harness.resident_bytes(), harness.resident_bytes("RssFile")
+    model = models.load(name, options)
+    model.generate(models.prompt(prompt_tokens), max_new_tokens=new_tokens, seed=0, ignore_eos=True)
+    code = harness.resident_bytes("RssFile") - code
+    peak = harness.resident_bytes("VmHWM") - imported - code
+
+    network, device = model.network, model.network.backend.device
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_reserved(device)
+    weights = network.layer_bytes + sum(table.nbytes for table in {network.head.matrix, network.embedding.table})
+    needed = weights + models.cache_bytes(model, prompt_tokens + new_tokens)
+    return {
+        "profile": options.profile,
+        "weights and cache, MB": needed / 1e6,
+        "4-bit copy of the head, MB": network.head.coarse.matrix.nbytes / 1e6 if network.head.coarse else 0,
+        "library code paged in, MB": code / 1e6,
+        f"peak on {device.type}, MB": peak / 1e6,
+        "ratio": peak / needed,
+    }
+
+
+def main(argv: list[str] | None = None) -> None:
+    flags = harness.parser(__doc__)
+    flags.add_argument("--model", default="llama-3.2-1b", help=f"{', '.join(models.SHAPES)}, a folder or a hub id")
+    flags.add_argument("--prompt", type=int, default=128, help="tokens of the prompt")
+    flags.add_argument("--new", type=int, default=128, help="tokens to generate")
+    arguments = flags.parse_args(argv)
+    report = harness.Report(arguments, harness.native_backend(arguments))
+    where = dict(kv="int8", device=arguments.device, threads=arguments.threads)
+    if arguments.model not in models.SHAPES:
+        models.load(arguments.model, LoadOptions(**where))  # Quantizing on first use is not what is measured.
+    jobs = [(arguments.model, LoadOptions(p, **where), arguments.prompt, arguments.new) for p in ("fast", "memory")]
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        report.table("Memory", pool.starmap(measure, jobs, chunksize=1))
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()

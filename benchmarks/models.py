@@ -1,0 +1,91 @@
+"""Models to time: real ones by name, or random weights in a real model's shape, which need no network."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orbitquant.checkpoint import ACTIVATIONS, Checkpoint, Linear
+from orbitquant.kernels.candidates import CANDIDATE_TILES
+from orbitquant.kernels.layouts import TILE_ROWS
+from orbitquant.rotation import Rotation
+from orbitquant.runtime.architecture import Architecture
+from orbitquant.runtime.families import describe
+from orbitquant.runtime.folder import ModelFolder, open_folder
+from orbitquant.runtime.loading import load_model
+from orbitquant.runtime.model import Model
+from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.placement import place
+from orbitquant.runtime.prepared import Prepared
+from orbitquant.runtime.projector import Loader
+from orbitquant.tensor_files import TensorFiles
+from orbitquant.weights import Basis, Weight
+
+_LLAMA = dict(hidden_size=2048, num_key_value_heads=8, tie_word_embeddings=True, max_position_embeddings=32768)
+_QWEN = _LLAMA | dict(model_type="qwen3", num_hidden_layers=28, intermediate_size=6144, num_attention_heads=16)
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3.2-1b": _LLAMA
+    | dict(model_type="llama", num_hidden_layers=16, intermediate_size=8192, num_attention_heads=32, vocab_size=128256),
+    "qwen3-1.7b": _QWEN | dict(vocab_size=151936),
+    # The stage that writes codes: Qwen3's layers, and the 32,769 rows of the head that it may draw from.
+    "yue2-3b": _QWEN | dict(vocab_size=32769, tie_word_embeddings=False),
+    "tiny": _QWEN | dict(num_hidden_layers=1, hidden_size=128, intermediate_size=128, vocab_size=4352, head_dim=16),
+}
+
+
+class RandomCheckpoint(Checkpoint):
+    def __init__(self, architecture: Architecture, recipe: str) -> None:
+        super().__init__(TensorFiles([]))
+        self.recipe, self.activations = recipe, ACTIVATIONS[recipe]
+        self._shapes, self._tables = architecture.shapes(), {architecture.embedding, *architecture.head.linears}
+        self._bases = {width: Basis(Rotation.draw(width)) for width in {m.inputs for m in architecture.linears()}}
+
+    def weight(self, linear: Linear) -> Weight:
+        rows, width = linear.outputs, linear.inputs
+        levels = (
+            torch.empty(rows, width // 8, dtype=torch.int64).random_(-(2**63), None).view(torch.int8).clamp_min_(-127)
+        )
+        if self.recipe == "none":
+            return Weight.dense(levels.bfloat16().mul_(width**-0.5 / 74))
+        if linear in self._tables:
+            return Weight(levels, width, torch.full((rows,), width**-0.5 / 74), None, self._bases[width])
+        codes = levels.view(torch.uint8)[:, : width // 2]
+        return Weight(codes, width, torch.full((rows,), 0.5), self.codebook(width, 4), self._bases[width])
+
+    def tensor(self, name: str) -> Tensor:
+        return torch.ones(self._shapes[name])
+
+
+def settings(name: str) -> dict[str, Any]:
+    return SHAPES[name] if name in SHAPES else open_folder(name).settings
+
+
+def load(name: str, options: LoadOptions) -> Model:
+    """`name` is one of SHAPES, a folder or a hub id."""
+    if name not in SHAPES:
+        return load_model(name, options)
+    architecture = describe(SHAPES[name])
+    checkpoint = RandomCheckpoint(architecture, options.recipe or "w4a8")
+    folder = ModelFolder(name, Path(__file__).parent, SHAPES[name], architecture, checkpoint)
+    loader = Loader(checkpoint, place(options, []).backend, checkpoint.activations, options.fuse_rms_quant)
+    model = Model(Prepared(name, folder, loader, options, ()))
+    model.warm_up()
+    return model
+
+
+def prompt(length: int) -> list[int]:
+    return [100 + index * 7 % 4000 for index in range(length)]
+
+
+def step_bytes(model: Model, positions: int) -> int:
+    """What one decode step has to read."""
+    network, head = model.network, model.network.head.matrix
+    head_bytes = head.nbytes
+    if coarse := network.head.coarse:
+        head_bytes = coarse.matrix.nbytes + head.row_range(0, CANDIDATE_TILES * TILE_ROWS).nbytes
+    return network.layer_bytes + head_bytes + cache_bytes(model, positions)
+
+
+def cache_bytes(model: Model, positions: int) -> int:
+    return model.prepared.decoding.forward(model.network, 1, 1).cache_bytes(positions)
