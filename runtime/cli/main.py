@@ -10,14 +10,17 @@ import torch
 import typer
 
 from orbitquant.errors import InputError, NumericalError, one_line
+from orbitquant.runtime.cli.batch import batch
+from orbitquant.runtime.cli.chat import chat
 from orbitquant.runtime.cli.doctor import doctor
 from orbitquant.runtime.cli.generate import generate
 from orbitquant.runtime.cli.output import note
 from orbitquant.runtime.cli.quantize import quantize
+from orbitquant.runtime.cli.serve import serve
 from orbitquant.runtime.cli.verify import verify
 
 app = typer.Typer(help="Run 4-bit language and song models.", add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, quantize, verify, doctor):
+for command in (generate, chat, serve, batch, quantize, verify, doctor):
     app.command()(command)
 
 

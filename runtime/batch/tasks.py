@@ -1,0 +1,134 @@
+"""From a JSON Lines file to checked tasks. It needs no model, which a cluster's driver may not have."""
+
+import hashlib
+import json
+import re
+import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orbitquant.errors import InputError
+from orbitquant.runtime.prompts import Prompt, Settings
+from orbitquant.runtime.request import check_number
+from orbitquant.runtime.serve.fields import (
+    MAX_REQUEST_BYTES,
+    SETTING_KEYS,
+    abridged,
+    check_keys,
+    parse_request,
+    read_messages,
+    read_settings,
+    read_switch,
+)
+from orbitquant.runtime.text import check_text
+
+MAX_INPUT_BYTES = 1 << 30
+MAX_LINES = 1_000_000
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,179}")
+_TEXT_KEYS = (
+    *("id", "prompt", "messages", "system", "raw", "max_new_tokens"),
+    *(*SETTING_KEYS, "negative_prompt", "cfg_scale"),
+)
+
+
+@dataclass(frozen=True)
+class TextRequest:
+    """`prompt`, `system` and `raw` mean what the flags of `generate` do."""
+
+    prompt: str | list[dict[str, str]]
+    system: str | None
+    raw: bool
+    settings: Settings
+
+    def for_model(self, *, has_template: bool) -> tuple[Prompt, Settings]:
+        chats = self.system is not None or (has_template and not self.raw)
+        opening = [] if self.system is None else [{"role": "system", "content": self.system}]
+
+        def as_prompt(given: Any) -> Any:
+            return [*opening, {"role": "user", "content": given}] if chats and isinstance(given, str) else given
+
+        return as_prompt(self.prompt), replace(self.settings, negative_prompt=as_prompt(self.settings.negative_prompt))
+
+
+@dataclass(frozen=True)
+class Task:
+    line: int
+    id: str
+    fingerprint: str  # Of all that decides the result, to tell a finished task from an edited one.
+    request: TextRequest
+
+
+@dataclass(frozen=True)
+class Failure:
+    line: int
+    message: str
+    mistake: bool = True  # The user's, rather than the model's or the machine's.
+
+    @classmethod
+    def of(cls, line: int, error: Exception) -> "Failure":
+        return cls(line, abridged(error) or type(error).__name__, isinstance(error, InputError))
+
+
+def read_tasks(path: Path, defaults: Settings, model: Mapping[str, object]) -> Iterator[Task | Failure]:
+    """One for each line that is not blank. `model` is whatever about the model decides a result."""
+    first_lines: dict[str, int] = {}
+    for count, (line, content) in enumerate(_filled_lines(path), 1):
+        try:
+            if len(content) > MAX_REQUEST_BYTES:
+                raise InputError(f"the line is longer than {MAX_REQUEST_BYTES >> 20} MiB. Shorten it.")
+            fields = parse_request(content, "the line")
+            name = _read_id(fields.pop("id", f"{count:06}"))
+            # Some file systems take A and a for one name.
+            if (first := first_lines.setdefault(name.lower(), line)) != line:
+                raise InputError(f"line {first} has the id {name!r} too. Give each request its own.")
+            request = _read_text_request(fields, defaults)
+            yield Task(line, name, _fingerprint(model, request), request)
+        except InputError as error:
+            yield Failure.of(line, error)
+
+
+def _filled_lines(path: Path) -> list[tuple[int, bytes]]:
+    """As bytes, so that one line in another encoding spoils only itself."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(content) > MAX_INPUT_BYTES or max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+        raise InputError(f"{path} has more than {MAX_INPUT_BYTES >> 30} GiB or {MAX_LINES:,} lines. Split it.")
+    if b"\0" in content[:4]:
+        raise InputError(f"{path} starts with NUL bytes, as UTF-16 does. Save it as UTF-8.")
+    numbered = enumerate(content.splitlines(), 1)
+    if filled := [(number, line) for number, line in numbered if line.decode("utf-8-sig", "replace").strip()]:
+        return filled
+    raise InputError(f"{path} holds no requests. Write one JSON object on each line.")
+
+
+def _read_id(given: object) -> str:
+    """It names a file, so it can hold no path."""
+    if type(given) not in (str, int) or not _ID.fullmatch(str(given)):
+        raise InputError(
+            f"the id is {reprlib.repr(given)}; it must be 1 to 180 ASCII letters, digits, dots, hyphens and "
+            "underscores, and start with a letter or digit."
+        )
+    return str(given)
+
+
+def _read_text_request(fields: dict[str, Any], defaults: Settings) -> TextRequest:
+    check_keys(fields, _TEXT_KEYS)
+    if ("prompt" in fields) == ("messages" in fields):
+        raise InputError("give either a prompt or messages.")
+    texts = {key: check_text(key, fields[key]) for key in ("prompt", "system", "negative_prompt") if key in fields}
+    raw = read_switch(fields, "raw")
+    if raw + ("system" in fields) + ("messages" in fields) > 1:
+        raise InputError("raw, system and messages exclude each other. Keep one of them.")
+    check_number("cfg_scale", fields.get("cfg_scale", 1), 0, 100)
+    own = {key: fields[key] for key in ("max_new_tokens", "negative_prompt", "cfg_scale") if key in fields}
+    prompt = texts["prompt"] if "prompt" in texts else read_messages(fields["messages"])
+    return TextRequest(prompt, texts.get("system"), raw, read_settings(fields, replace(defaults, **own)))
+
+
+def _fingerprint(model: Mapping[str, object], request: TextRequest) -> str:
+    return hashlib.sha256(json.dumps([model, request], default=vars, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,104 @@
+"""`orbitquant batch`"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from orbitquant.errors import InputError
+from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.runtime.batch.cluster import run_on_ray
+from orbitquant.runtime.batch.results import Results, open_results
+from orbitquant.runtime.batch.tasks import Failure, Task, read_tasks
+from orbitquant.runtime.batch.worker import Outcome, TextWorker, WorkerOptions, run_here
+from orbitquant.runtime.cli.flags import ModelName, load_flags, sampling_flags, with_flags
+from orbitquant.runtime.cli.output import note
+from orbitquant.runtime.cli.serve import Rows
+from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.progress import progress
+from orbitquant.runtime.prompts import Settings
+from orbitquant.runtime.serve.extras import require_extra
+from orbitquant.runtime.serve.scheduler import check_shareable
+
+_DECIDING_OPTIONS = ("recipe", "calibration", "kv", "attention", "dtype")
+
+
+@with_flags(options=load_flags, settings=sampling_flags)
+def batch(
+    options: LoadOptions,
+    settings: Settings,
+    requests: Annotated[Path, Option("--input", help="A JSON Lines file: one request on each line.")],
+    output: Annotated[Path, Option(help="The folder for the results. A rerun skips those that it holds.")],
+    model: ModelName = DEFAULT_MODEL,
+    rows: Rows = MAX_DECODE_ROWS,
+    ray: Annotated[str | None, Option(help="A Ray cluster's address, or local to start one here.")] = None,
+    workers: Annotated[int | None, Option(min=1, max=1024, help="Ray workers; by default one per GPU or node.")] = None,
+) -> None:
+    """Answer a file of requests, several at a time."""
+    check_shareable(settings)
+    if ray == "":
+        raise InputError("--ray is empty. Give a cluster's address, or local.")
+    if ray is not None:
+        require_extra("ray", "ray")
+    elif workers is not None:
+        raise InputError("--workers counts Ray workers. Add --ray local, or leave it out.")
+    if (folder := Path(model).expanduser()).is_dir():
+        model = str(folder.resolve())
+    identity = {"model": model} | {name: getattr(options, name) for name in _DECIDING_OPTIONS}
+    lines = list(read_tasks(requests, replace(settings, capture_sampling=True), identity))
+    worker_options = WorkerOptions(model, options, rows, settings.capture_sampling)
+
+    with open_results(output.expanduser()) as results:
+        tally = _Tally(results, lines)
+        if tasks := list(tally.open.values()):
+            if ray is None:
+                tally.collect(run_here(TextWorker(worker_options), tasks))
+            else:
+                with contextlib.closing(run_on_ray(ray, workers, worker_options, tasks)) as outcomes:
+                    tally.collect(outcomes)
+    tally.conclude()
+
+
+class _Tally:
+    """Accounts for every line: skipped, written, reported, or still open."""
+
+    def __init__(self, results: Results, lines: Iterable[Task | Failure]) -> None:
+        self._results, self._counts = results, Counter[str]()
+        self.open: dict[int, Task] = {}
+        for line in lines:
+            try:
+                if isinstance(line, Failure):
+                    self._report(line)
+                elif results.holds(line):
+                    self._counts["skipped"] += 1
+                else:
+                    self.open[line.line] = line
+            except InputError as error:
+                self._report(Failure.of(line.line, error))
+
+    def collect(self, outcomes: Iterable[Outcome]) -> None:
+        with progress("Requests", len(self.open)) as advance:
+            for outcome in outcomes:
+                task = self.open.pop(outcome.line)
+                if isinstance(outcome, Failure):
+                    self._report(outcome)
+                else:
+                    self._results.write(task, outcome)
+                    self._counts["written"] += 1
+                advance(1)
+
+    def conclude(self) -> None:
+        counts = self._counts
+        note(", ".join(f"{counts[kind]} {kind}" for kind in ("written", "skipped", "refused", "failed")) + ".")
+        if self.open:
+            note(f"error: no worker is left for {len(self.open)} request(s). Run the same command again.")
+        if self.open or counts["failed"] or counts["refused"]:
+            raise Exit(1 if self.open or counts["failed"] else 2)
+
+    def _report(self, failure: Failure) -> None:
+        note(f"error: line {failure.line}: {failure.message}")
+        self._counts["refused" if failure.mistake else "failed"] += 1

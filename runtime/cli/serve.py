@@ -1,0 +1,60 @@
+"""`orbitquant serve`"""
+
+import ipaddress
+import re
+import socket
+from typing import Annotated
+
+from typer import Option
+
+from orbitquant.errors import InputError, one_line
+from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.runtime.cli.flags import ModelName, load_flags, with_flags
+from orbitquant.runtime.cli.output import note
+from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.serve.engine import Engine
+from orbitquant.runtime.serve.extras import require_extra
+from orbitquant.runtime.serve.scheduler import Scheduler
+from orbitquant.runtime.serve.text_model import load_text_model
+
+Rows = Annotated[int, Option(min=1, max=MAX_DECODE_ROWS, help="Requests that share a step. Each has its own cache.")]
+
+
+@with_flags(options=load_flags)
+def serve(
+    options: LoadOptions,
+    model: ModelName = DEFAULT_MODEL,
+    name: Annotated[str | None, Option(help="What clients call the model. By default the value of --model.")] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="ORBITQUANT_API_KEY", help="Demand this bearer token.")] = None,
+    rows: Rows = MAX_DECODE_ROWS,
+    max_queue: Annotated[int, Option(min=0, help="Requests that may wait for a row; more get a 429.")] = 128,
+) -> None:
+    """Serve a text model through OpenAI's HTTP interface."""
+    require_extra("serve", "fastapi", "uvicorn")
+    import uvicorn
+
+    from orbitquant.runtime.serve.app import create_app
+
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        raise InputError("the API key must be printable ASCII without spaces, and not empty. Choose another.")
+    with _listen(host, port) as listener, Engine(Scheduler(load_text_model(model, options), rows)) as engine:
+        address, port = listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+            note(f"warning: anyone who can reach {address} can use this server. Set --api-key.")
+        app = create_app(engine, name or model, max_queue=max_queue, api_key=api_key)
+        note(f"Serving {name or model} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off")).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a taken port is known at once."""
+    if not host:  # To a socket that means every interface; here it is more likely an unset shell variable.
+        raise InputError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for every interface.")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        raise InputError(f"cannot listen on {host}:{port} ({one_line(error)}). Change --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Else a token can wait 40 ms for an ACK.
+    return listener

@@ -1,0 +1,173 @@
+"""The HTTP routes, their limits, and the life of one request from its body to its last chunk."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from orbitquant.errors import InputError, NumericalError, one_line
+from orbitquant.runtime.reply import Reply, Result
+from orbitquant.runtime.serve.engine import Engine
+from orbitquant.runtime.serve.fields import MAX_REQUEST_BYTES, FieldError, abridged
+from orbitquant.runtime.serve.protocol import ApiError, Call, Json, check_model, read_call
+from orbitquant.runtime.serve.scheduler import Event, Ticket
+
+BODY_TIMEOUT_S = 60
+_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_log = logging.getLogger("uvicorn.error")
+
+
+def create_app(engine: Engine, name: str, *, max_queue: int, api_key: str | None = None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    completions = Completions(engine, name, max_queue, api_key)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "orbitquant"}
+    for path in (_CHAT, _COMPLETIONS):
+        app.add_route(path, completions, methods=["POST"])  # type: ignore[arg-type]  # Any ASGI app will do.
+
+    @app.get("/v1/models")
+    async def list_models(request: Request) -> Response:
+        _authorize(request, api_key)
+        return _json({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{asked:path}")
+    async def retrieve_model(request: Request, asked: str) -> Response:
+        _authorize(request, api_key)
+        check_model(asked, name)
+        return _json(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        running = len(engine.scheduler.running)
+        return _json({"status": "ok", "running": running, "waiting": max(0, completions.open_requests - running)})
+
+    @app.exception_handler(ApiError)
+    async def refuse(_: Request, error: ApiError) -> Response:
+        return _json(error.body, error.status, _ERROR_HEADERS.get(error.status))
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(_: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}. The routes are POST {_CHAT} and {_COMPLETIONS}, and GET /v1/models and /health."
+        return _json(ApiError(error.status_code, message).body, error.status_code, error.headers)
+
+    return app
+
+
+class Completions:
+    """An ASGI app rather than a handler, so that one `finally` spans a request even while it streams."""
+
+    def __init__(self, engine: Engine, name: str, max_queue: int, api_key: str | None) -> None:
+        self._engine, self._name, self._api_key = engine, name, api_key
+        self._most_open = engine.scheduler.rows + max_queue
+        self.open_requests = 0
+        # Tokenizing a long prompt must neither stall the event loop nor take many cores from the model.
+        self._reader = ThreadPoolExecutor(1, "reader")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        _authorize(request, self._api_key)
+        if self.open_requests >= self._most_open:
+            message = f"the server is full, with {self._most_open} requests. Try again shortly, or raise --max-queue."
+            raise ApiError(429, message, "rate_limit_exceeded")
+        self.open_requests += 1
+        try:
+            body, chat = await _read_body(request), scope["path"].endswith(_CHAT)
+            call, reply = await asyncio.wrap_future(self._reader.submit(self._prepare, body, chat))
+            await self._answer(call, reply, request, send)
+        except ClientDisconnect:
+            pass
+        finally:
+            self.open_requests -= 1
+
+    def _prepare(self, body: bytes, chat: bool) -> tuple[Call, Reply]:
+        try:
+            call = read_call(body, self._name, chat=chat)
+            return call, self._engine.scheduler.prepare(call.prompt, call.settings)
+        except InputError as error:
+            raise ApiError(400, abridged(error), param=error.field if isinstance(error, FieldError) else None) from None
+
+    async def _answer(self, call: Call, reply: Reply, request: Request, send: Send) -> None:
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+
+        def listener(event: Event) -> None:
+            if not ticket.cancelled and (call.stream or not isinstance(event, str)):
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        async def watch_for_disconnect() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            events.put_nowait(ClientDisconnect())
+
+        ticket = Ticket(reply, listener)
+        self._engine.submit(ticket)
+        watcher = asyncio.create_task(watch_for_disconnect())
+        try:
+            response = _stream(call, events) if call.stream else _json(call.answer(_outcome(await events.get())))
+            await response(request.scope, request.receive, send)
+        finally:
+            ticket.cancelled = True
+            watcher.cancel()
+
+
+def _authorize(request: Request, api_key: str | None) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if api_key and not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), api_key.encode())):
+        raise ApiError(401, "the API key is missing or wrong. Send `Authorization: Bearer KEY`.", "invalid_api_key")
+
+
+async def _read_body(request: Request) -> bytes:
+    body, declared = bytearray(), int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for part in request.stream():
+                body += part
+                if max(declared, len(body)) > MAX_REQUEST_BYTES:
+                    message = f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB. Send a shorter prompt."
+                    raise ApiError(413, message, "request_too_large")
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s. Send it again.") from None
+    return bytes(body)
+
+
+def _outcome(event: Event) -> Result:
+    """The result that ends a request, or else the error for its client."""
+    if isinstance(event, Result):
+        return event
+    if isinstance(event, ClientDisconnect):
+        raise event
+    assert isinstance(event, Exception)
+    _log.error(
+        "A request failed: %s", event, exc_info=None if isinstance(event, InputError | NumericalError) else event
+    )
+    raise ApiError(503 if isinstance(event, InputError) else 500, one_line(event))
+
+
+def _stream(call: Call, events: asyncio.Queue[Event]) -> Response:
+    async def lines() -> AsyncIterator[str]:
+        yield _data(*call.opening_chunks())
+        while isinstance(event := await events.get(), str):
+            yield _data(call.chunk(event))
+        try:
+            yield _data(*call.closing_chunks(_outcome(event))) + "data: [DONE]\n\n"
+        except ApiError as error:  # The status has gone out. OpenAI's clients raise on such a chunk.
+            yield _data(error.body)
+
+    return StreamingResponse(lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+
+
+def _data(*chunks: Json) -> str:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+
+
+def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """In ASCII, since an error may quote half a surrogate pair, which UTF-8 cannot hold."""
+    return Response(json.dumps(content), status, headers, "application/json")

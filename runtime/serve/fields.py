@@ -1,0 +1,96 @@
+"""What the server and batch jobs both read from a request's JSON. A null counts as left out."""
+
+import reprlib
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from orbitquant.errors import InputError
+from orbitquant.files import parse_json_object
+from orbitquant.runtime.prompts import Settings
+from orbitquant.runtime.text import check_text
+
+MAX_REQUEST_BYTES = 4 << 20
+MAX_NESTING = 32
+SETTING_KEYS = ("seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "ignore_eos")
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_LONGEST_MESSAGE = 600
+
+
+class FieldError(InputError):
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def abridged(error: Exception) -> str:
+    """A message may quote a huge value. Its start has the cause and its end the way out."""
+    text, half = " ".join(str(error).splitlines()), _LONGEST_MESSAGE // 2
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
+
+
+def parse_request(content: bytes, origin: str) -> dict[str, Any]:
+    try:
+        fields = parse_json_object(content.decode("utf-8-sig"), origin)
+    except UnicodeDecodeError:
+        raise InputError(f"{origin} is not UTF-8 text. Convert it to UTF-8.") from None
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise InputError(f"{origin} nests more than {MAX_NESTING} levels deep. Flatten it.")
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def check_keys(fields: Mapping[str, Any], known: Collection[str]) -> None:
+    for key in fields:
+        if key not in known:
+            raise FieldError(key, f"{reprlib.repr(key)} is not supported. The keys are {', '.join(known)}.")
+
+
+def read_switch(fields: Mapping[str, Any], key: str) -> bool:
+    value = fields.get(key)
+    if not isinstance(value, bool | None):
+        raise FieldError(key, f"{key} is {reprlib.repr(value)}; it must be true or false.")
+    return bool(value)
+
+
+def read_settings(fields: Mapping[str, Any], defaults: Settings) -> Settings:
+    read_switch(fields, "ignore_eos")
+    if not isinstance(fields.get("stop", ""), str | list):
+        raise FieldError("stop", "stop must be a string or a list of strings.")
+    settings = defaults
+    for key in SETTING_KEYS:  # One at a time, to tell which is at fault.
+        try:
+            settings = replace(settings, **{key: fields[key]}) if key in fields else settings
+        except InputError as error:
+            raise FieldError(key, str(error)) from None
+    return settings
+
+
+def read_messages(messages: object) -> list[dict[str, str]]:
+    """From OpenAI's form to the one that chat templates take."""
+    if not isinstance(messages, list) or not messages:
+        raise FieldError("messages", "messages must be a list of one or more objects with a role and a content.")
+    try:
+        return [_read_message(message, f"message {number}") for number, message in enumerate(messages, 1)]
+    except InputError as error:
+        raise FieldError("messages", str(error)) from None
+
+
+def _read_message(message: object, name: str) -> dict[str, str]:
+    if not isinstance(message, dict):
+        raise InputError(f"{name} must be an object with a role and a content.")
+    role, content = check_text(f"the role of {name}", message.get("role")), message.get("content")
+    if role not in _ROLES:
+        raise InputError(f"the role of {name} is {reprlib.repr(role)}; it must be one of {', '.join(_ROLES)}.")
+    # Clients send a reply back as they got it, with its empty fields.
+    if others := [key for key, value in message.items() if value and key not in ("role", "content")]:
+        raise InputError(f"{name} has {reprlib.repr(others[0])}, which is not supported. Keep only role and content.")
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+            raise InputError(f"{name} has a part that is not text. Only text is read; leave the others out.")
+        content = "\n".join(check_text(f"a text part of {name}", part.get("text")) for part in content)
+    return {"role": _ROLES[role], "content": check_text(f"the content of {name}", content)}
