@@ -31,7 +31,7 @@ class Tuning:
 
     overlap_launches: bool = True  # Programmatic dependent launch, where the GPU has it.
     fuse_append: bool = True  # Attention does the KvAppend before it.
-    fuse_quant_elements: int = 8192  # A GEMV does the RmsQuant before it, up to this many rows x width.
+    fuse_quant_width: int = 8192  # A GEMV of one row does the RmsQuant before it, up to this width.
     prefetch_percent: int = 25  # Of the L2 cache, which a GEMV fills with weights ahead of their use.
     blocks_per_multiprocessor: int = 1  # Of a GEMV. With two, the next kernel has no room to start early.
 
@@ -40,9 +40,8 @@ VARIANTS = {
     "default": Tuning(),
     "no overlap": Tuning(overlap_launches=False),
     "separate append": Tuning(fuse_append=False),
-    "separate quantization": Tuning(fuse_quant_elements=0),
-    "fuse narrow rows only": Tuning(fuse_quant_elements=4096),
-    "fuse more rows": Tuning(fuse_quant_elements=16384),
+    "separate quantization": Tuning(fuse_quant_width=0),
+    "fuse narrow rows only": Tuning(fuse_quant_width=4096),
     "no prefetch": Tuning(prefetch_percent=0),
     "short prefetch": Tuning(prefetch_percent=10),
     "long prefetch": Tuning(prefetch_percent=50),

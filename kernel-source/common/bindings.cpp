@@ -15,7 +15,7 @@ Tuning read_tuning(py::handle source) {
   return {
       .overlap_launches = source.attr("overlap_launches").cast<bool>(),
       .fuse_append = source.attr("fuse_append").cast<bool>(),
-      .fuse_quant_elements = source.attr("fuse_quant_elements").cast<int>(),
+      .fuse_quant_width = source.attr("fuse_quant_width").cast<int>(),
       .prefetch_percent = source.attr("prefetch_percent").cast<int>(),
       .blocks_per_multiprocessor = source.attr("blocks_per_multiprocessor").cast<int>(),
   };
@@ -25,6 +25,12 @@ std::vector<std::string> kernel_names(const Program& program) {
   std::vector<std::string> names;
   for (const Launch& launch : program.launches()) names.push_back(launch.name);
   return names;
+}
+
+size_t most_shared_bytes(const Program& program) {
+  size_t most = 0;
+  for (const Launch& launch : program.launches()) most = std::max(most, launch.shared_bytes);
+  return most;
 }
 
 }  // namespace
@@ -39,6 +45,7 @@ PYBIND11_MODULE(ORBITQUANT_MODULE, module) {
       }))
       .def_property_readonly("scratch_bytes", &Program::scratch_bytes)
       .def_property_readonly("zeroed_bytes", &Program::zeroed_bytes)
+      .def_property_readonly("shared_bytes", &most_shared_bytes)
       .def_property_readonly("launches", [](const Program& program) { return program.launches().size(); })
       .def_property_readonly("kernels", &kernel_names)
       .def("run", &Program::run);

@@ -1,9 +1,9 @@
 // How a kernel joins a plan, and what every kernel can assume of its launch.
 //
-// A kernel takes (arguments, Scratch) and follows one order: release_next_kernel(), reads of data
-// that no kernel writes, wait_for_previous_kernel(), everything else. Every thread waits, even one
-// with nothing to do, because completion is only passed on link by link. Nothing that a kernel
-// writes may be read through __restrict__ or __ldg: such a load can move ahead of the wait.
+// A kernel takes (arguments, Scratch) and follows one order: release_next_kernel(), reads of rows
+// and of data that no kernel writes, wait_for_previous_kernel(), everything else. Every thread waits,
+// even one with nothing to do, because completion is only passed on link by link. Nothing that a
+// kernel writes may be read through __restrict__ or __ldg: such a load can move ahead of the wait.
 #pragma once
 
 #include <stdexcept>
@@ -30,7 +30,7 @@ void add_launch(Plan& plan, const std::string& name, void (*kernel)(Args, Scratc
     platform::launch(kernel, shape.grid, shape.threads, shape.shared_bytes, stream, overlap && can_overlap, args,
                      scratch);
   };
-  plan.launches.push_back({name, start});
+  plan.launches.push_back({name, shape.shared_bytes, start});
 }
 
 // A misaligned load would end the whole CUDA context, so it is refused while planning.

@@ -7,6 +7,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -14,8 +15,8 @@
 namespace orbitquant::platform {
 
 // One split of L1 and shared memory for all kernels, as a multiprocessor must drain to change it.
-// On an H100 this leaves room for two of our largest usual blocks, and 92 KB of L1 (estimate).
-constexpr int kSharedPercent = 64;
+// This holds two of our largest usual blocks. A card that has less gives all it has.
+constexpr int kSharedPerMultiprocessor = 132 * 1024;
 
 // Our runtime is linked statically, so torch would never see these errors.
 inline void check(cudaError_t status, const char* action) {
@@ -41,8 +42,11 @@ template <typename... Args>
 bool prepare(void (*kernel)(Args...), int shared_limit) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit), "allow shared memory");
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent), "divide L1");
+  const int dynamic = shared_limit - int(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic), "allow shared memory");
+  const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  const int percent = std::min(100 * kSharedPerMultiprocessor / most, 100);  // The driver rounds it up to a split.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, percent), "divide L1");
   return attributes.ptxVersion >= 90;
 }
 

@@ -14,8 +14,8 @@ bool overlaps(const Floats& a, const Floats& b) {
 bool can_fuse(const RmsQuant& quant, const Matmul& product, const Tuning& tuning) {
   const Activations &made = quant.out, &used = product.x;
   return made.values == used.values && made.scales == used.scales && made.rows == used.rows &&
-         made.columns == used.columns && made.rows * made.columns <= tuning.fuse_quant_elements &&
-         gemv_can_absorb(quant) && !overlaps(quant.x, product.out);
+         made.columns == used.columns && made.columns <= tuning.fuse_quant_width && gemv_can_absorb(quant) &&
+         !overlaps(quant.x, product.out);
 }
 
 // Likewise, every block of the attention derives its queries from qkv.
@@ -77,7 +77,7 @@ void Program::run(uintptr_t scratch, uintptr_t stream) const {
   bool overlap = false;
   for (const Launch& launch : plan_.launches) {
     launch.start(regions, stream, overlap);
-    overlap = plan_.tuning.overlap_launches;
+    overlap = plan_.tuning.overlap_launches && !launch.moves_rows;
   }
 }
 

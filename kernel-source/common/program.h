@@ -16,7 +16,7 @@ namespace orbitquant::gpu {
 struct Tuning {
   bool overlap_launches;
   bool fuse_append;
-  int fuse_quant_elements;
+  int fuse_quant_width;
   int prefetch_percent;
   int blocks_per_multiprocessor;
 };
@@ -36,7 +36,9 @@ struct Scratch {
 
 struct Launch {
   std::string name;
+  size_t shared_bytes;
   std::function<void(Scratch, uintptr_t stream, bool overlap)> start;
+  bool moves_rows = false;  // The next launch does not start early, so that any kernel may read a Row before its wait.
 };
 
 struct Plan {

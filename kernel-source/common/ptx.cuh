@@ -37,20 +37,31 @@ __device__ inline uint4 load_streaming(const uint4* source) {
 #endif
 }
 
-// Starts a range on its way into L2. A whole warp calls it; address and size are multiples of 16.
+// Starts a range on its way into L2, a line for each lane at a time. A whole warp calls it.
 // L2 is where all writes meet, so a prefetch cannot make a later read stale.
-__device__ inline void prefetch_range(const void* begin, int bytes) {
+__device__ inline void prefetch_lines(const void* begin, int bytes) {
   if (bytes <= 0) return;
 #ifdef ORBITQUANT_EMULATED
-  emulator::require_readable(begin, bytes, 16);
+  emulator::require_readable(begin, bytes, 1);
+#else
+  const uint64_t first = __cvta_generic_to_global(begin);
+#pragma unroll 1
+  for (int offset = 128 * lane_index() - int(first % 128); offset < bytes; offset += 128 * kWarp) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(first + max(offset, 0)));
+  }
+#endif
+}
+
+// The same, in one instruction where the GPU has it. Address and size are multiples of 16.
+__device__ inline void prefetch_range(const void* begin, int bytes) {
+#ifdef ORBITQUANT_EMULATED
+  if (bytes > 0) emulator::require_readable(begin, bytes, 16);
 #elif __CUDA_ARCH__ >= 900
-  if (lane_index() == 0) {
+  if (bytes > 0 && lane_index() == 0) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(begin)), "r"(bytes));
   }
 #else
-  for (int offset = 128 * lane_index(); offset < bytes; offset += 128 * kWarp) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(begin) + offset));
-  }
+  prefetch_lines(begin, bytes);
 #endif
 }
 

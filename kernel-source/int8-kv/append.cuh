@@ -24,11 +24,13 @@ class HeadVector {
     return vector;
   }
 
+  // Without a branch, so that the reads of several elements are in flight together.
   __device__ float operator[](int j) const {
-    if (j >= 2 * pairs_) return normalized(j);
-    const int pair = j < pairs_ ? j : j - pairs_;
-    const float a = normalized(pair), b = normalized(pair + pairs_), cos = angles_[pair], sin = angles_[pair + pairs_];
-    return j < pairs_ ? a * cos - b * sin : b * cos + a * sin;
+    const bool turns = j < 2 * pairs_, is_first = j < pairs_;
+    const int pair = is_first ? j : j - pairs_;
+    const float cos = turns ? angles_[pair] : 0, sin = turns ? angles_[pair + pairs_] : 0;
+    const float own = normalized(j), other = normalized(is_first ? j + pairs_ : pair);
+    return turns ? own * cos + other * (is_first ? -sin : sin) : own;
   }
 
  private:
@@ -43,7 +45,8 @@ class HeadVector {
     angles_ = op.rope.table + (place.active ? int64_t{place.position + place.rope_offset} * 2 * pairs_ : 0);
     if (!weights) return;
     weights_ = weights + head * size;
-    factor_ = op.norm_across_heads ? inverse_rms(op.qkv[row] + begin, width, op.eps) : inverse_rms(raw_, size, op.eps);
+    const bool across = op.norm_across_heads;
+    factor_ = inverse_rms(across ? op.qkv[row] + begin : raw_, across ? width : size, op.eps);
   }
 
   __device__ static float inverse_rms(const float* x, int count, float eps) {
@@ -53,7 +56,7 @@ class HeadVector {
     return 1 / sqrtf(reduce_lanes(squares, Add{}) / count + eps);
   }
 
-  __device__ float normalized(int j) const { return weights_ ? raw_[j] * factor_ * weights_[j] : raw_[j] * factor_; }
+  __device__ float normalized(int j) const { return raw_[j] * factor_ * (weights_ ? weights_[j] : 1); }
 
   const float *raw_, *weights_ = nullptr, *angles_ = nullptr;
   float factor_ = 1;

@@ -25,9 +25,11 @@ struct Totals {
 template <int kHeads>
 struct alignas(16) ChunkShared {
   float queries[kHeads][kMaxHeadSize];
-  float bias_coefficients[kHeads][kMaxHeadSize];
-  union {
-    PerHead<kHeads> scores[kLongestChunk];                    // Then their exponentials.
+  union {  // Small enough for two blocks in the 100 KB of an sm_86.
+    struct {
+      PerHead<kHeads> scores[kLongestChunk];  // Then their exponentials.
+      float bias_coefficients[kHeads][kMaxHeadSize];
+    };
     float strand_sums[kChunkThreads * kValuePiece * kHeads];  // [strand][head][element]
     float2 merge_terms[kHeads][kLongestChunk];
   };

@@ -37,7 +37,12 @@ struct CacheRows {
   }
 
   __device__ float scale(int position) const { return sizeof(Element) == 1 ? scales[position] : 1; }
-  __device__ void prefetch(int positions) const { prefetch_range(elements, positions * head_size * sizeof(Element)); }
+
+  // By a warp: every scale, and the elements of the first round trip.
+  __device__ void prefetch(int positions) const {
+    prefetch_range(elements, min(positions, shortest_chunk(head_size)) * head_size * sizeof(Element));
+    if (sizeof(Element) == 1) prefetch_lines(scales, positions * sizeof(float));
+  }
 };
 
 }  // namespace orbitquant::gpu

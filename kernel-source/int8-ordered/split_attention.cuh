@@ -1,8 +1,9 @@
 // Split-KV attention, optionally with the KvAppend before it, in one launch.
 //
-// The grid is (cache head and batch of its query heads, chunk, row). It is fixed at capture for the
-// whole capacity; a block whose chunk the row does not have yet leaves after the wait. The last
-// block to finish merges the chunks in order, so it does not matter which one that is.
+// The grid is (cache head and batch of its query heads, row, chunk). It is fixed at capture for the
+// whole capacity; a block whose chunk the row does not have yet leaves after the wait, and such
+// blocks come last. The last block to finish merges the chunks in order, so it does not matter
+// which one that is.
 #pragma once
 
 #include "int8-kv/append.cuh"
@@ -15,6 +16,9 @@ struct AttentionArgs {
   KvAppend append;
   bool fused;
 };
+
+__device__ inline int own_row() { return blockIdx.y; }
+__device__ inline int own_chunk() { return blockIdx.z; }
 
 // The query heads that a block serves.
 template <int kHeads>
@@ -35,14 +39,28 @@ struct Partials {
 
   __device__ Partials(const Attention& op, Scratch scratch, int first_head) {
     head_size = op.cache.head_size;
-    const int64_t head = int64_t{blockIdx.z} * (op.queries.columns / head_size) + first_head;
-    data = static_cast<float*>(scratch.work) + head * gridDim.y * (head_size + 2);
+    const int64_t head = int64_t{own_row()} * (op.queries.columns / head_size) + first_head;
+    data = static_cast<float*>(scratch.work) + head * gridDim.z * (head_size + 2);
   }
 
-  __device__ float* sums(int head, int chunk) const { return data + (head * gridDim.y + chunk) * (head_size + 2); }
+  __device__ float* sums(int head, int chunk) const { return data + (head * gridDim.z + chunk) * (head_size + 2); }
   __device__ float& peak(int head, int chunk) const { return sums(head, chunk)[head_size]; }
   __device__ float& mass(int head, int chunk) const { return sums(head, chunk)[head_size + 1]; }
 };
+
+// By a warp: the constants that the block's queries and new key will need. A step reads each once, so none is in L2.
+template <int kHeads>
+__device__ void prefetch_constants(const AttentionArgs& args, HeadBatch<kHeads> batch, Row row) {
+  const KvAppend& append = args.append;
+  const int size = args.op.cache.head_size;
+  const auto prefetch = [](const float* table, int64_t first, int count) {
+    if (table) prefetch_lines(table + first, count * sizeof(float));
+  };
+  prefetch(append.rope.table, int64_t{row.position + row.rope_offset} * 2 * append.rope.pairs, 2 * append.rope.pairs);
+  prefetch(append.query_norm, batch.first * size, batch.count * size);
+  prefetch(append.key_norm, batch.cache_head * size, size);
+  prefetch(args.op.key_bias, batch.cache_head * size, size);
+}
 
 // A warp for each head. Heads beyond the batch get zeros, and their results are dropped.
 template <int kHeads>
@@ -52,12 +70,12 @@ __device__ void load_query(ChunkShared<kHeads>& block, const AttentionArgs& args
   const bool exists = warp_index() < batch.count;
   float* query = block.queries[warp_index()];
   if (args.fused && exists) {
-    for_each_element(HeadVector::query(args.append, blockIdx.z, head), size, [&](int j, float element) {
+    for_each_element(HeadVector::query(args.append, own_row(), head), size, [&](int j, float element) {
       query[j] = element;
-      if (blockIdx.y == 0) op.queries[blockIdx.z][head * size + j] = element;
+      if (own_chunk() == 0) op.queries[own_row()][head * size + j] = element;
     });
   } else {
-    for (int j = lane_index(); j < size; j += kWarp) query[j] = exists ? op.queries[blockIdx.z][head * size + j] : 0;
+    for (int j = lane_index(); j < size; j += kWarp) query[j] = exists ? op.queries[own_row()][head * size + j] : 0;
   }
   if (!op.key_bias) return;
   __syncwarp();
@@ -118,25 +136,25 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   const Attention& op = args.op;
   const Cache& cache = op.cache;
   const HeadBatch<kHeads> batch(op);
-  const int chunk = blockIdx.y, head_size = cache.head_size;
-  float* out = op.out[blockIdx.z] + batch.first * head_size;
-  wait_for_previous_kernel();
+  const int chunk = own_chunk(), head_size = cache.head_size;
+  float* out = op.out[own_row()] + batch.first * head_size;
 
-  const Row row = op.rows[blockIdx.z];
+  // The cache cannot be read before the wait, but it can be on its way to L2.
+  const Row row = op.rows[own_row()];
   const Chunks chunks(op, row.active ? row.position : 0);
-  if (chunk >= chunks.count) return;
+  if (chunk >= chunks.count) return wait_for_previous_kernel();
   const int begin = chunks.begin(chunk), size = chunks.size(chunk);
   const int64_t first = cache.index(row.active ? row.slot : 0, batch.cache_head, begin);
   const CacheRows<typename Queries::Element> keys(cache.keys, cache.key_scales, first, head_size);
   const CacheRows<typename Queries::Element> values(cache.values, cache.value_scales, first, head_size);
+  const bool tends_cache = row.active && warp_index() >= kChunkWarps - 2, is_value = warp_index() == kChunkWarps - 1;
+  if (tends_cache && is_value) values.prefetch(size);
+  else if (tends_cache) keys.prefetch(size);
+  if (row.active && warp_index() == 0) prefetch_constants(args, batch, row);
+  wait_for_previous_kernel();
 
-  if (warp_index() < kHeads) {
-    load_query(block, args, batch);
-  } else if (warp_index() >= kChunkWarps - 2 && row.active) {
-    const bool is_value = warp_index() == kChunkWarps - 1;
-    (is_value ? values : keys).prefetch(min(size, shortest_chunk(head_size)));
-    if (args.fused) append_within(args.append, row.slot, batch.cache_head, begin, size, is_value);
-  }
+  if (warp_index() < kHeads) load_query(block, args, batch);
+  else if (tends_cache && args.fused) append_within(args.append, row.slot, batch.cache_head, begin, size, is_value);
   if (!row.active) {
     for (int at = thread_index(); at < batch.count * head_size; at += kChunkThreads) out[at] = 0;
     return;
@@ -159,7 +177,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
     partials.sums(head, chunk)[j] = totals.sum;
     if (j == 0) partials.peak(head, chunk) = block.peak(head), partials.mass(head, chunk) = totals.mass;
   }
-  uint32_t* arrivals = static_cast<uint32_t*>(scratch.zeroed) + blockIdx.z * gridDim.x + blockIdx.x;
+  uint32_t* arrivals = static_cast<uint32_t*>(scratch.zeroed) + own_row() * gridDim.x + blockIdx.x;
   if (chunks.count > 1 && block.reducer.is_last_to_arrive(arrivals, chunks.count)) {
     merge_chunks(block, partials, batch.count, chunks.count, out);
   }
@@ -173,7 +191,7 @@ void plan_split_attention(Plan& plan, const std::string& name, const Attention& 
   const int group = query_heads / op.cache.heads, chunks = Chunks::most(op);
   if (chunks > kLongestChunk) throw std::invalid_argument("attention takes at most 1048576 positions");
   const bool wide = group > 2;
-  const dim3 grid(op.cache.heads * ceil_div(group, wide ? 4 : 2), chunks, rows);
+  const dim3 grid(op.cache.heads * ceil_div(group, wide ? 4 : 2), rows, chunks);
   plan.reserve_zeroed(sizeof(uint32_t) * grid.x * rows);
   plan.reserve_work(sizeof(float) * rows * query_heads * chunks * (op.cache.head_size + 2));
   add_launch(plan, fused ? "kv_append+" + name : name, wide ? split_attention<Queries<4>> : split_attention<Queries<2>>,

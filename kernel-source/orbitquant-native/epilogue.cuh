@@ -24,29 +24,29 @@ __device__ inline RowPair read_pair(const float* per_row, int tile) {
   return {__ldg(upper), __ldg(upper + 8)};
 }
 
+// No other thread touches `out`. The atomic spares the kernel's last warp a round trip to L2, and
+// rounds as an addition does, except that it flushes subnormals.
+__device__ inline void combine(Combine how, float* out, float y) {
+  if (how == Combine::add) atomicAdd(out, y);
+  else *out = how == Combine::store ? y : *out * y;
+}
+
 template <typename Sum>
 __device__ void write_tile(const Matmul& op, int tile, Fragment<Sum> sums, RowPair scales, const float* token_scales) {
   const RowPair bias = op.bias ? read_pair(op.bias, tile) : RowPair{};
   const int column = (op.gated ? 8 : kTileRows) * tile + lane_index() / 4;
-  const bool has_upper = column < op.out.columns, has_lower = !op.gated && column + 8 < op.out.columns;
 #pragma unroll 1
   for (int i = 0; i < 2; ++i) {
     const int token = 2 * (lane_index() % 4) + i;
     if (token >= op.x.rows) break;
-    float* out = op.out[token] + column;
-    RowPair old{};  // Both reads start before either write.
-    if (op.combine != Combine::store) old = {has_upper ? out[0] : 0, has_lower ? out[8] : 0};
-
     const auto finish = [&](Sum sum, float scale, float offset) {
       return soft_cap(float(sum) * (token_scales[token] * scale) + offset, op.softcap);
     };
-    const auto combine = [&](float before, float y) {
-      return op.combine == Combine::store ? y : op.combine == Combine::add ? before + y : before * y;
-    };
     const float upper = activate(op.activation, finish(i ? sums.at[1] : sums.at[0], scales.upper, bias.upper));
     const float lower = finish(i ? sums.at[3] : sums.at[2], scales.lower, bias.lower);
-    if (has_upper) out[0] = combine(old.upper, op.gated ? upper * lower : upper);
-    if (has_lower) out[8] = combine(old.lower, activate(op.activation, lower));
+    float* out = op.out[token] + column;
+    if (column < op.out.columns) combine(op.combine, out, op.gated ? upper * lower : upper);
+    if (!op.gated && column + 8 < op.out.columns) combine(op.combine, out + 8, activate(op.activation, lower));
   }
 }
 

@@ -1,4 +1,4 @@
-// Matmul for 1 to 8 rows, optionally with the RmsQuant that feeds it.
+// Matmul for 1 to 8 rows. For one, it can include the RmsQuant that feeds it.
 //
 // The grid is about one block per multiprocessor, and tiles are dealt to blocks in turn. Within a
 // block, a team of `split` warps shares a tile, each warp taking a run of its steps. The split
@@ -28,11 +28,11 @@ struct GemvArgs {
 
 __device__ inline int place_in_team(const GemvArgs& args) { return warp_index() & (args.split - 1); }
 
-// When fused, the quantized rows follow this struct, and a RowBuffer follows them.
+// When fused, the quantized row follows this struct, and a RowBuffer follows that.
 struct alignas(16) GemvShared {
   Fragment<int32_t> partial_sums[kGemvWarps][kWarp];
   BlockReducer reducer;
-  float token_scales[kMaxDecodeRows];
+  float token_scale;
 };
 
 // One warp's run of steps through one tile, with the next steps on their way to registers and more to L2.
@@ -104,21 +104,19 @@ class WeightStream {
   Step ring_[kDepth]{};
 };
 
-// Quantizes the rows into shared memory. The last block, which has the fewest tiles, also writes them out.
+// Quantizes the row into shared memory. The last block, which has the fewest tiles, also writes it out.
 __device__ inline void quantize_into(GemvShared& block, const RmsQuant& op) {
-  const int row_bytes = quantized_row_bytes(op), bytes = op.out.rows * row_bytes;
+  const int bytes = quantized_row_bytes(op);
   char* values = reinterpret_cast<char*>(&block + 1);
-  const RowQuantizer<false> quantize(op, RowBuffer(values + bytes, op.out.columns), block.reducer);
-  for (int row = 0; row < op.out.rows; ++row) {
-    const float scale = quantize(row, values + row * row_bytes);
-    if (thread_index() == 0) block.token_scales[row] = scale;
-  }
+  const float scale = RowQuantizer<false>(op, RowBuffer(values + bytes, op.out.columns), block.reducer)(0, values);
+  if (thread_index() == 0) block.token_scale = scale;
   __syncthreads();
   if (blockIdx.x == gridDim.x - 1) {
+#pragma unroll 1
     for (int i = thread_index(); i < bytes / 16; i += kRowThreads) {
       static_cast<uint4*>(op.out.values)[i] = reinterpret_cast<const uint4*>(values)[i];
     }
-    if (thread_index() < op.out.rows) op.out.scales[thread_index()] = block.token_scales[thread_index()];
+    if (thread_index() == 0) *op.out.scales = scale;
   }
 }
 
@@ -161,12 +159,16 @@ __global__ void __launch_bounds__(kRowThreads, 2) gemv(const __grid_constant__ G
     return true;
   };
 
+  // Asked for first, or the prologue would queue behind megabytes of weights.
+  if (args.fused && warp_index() == 0) prefetch_lines(args.quant.mixing.order, op.x.columns * sizeof(int32_t));
+  if (args.fused && warp_index() == 1) prefetch_lines(args.quant.mixing.multiplier, op.x.columns * sizeof(float));
+  if (op.bias && warp_index() == 2 && blockIdx.x == 0) prefetch_lines(op.bias, args.tiles * kTileRows * sizeof(float));
   if (op.wanted_tiles) wait_for_previous_kernel();
   bool wanted = open_if_wanted(own_tile(blockIdx.x));
   if (args.fused) quantize_into(block, args.quant);
   wait_for_previous_kernel();
 
-  const Activations x{args.fused ? &block + 1 : op.x.values, args.fused ? block.token_scales : op.x.scales, op.x.rows,
+  const Activations x{args.fused ? &block + 1 : op.x.values, args.fused ? &block.token_scale : op.x.scales, op.x.rows,
                       op.x.columns};
   for (int first = blockIdx.x; first < args.tiles;) {
     decltype(stream.multiply(x)) sums{};
@@ -181,7 +183,7 @@ __global__ void __launch_bounds__(kRowThreads, 2) gemv(const __grid_constant__ G
 namespace {
 
 size_t fused_shared_bytes(const RmsQuant& op) {
-  return sizeof(GemvShared) + size_t(op.out.rows) * quantized_row_bytes(op) + RowBuffer::bytes(op.out.columns);
+  return sizeof(GemvShared) + quantized_row_bytes(op) + RowBuffer::bytes(op.out.columns);
 }
 
 int choose_split(int tiles, int steps) {
@@ -202,7 +204,10 @@ auto choose_kernel(Format format) {
 
 }  // namespace
 
-bool gemv_can_absorb(const RmsQuant& op) { return !needs_float64(op) && fused_shared_bytes(op) <= kSharedLimit; }
+// A block would take several rows one after another, where a launch of their own takes them side by side.
+bool gemv_can_absorb(const RmsQuant& op) {
+  return op.out.rows == 1 && !needs_float64(op) && fused_shared_bytes(op) <= kSharedLimit;
+}
 
 void plan_gemv(Plan& plan, const Matmul& op, const RmsQuant* fused) {
   if (op.x.rows > kMaxDecodeRows) {

@@ -10,27 +10,28 @@ __device__ inline float read_level(const Matrix& table, int row, int column) {
   return from_bf16(*reinterpret_cast<const uint16_t*>(find_byte(table, row, 2 * column)));
 }
 
+__device__ inline void embed_row(const Embed& op, Row row, RowBuffer levels, float* out) {
+  const int width = op.out.columns;
+  if (!row.active) {
+    for (int j = thread_index(); j < width; j += kRowThreads) out[j] = 0;
+    return;
+  }
+  const float scale = op.table.scales[row.token] * op.mixing.block_scale;
+  for (int j = thread_index(); j < width; j += kRowThreads) levels[j] = read_level(op.table, row.token, j);
+  levels.rotate(op.mixing.block);
+  for (int j = thread_index(); j < width; j += kRowThreads) {
+    const int channel = op.mixing.order[j];
+    const float value = levels[j] * scale * op.mixing.multiplier[j];
+    out[channel] = op.position_table ? value + op.position_table[int64_t{row.position} * width + channel] : value;
+  }
+}
+
 __global__ void __launch_bounds__(kRowThreads, 2) embed(const __grid_constant__ Embed op, Scratch scratch) {
   release_next_kernel();
   wait_for_previous_kernel();
-  const int width = op.out.columns;
-  const RowBuffer levels = shared<RowShared>().claim_buffer(width, scratch);
-  for (int index = blockIdx.x; index < op.out.rows; index += gridDim.x) {
-    const Row row = op.rows[index];
-    float* out = op.out[index];
-    if (!row.active) {
-      for (int j = thread_index(); j < width; j += kRowThreads) out[j] = 0;
-      continue;
-    }
-    const float scale = op.table.scales[row.token] * op.mixing.block_scale;
-    for (int j = thread_index(); j < width; j += kRowThreads) levels[j] = read_level(op.table, row.token, j);
-    levels.rotate(op.mixing.block);
-    for (int j = thread_index(); j < width; j += kRowThreads) {
-      const int channel = op.mixing.order[j];
-      const float value = levels[j] * scale * op.mixing.multiplier[j];
-      out[channel] = op.position_table ? value + op.position_table[int64_t{row.position} * width + channel] : value;
-    }
-  }
+  shared<RowShared>().with_buffer(op.out.columns, scratch, [&](RowBuffer levels) {
+    for (int row = blockIdx.x; row < op.out.rows; row += gridDim.x) embed_row(op, op.rows[row], levels, op.out[row]);
+  });
 }
 
 void plan_embed(Plan& plan, const Embed& op) {

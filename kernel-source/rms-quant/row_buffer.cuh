@@ -3,24 +3,40 @@
 
 #include "common/collectives.cuh"
 #include "common/ptx.cuh"
+#include "common/tiles.cuh"
 
 namespace orbitquant::gpu {
 
 // Of every block that works on a row, the GEMV's included: the same threads add in the same order.
 constexpr int kRowThreads = 512;
 
+// Element j lies at place(j), which keeps a warp on 32 different banks in every pass of rotate().
 class RowBuffer {
  public:
-  ORBITQUANT_SHARED static int bytes(int width) { return round_up(width, kWarp) * (sizeof(float) + sizeof(uint16_t)); }
+  ORBITQUANT_SHARED static int bytes(int width) { return padded_columns(width) * (sizeof(float) + sizeof(uint16_t)); }
 
   __device__ RowBuffer(void* memory, int width) : values_(static_cast<float*>(memory)), width_(width) {}
 
-  // The swizzle keeps a warp on 32 different banks in every pass of rotate().
-  __device__ float& operator[](int j) const { return values_[j ^ (j >> 3 & 31)]; }
+  // Linear over XOR: place(a ^ b) is place(a) ^ place(b).
+  __device__ static int place(int j) { return j ^ (j >> 3 & 31); }
+  __device__ float& operator[](int j) const { return values_[place(j)]; }
 
-  // The j for which order[j] is this channel.
+  // Elements 4 * quad to 4 * quad + 3 in one read. They come shuffled: the i-th is element i ^ twist(quad).
+  __device__ float4 read_quad(int quad) const { return reinterpret_cast<const float4*>(values_)[place(4 * quad) / 4]; }
+  __device__ static int twist(int quad) { return place(4 * quad) % 4; }
+
+  // The place of the j for which order[j] is this channel.
   __device__ uint16_t& destination(int channel) const {
-    return reinterpret_cast<uint16_t*>(values_ + round_up(width_, kWarp))[channel];
+    return reinterpret_cast<uint16_t*>(values_ + padded_columns(width_))[channel];
+  }
+
+  // Multiplies the elements that channels 4 * quad to 4 * quad + 3 go to.
+  __device__ void scale_channels(int quad, float4 factors) const {
+    const uint2 places = *reinterpret_cast<const uint2*>(&destination(4 * quad));
+    float &a = values_[places.x & 0xFFFF], &b = values_[places.x >> 16];
+    float &c = values_[places.y & 0xFFFF], &d = values_[places.y >> 16];
+    const float4 scaled{a * factors.x, b * factors.y, c * factors.z, d * factors.w};
+    a = scaled.x, b = scaled.y, c = scaled.z, d = scaled.w;
   }
 
   // Butterflies at strides 1, 2, 4, ... below `block`, up to three strides to a pass.
@@ -38,11 +54,15 @@ class RowBuffer {
  private:
   template <int kRadix>
   __device__ void pass(int stride) const {
+#pragma unroll 1
     for (int group = thread_index(); group < width_ / kRadix; group += kRowThreads) {
-      const int offset = group & (stride - 1), first = (group - offset) * kRadix + offset;
+      const int offset = group & (stride - 1), first = place((group - offset) * kRadix + offset);
+      const auto element = [&](int i) -> float& {
+        return values_[first ^ place((i & 1) * stride) ^ place((i & 2) * stride) ^ place((i & 4) * stride)];
+      };
       float held[kRadix];
 #pragma unroll
-      for (int i = 0; i < kRadix; ++i) held[i] = (*this)[first + i * stride];
+      for (int i = 0; i < kRadix; ++i) held[i] = element(i);
 #pragma unroll
       for (int distance = 1; distance < kRadix; distance *= 2) {
 #pragma unroll
@@ -53,7 +73,7 @@ class RowBuffer {
         }
       }
 #pragma unroll
-      for (int i = 0; i < kRadix; ++i) (*this)[first + i * stride] = held[i];
+      for (int i = 0; i < kRadix; ++i) element(i) = held[i];
     }
   }
 
@@ -68,10 +88,12 @@ struct alignas(16) RowShared {
 
   ORBITQUANT_SHARED static bool holds(int width) { return sizeof(RowShared) + RowBuffer::bytes(width) <= kSharedLimit; }
 
-  __device__ RowBuffer claim_buffer(int width, Scratch scratch) {
-    if (holds(width)) return RowBuffer(this + 1, width);
+  // Each branch compiles its own copy of `use`, so that the usual one has shared memory's own instructions.
+  template <typename Use>
+  __device__ void with_buffer(int width, Scratch scratch, Use use) {
+    if (holds(width)) return use(RowBuffer(this + 1, width));
     wait_for_previous_kernel();  // It may still be using the scratch memory.
-    return RowBuffer(static_cast<char*>(scratch.work) + size_t{blockIdx.x} * RowBuffer::bytes(width), width);
+    use(RowBuffer(static_cast<char*>(scratch.work) + size_t{blockIdx.x} * RowBuffer::bytes(width), width));
   }
 };
 

@@ -250,6 +250,7 @@ void plan_sample(Plan& plan, const Sample& op) {
   add_launch(plan, "score_tokens", score_tokens, {grid, kSliceThreads, sizeof(ScoreShared)}, op);
   add_launch(plan, "count_tokens", count_tokens, {grid, kSliceThreads, sizeof(DrawShared)}, op);
   add_launch(plan, "draw_token", draw_token, {grid, kSliceThreads, sizeof(DrawShared)}, op);
+  plan.launches.back().moves_rows = true;
 }
 
 }  // namespace orbitquant::gpu

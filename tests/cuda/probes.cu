@@ -23,6 +23,7 @@ __device__ inline uint4 apply(Probe probe, const uint4* input) {
     case Probe::to_bf16: return {to_bf16(__uint_as_float(a.x)), 0, 0, 0};
     case Probe::load_streaming:
       prefetch_range(input - 2 * lane_index(), 2 * kWarp * sizeof(uint4));
+      prefetch_lines(&(input - 2 * lane_index())->y, 2 * kWarp * sizeof(uint4) - sizeof(uint32_t));
       return load_streaming(input + 1);
     case Probe::multiply_tile: {
       Fragment<int32_t> sums{{int32_t(b.z), 0, 0, int32_t(b.w)}};

@@ -3,14 +3,16 @@
 import pytest
 import torch
 
-from orbitquant.kernels.cuda import VARIANTS, Tuning
+from orbitquant.kernels.cuda import VARIANTS, CudaBackend, Tuning
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.matrix import Format
+from orbitquant.kernels.sample import Sample
 from tests.backends import ORACLE, relative_error, run
+from tests.cuda.binaries import LEAST_SHARED_BYTES
 from tests.cuda.layer import layer, quantization, same_bits
-from tests.kernels.inputs import random_weight
+from tests.kernels.inputs import make_rows, make_scoring, random_weight
 
-ONE_AT_A_TIME = Tuning(overlap_launches=False, fuse_append=False, fuse_quant_elements=0, prefetch_percent=0)
+ONE_AT_A_TIME = Tuning(overlap_launches=False, fuse_append=False, fuse_quant_width=0, prefetch_percent=0)
 
 
 def assert_fused_equals_unfused(tuned, build, tuning=VARIANTS["default"]):
@@ -21,23 +23,47 @@ def assert_fused_equals_unfused(tuned, build, tuning=VARIANTS["default"]):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_gives_the_same_bits(tuned, variant):
-    assert_fused_equals_unfused(tuned, layer([300, 4, 256], active=[1, 0, 1]), VARIANTS[variant])
+    assert_fused_equals_unfused(tuned, layer([300]), VARIANTS[variant])
 
 
 @pytest.mark.parametrize("format", Format)
 @pytest.mark.parametrize("cache_type", [torch.int8, torch.bfloat16])
 def test_fused_equals_unfused_in_every_format(tuned, format, cache_type):
-    assert_fused_equals_unfused(tuned, layer([7, 130], format=format, cache_type=cache_type, sizes=(96, 160, 7, 1, 80)))
+    assert_fused_equals_unfused(tuned, layer([130], format=format, cache_type=cache_type, sizes=(96, 160, 7, 1, 80)))
+
+
+def test_fused_attention_skips_inactive_rows(tuned):
+    assert_fused_equals_unfused(tuned, layer([300, 4, 256], active=[1, 0, 1]))
 
 
 def test_fused_attention_sees_the_other_rows_of_its_slot(tuned):
     assert_fused_equals_unfused(tuned, layer([254, 255, 256, 257], slot=0))
 
 
-@pytest.mark.parametrize(("rows", "launches"), [(1, 5), (2, 6), (8, 9)])
-def test_launches_in_a_layer(kernels, rows, launches):
-    ops, _ = layer([0] * rows, sizes=(1088, 8192, 17, 1, 64))(kernels)
+@pytest.mark.parametrize(("rows", "launches"), [(1, 5), (2, 9), (8, 9)])
+def test_launches_in_a_layer_of_llama_3_2_1b(kernels, rows, launches):
+    ops, _ = layer([0] * rows, sizes=(2048, 8192, 32, 8, 64))(kernels)
     assert kernels.record(ops).launches == launches
+
+
+def test_attention_right_after_a_draw_sees_the_new_position(tuned):
+    """It reads its row ahead of the dependency wait."""
+
+    def build(backend):
+        (_, _, append, attention, *_), _ = layer([20])(backend)
+        append.rows.copy_(make_rows(backend.device, position=[19]))
+        sample = Sample(make_scoring(torch.randn(1, 64), [{}], backend.device), append.rows)
+        return [sample, append, attention], [attention.out]
+
+    assert_fused_equals_unfused(tuned, build)
+
+
+@pytest.mark.parametrize("width", [8192, 13248, 13312, 16832, 16896, 32768])
+def test_the_planner_stays_within_the_least_shared_memory(tuned, width):
+    """An H100 would hide an overrun. Wide rows are first left unfused, and then kept in scratch memory."""
+    backend = tuned(Tuning(fuse_quant_width=1 << 20))
+    ops, _ = layer([0], sizes=(64, width, 4, 1, 512))(backend)
+    assert 0 < backend.plan(ops).shared_bytes <= LEAST_SHARED_BYTES
 
 
 def test_a_product_that_overwrites_its_input_is_not_fused(kernels):
@@ -53,7 +79,6 @@ def test_a_product_that_overwrites_its_input_is_not_fused(kernels):
 @pytest.mark.gpu
 def test_overlapped_launches_never_race_in_a_graph():
     """Real widths fill the GPU, and many replays give a race many chances."""
-    from orbitquant.kernels.cuda import CudaBackend
 
     def replayed(tuning):
         torch.manual_seed(0)
