@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,11 +63,14 @@ class Snapshot:
     """A tensor as it is once the work queued so far is done. Later work may be queued before it is read."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-        self._copy.copy_(tensor, non_blocking=True)
-        self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        self._done = None
+        if not tensor.is_cuda:
+            self._copy = tensor.numpy().copy()
+            return
+        self._copy = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True).numpy()
+        self._done = torch.cuda.current_stream(tensor.device).record_event()
 
-    def read(self) -> Tensor:
+    def read(self) -> np.ndarray:
         if self._done:
             self._done.synchronize()
         return self._copy

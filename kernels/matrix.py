@@ -82,7 +82,7 @@ class Matrix:
 
     @property
     def tiles(self) -> int:
-        return len(self.scales) // TILE_ROWS
+        return self.scales.shape[0] // TILE_ROWS
 
     @property
     def nbytes(self) -> int:

@@ -46,9 +46,9 @@ class Record:
     def tensor(self, records: np.ndarray) -> Tensor:
         return torch.from_numpy(records.view(np.int32).reshape(-1, self.words))
 
-    def records(self, tensor: Tensor) -> np.ndarray:
-        """A view of a CPU tensor."""
-        return tensor.numpy().view(self.dtype)[:, 0]
+    def records(self, words: Tensor | np.ndarray) -> np.ndarray:
+        """A view of words on the CPU."""
+        return np.asarray(words).view(self.dtype)[:, 0]
 
     def field(self, tensor: Tensor, name: str) -> Tensor:
         """A view of one field of every record: [count], or [count, length] for an array."""

@@ -45,7 +45,7 @@ class Activations:
 
     @property
     def rows(self) -> int:
-        return len(self.values)
+        return self.values.shape[0]
 
     @property
     def is_float(self) -> bool:
@@ -69,12 +69,12 @@ class Mixing:
         def fold(vector: Tensor) -> Tensor:
             return (vector.float().cpu()[rotation.permutation] * rotation.signs).to(device)
 
-        order = rotation.permutation.to(device, torch.int32)
+        order = rotation.order.to(device)
         return cls(order, fold(multiplier), None if shift is None else fold(shift), rotation.block)
 
     @property
     def width(self) -> int:
-        return len(self.order)
+        return self.order.shape[0]
 
     @property
     def block_scale(self) -> float:

@@ -52,6 +52,7 @@ class QuantizedCheckpoint(Checkpoint):
         self.recipe = self.manifest["recipe"]
         self.activations = ACTIVATIONS[self.recipe]
         self._bases: dict[tuple[int, bytes], Basis] = {}
+        self._rotations: dict[int, Rotation] = {}
 
     def is_quantized(self, linear: Linear) -> bool:
         return f"{linear.name}.codes" in self.files
@@ -94,17 +95,17 @@ class QuantizedCheckpoint(Checkpoint):
         scales = self.files[name].float() if name in self.files else None
         key = (width, b"" if scales is None else scales.numpy().tobytes())
         if key not in self._bases:
-            order, signs, block = (self.files[f"rotation.{width}.{part}"] for part in ("permutation", "signs", "block"))
-            size = int(block)
-            if (
-                not torch.equal(order.sort().values, torch.arange(width))
-                or size.bit_count() != 1
-                or width % size
-                or size < 1
-            ):
-                raise DamagedCheckpoint(f"the stored rotation of width {width} is invalid. Quantize the model again.")
-            self._bases[key] = Basis(Rotation(order.long(), signs.float(), size), scales)
+            self._bases[key] = Basis(self._rotation(width), scales)
         return self._bases[key]
+
+    def _rotation(self, width: int) -> Rotation:
+        if width not in self._rotations:
+            order, signs, block = (self.files[f"rotation.{width}.{part}"] for part in ("permutation", "signs", "block"))
+            size, is_permutation = int(block), torch.equal(order.sort().values, torch.arange(width))
+            if not is_permutation or size < 1 or size.bit_count() != 1 or width % size:
+                raise DamagedCheckpoint(f"the stored rotation of width {width} is invalid. Quantize the model again.")
+            self._rotations[width] = Rotation(order.long(), signs.float(), size)
+        return self._rotations[width]
 
     def _find_codebook(self, width: int, bits: int) -> Codebook:
         if bits != 4 or f"codebook.{width}.centroids" not in self.files:

@@ -1,6 +1,7 @@
 """RPBH: a random permutation, random signs, then a Hadamard transform within blocks."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -51,6 +52,11 @@ class Rotation:
     @classmethod
     def identity(cls, width: int) -> "Rotation":
         return cls(torch.arange(width), torch.ones(width), 1)
+
+    @cached_property
+    def order(self) -> Tensor:
+        """The permutation as kernels read it. Layers share this one copy, so it stays in a CPU's cache."""
+        return self.permutation.int()
 
     def __call__(self, x: Tensor) -> Tensor:
         """Rotate each row of x [M, K]."""

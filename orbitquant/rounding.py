@@ -63,16 +63,16 @@ def coarsen(weight: Weight) -> tuple[Weight, Tensor]:
     Rows of an embedding share a large common part, which ranks nothing but would take up the codes.
     """
     assert weight.scales is not None
-    step = max(1, _CHUNK_ELEMENTS // weight.columns)
-    chunks = [weight.select(slice(begin, begin + step)) for begin in range(0, weight.rows, step)]
-    mean_row = torch.stack([chunk.dequantize().sum(dim=0) for chunk in chunks]).sum(dim=0) / weight.rows
+    step, device = max(1, _CHUNK_ELEMENTS // weight.columns), weight.data.device
+    chunks = [slice(begin, begin + step) for begin in range(0, weight.rows, step)]
+    # Results go into place: kept between the chunks' temporaries, they would pin many times their size of heap.
+    mean_row, scales = torch.zeros(weight.columns, device=device), torch.empty(weight.rows, device=device)
+    data = torch.empty(weight.rows, (weight.columns + 1) // 2, dtype=torch.uint8, device=device)
+    for chunk in chunks:
+        mean_row.addmv_(weight.data[chunk].float().T, weight.scales[chunk].float(), alpha=1 / weight.rows)
+    for chunk in chunks:
+        rows = weight.select(chunk).dequantize().sub_(mean_row)
+        scales[chunk] = (rows.norm(dim=1) * (_EVEN_STEP / weight.columns**0.5)).clamp_min(_LEAST_SCALE)
+        data[chunk] = pack(rows.div_(scales[chunk, None]).add_(8).clamp_(0, 15).to(torch.uint8), 4)
     centroids = torch.arange(16) - 7.5
-    grid = Codebook(centroids, centroids[1:] - 0.5)
-
-    def quantize(chunk: Weight) -> Weight:
-        rows = chunk.dequantize().sub_(mean_row)
-        scales = (rows.norm(dim=1) * (_EVEN_STEP / weight.columns**0.5)).clamp_min(_LEAST_SCALE)
-        codes = rows.div_(scales[:, None]).add_(8).clamp_(0, 15).to(torch.uint8)
-        return Weight(pack(codes, 4), weight.columns, scales, grid, weight.basis)
-
-    return stack([quantize(chunk) for chunk in chunks]), mean_row
+    return Weight(data, weight.columns, scales, Codebook(centroids, centroids[1:] - 0.5), weight.basis), mean_row

@@ -10,14 +10,17 @@ INLINE Reals load_reals(const float* source) { return load(source); }
 // A chunk's result for one query: `head_size` weighted sums of values, then these.
 enum PartialField { kBestScore, kMass, kPartialFields = 16 };
 
-// scores[q][p] (+)= queries[q] . rows[p] for p < count, in whole vectors of p; `width` is a multiple of kLanes.
+// scores[q][p] = queries[q] . rows[p] for p < count, in whole vectors of p; `width` is a multiple of kLanes.
+// Meanwhile as many rows of `later` are fetched.
 template <int kQueries, typename Element>
-void dot_rows(const float* queries, int width, const Element* rows, int count, float (*scores)[kChunkPositions]) {
+void dot_rows(const float* queries, int width, const Element* rows, const Element* later, int count,
+              float (*scores)[kChunkPositions]) {
   for (int first = 0; first < count; first += kLanes) {
     Reals products[kQueries][kLanes];
     for (int lane = 0; lane < kLanes; lane += kReadsPerPass) {
       const Element* row[kReadsPerPass];
       UNROLL for (int r = 0; r < kReadsPerPass; ++r) row[r] = rows + std::min(first + lane + r, count - 1) * width;
+      prefetch(later + (first + lane) * width, kReadsPerPass * width);
       Reals sums[kQueries][kReadsPerPass] = {};
       for (int d = 0; d < width; d += kLanes) {
         UNROLL for (int r = 0; r < kReadsPerPass; ++r) {
@@ -35,10 +38,11 @@ void dot_rows(const float* queries, int width, const Element* rows, int count, f
 
 // Lanes [d, d + kVectors * kLanes) of each query's weighted sum of values.
 template <int kQueries, int kVectors, typename Element>
-INLINE void mix_values(const float (*weights)[kChunkPositions], const Element* values, int count, int size, int d,
-                       float* partials) {
+INLINE void mix_values(const float (*weights)[kChunkPositions], const Element* values, const Element* later, int count,
+                       int size, int d, float* partials) {
   Reals sums[kQueries][kVectors] = {};
   for (int p = 0; p < count; ++p) {
+    prefetch(later + p * size + d, kVectors * kLanes);
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const Reals value = load_reals(values + p * size + d + v * kLanes);
       UNROLL for (int q = 0; q < kQueries; ++q) sums[q][v] = fma(value, splat(weights[q][p]), sums[q][v]);
@@ -63,7 +67,7 @@ inline void add_bias_scores(const Attention& op, const Row& row, int head, const
   const int count = positions.end - positions.begin;
   alignas(64) float shares[1][kChunkPositions];
   if (2 * pairs % kLanes == 0) {
-    dot_rows<1>(factors, 2 * pairs, angles, count, shares);
+    dot_rows<1>(factors, 2 * pairs, angles, angles, count, shares);
   } else {
     for (int p = 0; p < count; ++p) shares[0][p] = std::inner_product(factors, factors + 2 * pairs, angles + p * 2 * pairs, 0.0f);
   }
@@ -91,7 +95,10 @@ void attend_chunk(const Attention& op, const Row& row, int head, const float* qu
   const int size = cache.head_size, count = positions.end - positions.begin;
   const int64_t first = cache.index(row.slot, head, positions.begin);
   alignas(64) float scores[kQueries][kChunkPositions];
-  dot_rows<kQueries>(queries, size, static_cast<const Element*>(cache.keys) + first * size, count, scores);
+  const Element* keys = static_cast<const Element*>(cache.keys) + first * size;
+  const Element* values = static_cast<const Element*>(cache.values) + first * size;
+  if constexpr (sizeof(Element) == 1) prefetch(cache.key_scales + first, count), prefetch(cache.value_scales + first, count);
+  dot_rows<kQueries>(queries, size, keys, values, count, scores);
   for (int q = 0; q < kQueries; ++q) {
     float* __restrict score = scores[q];
     for (int p = 0; sizeof(Element) == 1 && p < count; ++p) score[p] *= cache.key_scales[first + p];
@@ -100,12 +107,13 @@ void attend_chunk(const Attention& op, const Row& row, int head, const float* qu
     for (int p = 0; sizeof(Element) == 1 && p < count; ++p) score[p] *= cache.value_scales[first + p];
   }
 
-  const Element* values = static_cast<const Element*>(cache.values) + first * size;
+  const bool last = positions.end > row.position;  // Then the next head is likely to follow.
+  const Element* next_keys = keys + (last ? cache.capacity - positions.begin : count) * int64_t{size};
   int d = 0;
   for (; d + kReadsPerPass * kLanes <= size; d += kReadsPerPass * kLanes) {
-    mix_values<kQueries, kReadsPerPass>(scores, values, count, size, d, partials);
+    mix_values<kQueries, kReadsPerPass>(scores, values, next_keys, count, size, d, partials);
   }
-  for (; d < size; d += kLanes) mix_values<kQueries, 1>(scores, values, count, size, d, partials);
+  for (; d < size; d += kLanes) mix_values<kQueries, 1>(scores, values, next_keys, count, size, d, partials);
 }
 
 // One row's query heads that read one cache head.

@@ -25,6 +25,7 @@ struct Panel {
   const std::byte* strips[kStrips];
   const std::byte* ahead;  // What to prefetch while reading this panel.
 
+  INLINE int first_output(int strip) const { return tiles[strip * kLanes / kTileRows] * kTileRows + strip * kLanes % kTileRows; }
   INLINE Ints read(int strip, int line) const { return load<Ints>(strips[strip] + line * kLineBytes); }
 
   INLINE void prefetch(int line) const {
@@ -168,36 +169,31 @@ INLINE void combine(float* out, Value y, Combine how) {
   store(out, how == Combine::store ? y : how == Combine::add ? load<Value>(out) + y : load<Value>(out) * y);
 }
 
-// `y` holds whole vectors; the columns past the end of the output are dropped.
-INLINE void write_columns(const Matmul& op, int row, int column, const float* y, int count) {
+// Writes the first `count` lanes, as far as the output reaches.
+INLINE void write_columns(const Matmul& op, int row, int column, Reals y, int count = kLanes) {
   float* out = op.out[row] + column;
   count = std::min(count, op.out.columns - column);
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) combine(out + i, load(y + i), op.combine);
-  for (; i < count; ++i) combine(out + i, y[i], op.combine);
+  if (count == kLanes) return combine(out, y, op.combine);
+  for (int i = 0; i < count; ++i) combine(out + i, y[i], op.combine);
 }
 
-inline void finish(const Matmul& op, const Panel& panel, int row, const Reals (&sums)[kStrips]) {
-  alignas(64) float y[kPanelOutputs];
+INLINE void finish(const Matmul& op, const Panel& panel, int row, const Reals (&sums)[kStrips]) {
+  Reals y[kStrips];
   UNROLL for (int strip = 0; strip < kStrips; ++strip) {
-    const int n = panel.tiles[strip * kLanes / kTileRows] * kTileRows + strip * kLanes % kTileRows;
-    Reals scaled = sums[strip] * (op.x.scales[row] * load(op.weight.scales + n));
-    if (op.bias) scaled += load(op.bias + n);
-    if (op.softcap > 0) scaled = apply_softcap(scaled, op.softcap);
-    store(y + strip * kLanes, op.gated ? scaled : activate(scaled, op.activation));
+    const int n = panel.first_output(strip);
+    y[strip] = sums[strip] * (op.x.scales[row] * load(op.weight.scales + n));
+    if (op.bias) y[strip] += load(op.bias + n);
+    if (op.softcap > 0) y[strip] = apply_softcap(y[strip], op.softcap);
+    if (!op.gated && strip * kLanes < panel.count * kTileRows) write_columns(op, row, n, activate(y[strip], op.activation));
   }
-  if (!op.gated) {
-    for (int i = 0; i < panel.count; ++i) write_columns(op, row, panel.tiles[i] * kTileRows, y + i * kTileRows, kTileRows);
-    return;
-  }
+  if (!op.gated) return;
   // A gated matrix has no wanted_tiles, so the panel's tiles, and their outputs, are adjacent.
   constexpr int kHalf = kTileRows / 2;
-  for (int i = 0; i < kPanelOutputs / 2; i += kLanes) {
-    Reals gates = load(y + i), partners = load(y + i + std::max(kHalf, kLanes));
-    if constexpr (kLanes == kTileRows) unzip_halves(gates, partners, kEachLane);
-    store(y + i, activate(gates, op.activation) * partners);
+  if constexpr (kLanes == kTileRows) unzip_halves(y[0], y[1], kEachLane);
+  UNROLL for (int strip = 0; strip < kStrips / 2; ++strip) {
+    const Reals result = activate(y[strip], op.activation) * y[strip + kStrips / 2];
+    write_columns(op, row, panel.tiles[0] * kHalf + strip * kLanes, result, std::min(kLanes, panel.count * kHalf));
   }
-  write_columns(op, row, panel.tiles[0] * kHalf, y, panel.count * kHalf);
 }
 
 template <int kRows = kBlockRows, typename Product>
@@ -230,13 +226,14 @@ inline Panel take_panel(const Matmul& op, Span& remaining) {
     panel.strips[strip] = tile_data(op.weight, panel.tiles[strip * kLanes / kTileRows]) + 4 * strip * kLanes % kLineBytes;
   }
   panel.ahead = tile_data(op.weight, remaining.begin);
+  for (const int tile : panel.tiles) __builtin_prefetch(op.weight.scales + tile * kTileRows);
   return panel;
 }
 
 inline int panel_count(const Matrix& weight) { return ceil_div(weight.rows, kPanelOutputs); }
 
 template <typename Product>
-void multiply(const Matmul& op, const Product& product, Worker& worker) {
+void multiply(const Matmul op, const Product& product, Worker& worker) {  // A copy, which no store can alias.
   const int tiles = ceil_div(op.weight.rows, kTileRows), panels = panel_count(op.weight);
   const int grain = std::max(1, panels / (16 * worker.count));
   for (Span claimed; claimed = worker.claim(panels, grain), claimed.begin < claimed.end;) {

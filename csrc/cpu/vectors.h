@@ -18,6 +18,11 @@ INLINE Vector load(const void* source) {
 template <typename Vector>
 INLINE void store(void* target, Vector vector) { std::memcpy(target, &vector, sizeof vector); }
 
+template <typename Element>
+INLINE void prefetch(const Element* first, int count) {
+  for (int i = 0; i < count; i += 64 / sizeof(Element)) __builtin_prefetch(first + i);
+}
+
 INLINE Reals splat(float value) { return value - Reals{}; }
 INLINE Ints splat(int32_t value) { return value + Ints{}; }
 INLINE Reals to_reals(Ints integers) { return __builtin_convertvector(integers, Reals); }
