@@ -1,0 +1,86 @@
+import io
+import signal
+
+import pytest
+
+import orbitquant
+from orbitquant.runtime.forward import Forward
+from orbitquant.runtime.reply import Reply
+from tests.tiny_models import edited_copy
+
+SETTINGS = dict(seed=1, max_new_tokens=12, ignore_eos=True)
+FLAGS = "--calibration", "none", "--seed", 1, "--max-new-tokens", 12, "--ignore-eos"
+
+
+@pytest.fixture
+def chat(cli, tiny, monkeypatch):
+    def call(typed, *flags):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed), encoding="ascii"))
+        return cli("chat", "--model", tiny(tokenizer=True), *FLAGS, *flags)
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def answer(tiny):
+    """What `generate` replies to turns that alternate between the user and the model."""
+    model = orbitquant.load(tiny(tokenizer=True), calibration="none")
+
+    def call(*turns, system=None, **settings):
+        messages = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
+        opening = [{"role": "system", "content": system}] if system else []
+        return model.generate(opening + messages, **SETTINGS | settings).text
+
+    return call
+
+
+@pytest.mark.parametrize("typed", [b"Hi\n\xe6\xad\x8c\n", b"\xef\xbb\xbfHi\r\n\r\n \r\n\xe6\xad\x8c"])
+def test_each_turn_sees_the_earlier_ones(chat, answer, typed):
+    first = answer("Hi", system="Be brief.")
+    second = answer("Hi", first, "歌", system="Be brief.")
+    assert chat(typed, "--system", "Be brief.") == (0, f"{first}\n{second}\n", "[cut off at --max-new-tokens]\n" * 2)
+
+
+def test_a_later_turn_prefills_only_what_is_new(chat, monkeypatch):
+    starts, prefill = [], Forward.prefill
+
+    def spy(forward, tokens, span):
+        starts.append((span.first_position, len(tokens)))
+        return prefill(forward, tokens, span)
+
+    monkeypatch.setattr(Forward, "prefill", spy)
+    chat(b"A long first question\nMore\n")
+    (_, first_length), (kept, _) = starts[-2:]
+    assert kept >= first_length > 20
+
+
+def test_ctrl_c_ends_the_reply_and_not_the_conversation(chat, answer, monkeypatch):
+    shown, push = [], Reply.push
+
+    def push_and_interrupt(reply, token):
+        if (piece := push(reply, token)) and reply.request.max_tokens == 12 and not shown:
+            shown.append(reply.text)
+            signal.raise_signal(signal.SIGINT)
+        return piece
+
+    monkeypatch.setattr(Reply, "push", push_and_interrupt)
+    status, out, err = chat(b"Hi\nGo on\n")
+    assert (status, out) == (0, f"{shown[0]}\n{answer('Hi', shown[0], 'Go on')}\n") and shown[0] != answer("Hi")
+    assert err.startswith("[interrupted]\n") and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_clear_forgets_and_exit_leaves(chat, answer):
+    assert chat(b"One\n/clear\nTwo\n/exit\nThree\n")[:2] == (0, f"{answer('One')}\n{answer('Two')}\n")
+
+
+@pytest.mark.parametrize("turn, cause", [(b"a" * 200, "max_length"), (b"caf\xe9", "UTF-8")])
+def test_a_refused_turn_is_left_out(chat, answer, turn, cause):
+    status, out, err = chat(turn + b"\nHi\n", "--max-length", 128)
+    assert (status, out) == (0, answer("Hi") + "\n") and cause in err.splitlines()[0]
+
+
+def test_what_cannot_chat_is_refused(refusal, tiny, tmp_path):
+    folder = edited_copy(tiny(tokenizer=True), tmp_path / "base")
+    (folder / "chat_template.jinja").unlink()
+    assert "no chat template" in refusal("chat", "--model", folder, "--recipe", "none")
+    assert "--draw" in refusal("chat", "--model", folder, "--draw", "torch")

@@ -1,0 +1,72 @@
+import contextlib
+import socket
+import threading
+import time
+
+import httpx
+import openai
+import pytest
+import uvicorn
+
+import orbitquant
+from orbitquant.runtime.decoder import Decoder
+from orbitquant.runtime.serve.app import create_app
+from orbitquant.runtime.serve.engine import Engine
+from orbitquant.runtime.serve.scheduler import Scheduler
+
+MAX_QUEUE = 2
+
+
+@pytest.fixture(scope="package")
+def model(tiny):
+    return orbitquant.load(tiny(tokenizer=True), calibration="none", max_length=256, threads=1)
+
+
+@contextlib.contextmanager
+def serving(model, max_queue):
+    with socket.create_server(("127.0.0.1", 0)) as listener, Engine(Scheduler(model)) as engine:
+        app = create_app(engine, "org/tiny", max_queue=max_queue)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=5))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def url(model):
+    with serving(model, MAX_QUEUE) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def http(url):
+    with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def client(url):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct) as client:
+        yield client
+
+
+@pytest.fixture
+def resume(monkeypatch):
+    """Until this event is set, requests take their rows and first tokens but get no further."""
+    resumed, advance = threading.Event(), Decoder.advance
+    monkeypatch.setattr(Decoder, "advance", lambda decoder: resumed.wait(0.005) and advance(decoder))
+    yield resumed
+    resumed.set()
+
+
+def wait_until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return found

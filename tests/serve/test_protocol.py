@@ -1,0 +1,184 @@
+"""What is said over HTTP, mostly through OpenAI's own client."""
+
+import json
+
+import openai
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from orbitquant.runtime.decoder import Decoder
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
+
+CHAT, COMPLETIONS, NAME = "/v1/chat/completions", "/v1/completions", "org/tiny"
+HI = [{"role": "user", "content": "Hi 歌"}]
+ASK = dict(model=NAME, seed=1, max_tokens=24)
+SAME = dict(seed=1, max_new_tokens=24)
+
+
+def test_a_chat_completion(client, model):
+    raw, expected = client.chat.completions.with_raw_response.create(messages=HI, **ASK), model.generate(HI, **SAME)
+    answer = ChatCompletion.model_validate_json(raw.text, strict=True)
+    assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (expected.text, "length")
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (expected.prompt_tokens, 24)
+    assert answer.usage.total_tokens == expected.prompt_tokens + 24 and answer.model == NAME
+
+
+def test_a_streamed_chat_completion(client, model):
+    options = dict(stream=True, stream_options={"include_usage": True})
+    *chunks, last = client.chat.completions.create(messages=HI, **ASK, **options)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == model.generate(HI, **SAME).text
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert chunks[0].choices[0].delta.role == "assistant" and {chunk.id for chunk in chunks} == {last.id}
+    assert (last.choices, last.usage.completion_tokens) == ([], 24) and len(chunks) > 3
+
+
+def test_a_stream_is_server_sent_events(http):
+    response = http.post(CHAT, json=dict(messages=HI, stream=True, **ASK))
+    *events, done, rest = response.text.split("\n\n")
+    assert response.headers["content-type"].startswith("text/event-stream") and (done, rest) == ("data: [DONE]", "")
+    assert all(ChatCompletionChunk.model_validate_json(e.removeprefix("data: "), strict=True).choices for e in events)
+
+
+@pytest.mark.parametrize("prompt, same", [("Hi", "Hi"), (["Hi"], "Hi"), ([9, 8], [9, 8]), ([[9, 8]], [9, 8])])
+def test_a_completion_streamed_or_not(client, model, prompt, same):
+    raw = client.completions.with_raw_response.create(prompt=prompt, **ASK)
+    streamed = "".join(chunk.choices[0].text for chunk in client.completions.create(prompt=prompt, stream=True, **ASK))
+    assert Completion.model_validate_json(raw.text).choices[0].text == streamed == model.generate(same, **SAME).text
+
+
+def test_default_lengths_are_openais(client):
+    ask = dict(model=NAME, extra_body={"ignore_eos": True})
+    assert client.completions.create(prompt="Hi", **ask).usage.completion_tokens == 16
+    assert client.chat.completions.create(messages=HI, **ask).usage.total_tokens == 256
+    assert client.chat.completions.create(messages=HI, max_completion_tokens=3, **ask).usage.completion_tokens == 3
+
+
+def test_no_part_of_a_stop_string_is_sent(client, model):
+    text = model.generate(HI, **SAME).text
+    ask = dict(messages=HI, stop=text[8:11], **ASK)
+    choice, chunks = (
+        client.chat.completions.create(**ask).choices[0],
+        client.chat.completions.create(stream=True, **ask),
+    )
+    assert (choice.message.content, choice.finish_reason) == (text[:8], "stop")
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text[:8]
+
+
+@pytest.mark.parametrize(
+    "fields, settings",
+    [
+        (sampling := dict(temperature=1.4, top_p=0.8, top_k=9, min_p=0.1, repetition_penalty=1.5), sampling),
+        (dict(top_p=0), dict(temperature=0)),
+        (dict(seed=-2), dict(seed=2**64 - 2)),
+        (dict(n=1, presence_penalty=0.0, logprobs=False, tools=[], stop=None, user="me", suffix=None), {}),
+    ],
+)
+def test_settings_reach_the_sampler(http, model, fields, settings):
+    answer = http.post(COMPLETIONS, json=dict(prompt="Hi", **ASK) | fields).json()
+    assert answer["choices"][0]["text"] == model.generate("Hi", **SAME | settings).text
+
+
+def test_messages_as_clients_send_them(client, model):
+    reply = client.chat.completions.create(messages=HI, **ASK).choices[0].message
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    sent = [{"role": "developer", "content": "Be brief."}, *HI, reply.model_dump(), {"role": "user", "content": parts}]
+    turns = [("system", "Be brief."), ("user", HI[0]["content"]), ("assistant", reply.content), ("user", "a\nb")]
+    expected = model.generate([{"role": role, "content": content} for role, content in turns], **SAME)
+    assert client.chat.completions.create(messages=sent, **ASK).choices[0].message.content == expected.text
+
+
+def test_models(client):
+    assert [card.id for card in client.models.list()] == [NAME] == [client.models.retrieve(NAME).id]
+    with pytest.raises(openai.NotFoundError, match=NAME) as caught:
+        client.chat.completions.create(model="another", messages=HI)
+    assert caught.value.code == "model_not_found"
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        ("n", 2),
+        ("logprobs", True),
+        ("logprobs", 0),
+        ("frequency_penalty", 0.5),
+        ("logit_bias", {"5": 100}),
+        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("tool_choice", "required"),
+        ("response_format", {"type": "json_object"}),
+        ("reasoning_effort", "high"),
+        ("temprature", 0),
+        ("prompt", "Hi"),
+        ("temperature", -1),
+        ("temperature", "0.5"),
+        ("top_k", 1.5),
+        ("seed", 2**64),
+        ("seed", True),
+        ("max_tokens", 0),
+        ("stop", 5),
+        ("stop", [""]),
+        ("stop", {"a": 1}),
+        ("stream", "false"),
+        ("stream_options", True),
+        ("ignore_eos", "no"),
+        ("messages", []),
+        ("messages", "Hi"),
+        ("messages", [{"role": "user"}]),
+        ("messages", [{"role": "tool", "content": "4"}]),
+        ("messages", [{"role": "user", "content": "Hi", "name": "Ann"}]),
+        ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
+    ],
+)
+def test_what_is_not_supported_or_not_valid_gets_a_400_that_names_it(client, key, value):
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.chat.completions.create(messages=HI, **ASK, extra_body={key: value})
+    assert (caught.value.param, caught.value.type) == (key, "invalid_request_error")
+
+
+@pytest.mark.parametrize(
+    "body, cause",
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "Hi"', "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b"{}", "prompt must be"),
+        (b'{"prompt": "caf\xe9"}', "UTF-8"),
+        (rb'{"prompt": "\ud800"}', "UTF-8"),
+        (rb'{"prompt": "Hi", "\ud800": 1}', "not supported"),
+        (b'{"prompt": "Hi", "temperature": NaN}', "temperature"),
+        (b'{"prompt": ["a", "b"]}', "a request for each"),
+        (b'{"prompt": [99999]}', "token ids run"),
+        (b'{"prompt": []}', "empty"),
+        (b'{"prompt": "%s"}' % (b"a" * 300), "max_length"),
+        (b'{"prompt": "Hi", "seed": "%s"}' % (b"a" * 9999), "whole number"),
+        (b'{"prompt": "Hi", "metadata": %s}' % (b"[" * 40 + b"]" * 40), "32 levels"),
+        (b"[" * 100_000, "not valid JSON"),
+    ],
+    ids=lambda value: repr(value[:30]),
+)
+def test_a_malformed_body_gets_one_short_line(http, body, cause):
+    response = http.post(COMPLETIONS, content=body)
+    message = response.json()["error"]["message"]
+    assert response.status_code == 400 and cause in message and "\n" not in message and len(message) < 700
+
+
+def test_a_body_saved_on_windows_reads_the_same(http, model):
+    body = json.dumps(dict(prompt="Hi", **ASK), indent=2).replace("\n", "\r\n").encode("utf-8-sig")
+    assert http.post(COMPLETIONS, content=body).json()["choices"][0]["text"] == model.generate("Hi", **SAME).text
+
+
+@pytest.mark.parametrize("path, status", [("/v1/embeddings", 404), (CHAT, 405)])
+def test_a_wrong_route_gets_openais_error_too(http, path, status):
+    response = http.get(path)
+    assert response.status_code == status and set(response.json()["error"]) == {"message", "type", "param", "code"}
+
+
+def test_a_failure_of_the_model_is_an_error_and_never_a_short_answer(client, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "advance", lambda _: 1 / 0)
+        with pytest.raises(openai.InternalServerError, match="division"):
+            client.chat.completions.create(messages=HI, **ASK)
+        with pytest.raises(openai.APIError, match="division"):
+            list(client.chat.completions.create(messages=HI, stream=True, **ASK))
+    assert client.chat.completions.create(messages=HI, **ASK).usage.completion_tokens == 24

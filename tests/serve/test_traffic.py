@@ -1,0 +1,112 @@
+"""Many clients, and clients that send too much or leave."""
+
+import contextlib
+import gc
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import httpx
+import openai
+import pytest
+
+from orbitquant.runtime.reply import Reply
+from orbitquant.runtime.serve import app
+from orbitquant.runtime.serve.fields import MAX_REQUEST_BYTES
+from tests.serve.conftest import MAX_QUEUE, serving, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
+
+PATH = "/v1/completions"
+LONG = dict(prompt="Hi", max_tokens=200, ignore_eos=True)
+
+
+def load(http):
+    health = http.get("/health").json()
+    return health["running"], health["waiting"]
+
+
+@contextlib.contextmanager
+def sent(url, fields, *, withheld=0):
+    """A connection that has sent a request, but for its last bytes, and is dropped after the block."""
+    body, address = json.dumps(fields).encode(), urlsplit(url)
+    head = f"POST {PATH} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
+        connection.sendall(head.encode() + body[: len(body) - withheld])
+        yield connection
+
+
+def test_a_seeded_request_reads_the_same_alone_and_among_seven_others(client, http, resume):
+    def ask(seed):
+        fields = dict(prompt="Hi" * seed, seed=seed, temperature=seed / 4, max_tokens=20 + seed)
+        return client.completions.create(model="org/tiny", **fields, extra_body={"ignore_eos": True}).choices[0].text
+
+    with ThreadPoolExecutor(8) as pool:
+        together = pool.map(ask, range(1, 9))
+        wait_until(lambda: load(http) == (8, 0))
+        resume.set()
+    assert list(together) == [ask(seed) for seed in range(1, 9)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_server_says_429_and_those_who_leave_make_room(client, http, url, resume, stream):
+    with contextlib.ExitStack() as connections:
+        for _ in range(8 + MAX_QUEUE):
+            connections.enter_context(sent(url, LONG | dict(stream=stream)))
+        wait_until(lambda: load(http) == (8, MAX_QUEUE))
+        with pytest.raises(openai.RateLimitError, match="--max-queue") as caught:
+            client.completions.create(model="org/tiny", prompt="Hi")
+        assert caught.value.response.headers["retry-after"] == "1"
+    wait_until(lambda: load(http) == (0, 0))
+    assert client.completions.create(model="org/tiny", prompt="Hi", max_tokens=1).usage.prompt_tokens == 3
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_the_body_limit(http, chunked):
+    def status(size):
+        body = b'{"prompt": "Hi"}'.ljust(size)
+        return http.post(PATH, content=iter([body]) if chunked else body).status_code
+
+    assert (status(MAX_REQUEST_BYTES), status(MAX_REQUEST_BYTES + 1)) == (200, 413)
+
+
+def test_a_body_that_never_ends_does_not_keep_its_place(http, url, monkeypatch):
+    monkeypatch.setattr(app, "BODY_TIMEOUT_S", 0.05)
+    with sent(url, LONG, withheld=1) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")
+        assert load(http) == (0, 0)
+
+
+def test_500_mixed_requests_leave_nothing_behind(model, caplog):
+    """benchmarks/serving.py sends such a mix to a real model, and measures the memory."""
+    expected = model.generate("Hi", seed=1, max_new_tokens=12).text
+
+    def visit(number):
+        ask = dict(prompt="Hi", seed=1, max_tokens=12)
+        match number % 5:
+            case 0:
+                assert http.post(PATH, json=ask).json()["choices"][0]["text"] == expected
+            case 1:
+                assert http.post(PATH, json=ask | dict(stream=True)).text.endswith("[DONE]\n\n")
+            case 2:
+                assert http.post(PATH, content=json.dumps(ask)[: number % 40]).status_code == 400
+            case 3:
+                with sent(url, LONG | dict(stream=True)) as connection:
+                    connection.recv(1)
+            case 4:
+                with sent(url, LONG, withheld=number % 2):
+                    pass
+
+    def live_replies():
+        gc.collect()
+        return sum(type(thing) is Reply for thing in gc.get_objects())
+
+    before = live_replies()
+    with serving(model, 500) as url, httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+        with ThreadPoolExecutor(12) as pool:
+            list(pool.map(visit, range(500)))
+        visit(0)
+        wait_until(lambda: load(http) == (0, 0))
+        assert live_replies() <= before + 1  # The scheduler's thread still names the last.
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
