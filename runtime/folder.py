@@ -9,20 +9,25 @@ import torch
 
 from orbitquant.checkpoint import Checkpoint
 from orbitquant.errors import InputError, one_line
-from orbitquant.files import read_json
+from orbitquant.files import read_json, remembered_sha256
 from orbitquant.quantized_format import MANIFEST, QuantizedCheckpoint
 from orbitquant.runtime.architecture import Architecture
 from orbitquant.runtime.families import describe
 from orbitquant.tensor_files import TensorFiles, transformers_files
-from orbitquant.upstream import UpstreamCheckpoint
+from orbitquant.upstream import RELEASE_MANIFEST, UpstreamCheckpoint, open_release
 
 # What a model needs besides its weights. No code and no pickles.
 COMPANION_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "qwen.tiktoken"),
 )
-_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "weights-*.safetensors", MANIFEST)
+PACKED_VAE = "vae.safetensors"
+_PUBLISHED_DIGESTS = "weights_manifest.json"
+_WEIGHT_FILES = (
+    *("model*.safetensors", "model.safetensors.index.json", _PUBLISHED_DIGESTS),
+    *("weights-*.safetensors", PACKED_VAE, MANIFEST, RELEASE_MANIFEST),
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class ModelFolder:
     settings: dict[str, Any]  # config.json
     architecture: Architecture
     checkpoint: Checkpoint
+    attachments: tuple[Path, ...] = ()  # Files from elsewhere that a quantized copy is to hold too.
 
     @property
     def revision(self) -> str | None:
@@ -41,8 +47,12 @@ class ModelFolder:
     def quantized(self) -> bool:
         return type(self.checkpoint) is not Checkpoint
 
+    @property
+    def makes_songs(self) -> bool:
+        return bool(self.architecture.extra_layers)
+
     def companions(self) -> list[Path]:
-        return [self.path / name for name in COMPANION_FILES if (self.path / name).is_file()]
+        return [*(self.path / name for name in COMPANION_FILES if (self.path / name).is_file()), *self.attachments]
 
 
 def locate(model: str | Path, patterns: tuple[str, ...] = COMPANION_FILES + _WEIGHT_FILES) -> Path:
@@ -62,8 +72,22 @@ def locate(model: str | Path, patterns: tuple[str, ...] = COMPANION_FILES + _WEI
         ) from error
 
 
+def check_published_digests(folder: Path, paths: list[Path]) -> None:
+    """YuE2's repositories list their files' SHA-256."""
+    if not (folder / _PUBLISHED_DIGESTS).is_file():
+        return
+    listed = read_json(folder / _PUBLISHED_DIGESTS).get("files")
+    if not isinstance(listed, dict) or not all(isinstance(entry, dict) for entry in listed.values()):
+        raise InputError(f"{folder / _PUBLISHED_DIGESTS} lists no files. Download the model again.")
+    for path in paths:
+        if path.name in listed and listed[path.name].get("sha256") != remembered_sha256(path):
+            raise InputError(f"{path} does not match its SHA-256 in {_PUBLISHED_DIGESTS}. Download it again.")
+
+
 def open_folder(model: str | Path) -> ModelFolder:
     path = locate(model)
+    if (path / RELEASE_MANIFEST).is_file():
+        locate(model, ("*.safetensors",))  # Its weight files can have any name.
     if not (path / "config.json").is_file():
         raise InputError(f"{path} has no config.json. Name a model's folder.")
     settings = read_json(path / "config.json")
@@ -72,13 +96,18 @@ def open_folder(model: str | Path) -> ModelFolder:
     architecture = _untie_quantized_head(architecture, checkpoint)
     _account(architecture, checkpoint)
     name = str(path) if Path(model).expanduser().is_dir() else str(model)
-    return ModelFolder(name, path, settings, architecture, checkpoint)
+    folder = ModelFolder(name, path, settings, architecture, checkpoint)
+    if folder.makes_songs and not folder.quantized:
+        check_published_digests(path, [*checkpoint.files.paths, *folder.companions()])
+    return folder
 
 
 def _open_checkpoint(path: Path, settings: dict[str, Any], architecture: Architecture) -> Checkpoint:
     if (path / MANIFEST).exists():
         return QuantizedCheckpoint(path)
     quantization = settings.get("quantization_config")
+    if quantization is None and (path / RELEASE_MANIFEST).exists():
+        return open_release(path, architecture.linears())
     method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
     if quantization is not None and method != "orbitquant":
         raise InputError(f"{path} is quantized with {method!r}, which is not read. Use the unquantized model.")

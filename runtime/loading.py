@@ -2,7 +2,10 @@
 
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from orbitquant.checkpoint import ACTIVATIONS, ActivationFormat
 from orbitquant.errors import FallbackWarning, InputError
@@ -14,6 +17,10 @@ from orbitquant.runtime.placement import missing_kernels, place, torch_threads
 from orbitquant.runtime.prepared import Prepared
 from orbitquant.runtime.projector import Loader
 from orbitquant.runtime.quantize.first_use import quantized_on_first_use
+from orbitquant.runtime.song.model import SongModel
+from orbitquant.runtime.song.source import SongSource, refuse_text
+
+AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 def load(
@@ -32,6 +39,7 @@ def load(
     graph: bool = True,
     fuse_rms_quant: bool = True,
     full_head: bool | None = None,
+    vae: str | Path | None = None,
 ) -> Model:
     """Load a model from a folder or the Hugging Face hub. An unquantized one is quantized once, and cached.
 
@@ -52,13 +60,30 @@ def load(
         fuse_rms_quant=fuse_rms_quant,
         full_head=full_head,
     )
-    return load_model(path_or_hub_id, options)
+    return load_model(path_or_hub_id, options, vae)
 
 
-def load_model(name: str | Path, options: LoadOptions) -> Model:
-    began = time.perf_counter()
+def load_model(name: str | Path, options: LoadOptions, vae: str | Path | None = None) -> Model:
+    began, folder = time.perf_counter(), open_folder(name)
+    if folder.makes_songs or vae is not None:
+        return load_song_source(SongSource(folder, options, vae), began)
+    return load_text_folder(folder, options, began)
+
+
+def load_text_folder(folder: ModelFolder, options: LoadOptions, began: float) -> Model:
+    """`began` is the perf_counter from before the folder was opened."""
+    if folder.makes_songs:
+        refuse_text(folder.name)
+    return _ready(Model, folder, options, began)
+
+
+def load_song_source(source: SongSource, began: float) -> SongModel:
+    return _ready(partial(SongModel, source=source), source.folder, source.options, began)
+
+
+def _ready(make: Callable[[Prepared], AnyModel], folder: ModelFolder, options: LoadOptions, began: float) -> AnyModel:
     with torch_threads(options.threads):
-        model = Model(prepare(open_folder(name), options))
+        model = make(prepare(folder, options))
         model.warm_up()
     model.load_s = time.perf_counter() - began
     return model
@@ -73,7 +98,7 @@ def prepare(source: ModelFolder, options: LoadOptions) -> Prepared:
     placement = place(options, missing_kernels(source.architecture, activations))
     if placement.fallbacks:
         message = f"running on the slow torch back end: {'; '.join(placement.fallbacks)}."
-        warnings.warn(message, FallbackWarning, stacklevel=4)
+        warnings.warn(message, FallbackWarning, stacklevel=6)
 
     folder = source
     if activations and not source.quantized:

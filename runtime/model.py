@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,11 +12,14 @@ from torch import Tensor
 from orbitquant.errors import InputError, NumericalError
 from orbitquant.kernels.op import MAX_DECODE_ROWS
 from orbitquant.runtime.decoder import Decoder
+from orbitquant.runtime.network import Network
 from orbitquant.runtime.placement import torch_threads
 from orbitquant.runtime.prepared import Prepared
 from orbitquant.runtime.prompts import Prompt, Prompter, Settings, is_chat
 from orbitquant.runtime.reply import Reply, Result
 from orbitquant.runtime.request import check_integer, draw_key, seeded_generator
+from orbitquant.runtime.song.song import Song
+from orbitquant.runtime.song.source import refuse_songs
 from orbitquant.runtime.teacher_forcing import forced_logits
 from orbitquant.runtime.text import Detokenizer, StopFilter
 
@@ -50,8 +54,16 @@ class Model:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared = prepared
         self.prompter = Prompter(prepared.folder)
-        self.network = prepared.network()
         self.load_s = 0.0
+
+    @property
+    def network(self) -> Network:
+        return self._network
+
+    @cached_property
+    def _network(self) -> Network:
+        """On first use, since a song model holds its own only as long as its profile allows."""
+        return self.prepared.network()
 
     def generate(self, prompt: Prompt, **settings: Any) -> Result:
         """Continue a string or a list of ids, or answer a list of messages. `Settings` lists the keywords."""
@@ -60,6 +72,10 @@ class Model:
     def stream(self, prompt: Prompt, **settings: Any) -> Stream:
         """Like `generate`, piece by piece. A bad request is refused here, not on the first piece."""
         return self.start(prompt, Settings(**settings))
+
+    def generate_song(self, **request_keys: Any) -> Song:
+        """Only a song model has one to give: see SongModel."""
+        refuse_songs(self.prepared.name)
 
     def logits(self, ids: Sequence[int] | Tensor, *, prefill: int = 1) -> Tensor:
         """float32 [len(ids), vocabulary], teacher-forced: `prefill` ids at once, the rest by decode steps."""

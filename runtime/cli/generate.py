@@ -1,5 +1,6 @@
 """`orbitquant generate`"""
 
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -10,36 +11,47 @@ from orbitquant.errors import InputError
 from orbitquant.files import read_text
 from orbitquant.runtime.cli.flags import AsJson, ModelName, load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note, print_json
-from orbitquant.runtime.loading import load_model
+from orbitquant.runtime.cli.song import SongFlags, generate_song
+from orbitquant.runtime.folder import open_folder
+from orbitquant.runtime.loading import load_text_folder
 from orbitquant.runtime.model import Stream
 from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
 from orbitquant.runtime.prompts import Prompt, Settings
 from orbitquant.runtime.reply import Result
 
 
-@with_flags(options=load_flags, settings=sampling_flags)
+@with_flags(options=load_flags, settings=sampling_flags, song=SongFlags)
 def generate(
     options: LoadOptions,
     settings: Settings,
+    song: SongFlags,
     model: ModelName = DEFAULT_MODEL,
     prompt: Annotated[str | None, Option(help="The user's turn, or with --raw the text to continue.")] = None,
     prompt_file: Annotated[Path | None, Option(help="Read the prompt from a UTF-8 file; - is standard input.")] = None,
     raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     negative_prompt: Annotated[str | None, Option(help="What guidance steers away from.")] = None,
-    cfg_scale: Annotated[float, Option(help="The strength of guidance; 1 is none.")] = 1.0,
+    cfg_scale: Annotated[float | None, Option(help="The strength of guidance; 1 is none.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Answer a prompt, streaming the text."""
+    """Answer a prompt, streaming the text. With a song model, make a song."""
+    if song != SongFlags():
+        texts = {"prompt": prompt, "prompt-file": prompt_file, "system": system, "negative-prompt": negative_prompt}
+        for flag, value in (texts | {"raw": raw or None}).items():
+            if value is not None:
+                raise InputError(f"--{flag} is for text, and {song.given()[0]} for songs. Drop one of them.")
+        generate_song(model, song, options, settings, cfg_scale)
+        return
     if prompt_file is not None and prompt is None:
         prompt = read_text(prompt_file).strip("\n")
     elif prompt is None or prompt_file is not None:
-        raise InputError("give either --prompt or --prompt-file.")
+        raise InputError("give either --prompt or --prompt-file; for a song, --request or --style and --lyrics-file.")
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw leaves out. Drop one of them.")
-    settings = replace(settings, negative_prompt=negative_prompt, cfg_scale=cfg_scale)
+    settings = replace(settings, negative_prompt=negative_prompt, cfg_scale=1.0 if cfg_scale is None else cfg_scale)
 
-    loaded = load_model(model, options)
+    began = time.perf_counter()
+    loaded = load_text_folder(open_folder(model), options, began)
     tokenizer = loaded.prompter.tokenizer
     chats = system is not None or (not raw and tokenizer is not None and tokenizer.has_template)
 

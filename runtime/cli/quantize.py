@@ -15,6 +15,9 @@ from orbitquant.runtime.options import LoadOptions
 from orbitquant.runtime.placement import torch_threads
 from orbitquant.runtime.quantize.job import Job, check_output
 from orbitquant.runtime.request import check_choice
+from orbitquant.runtime.song.job import SongJob
+from orbitquant.runtime.song.source import refuse_songs
+from orbitquant.runtime.song.vae_folder import local_vae, open_vae
 
 
 def quantize(
@@ -24,6 +27,9 @@ def quantize(
     calibration: Annotated[str, Option(help="none, quick or full.")] = "full",
     calibration_file: Annotated[Path | None, Option(help="UTF-8 text to calibrate on, not the model's own.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a quantized model in that folder.")] = False,
+    vae: Annotated[
+        str | None, Option(help="A song model's VAE, to pack with it: standard, legacy, a folder or an id.")
+    ] = None,
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:
@@ -35,6 +41,16 @@ def quantize(
     text = read_text(calibration_file).strip("\n") if calibration_file else None
     target = output.expanduser().resolve()
     check_output(target, overwrite=overwrite)
+    source = open_folder(model)
+    job = Job(source, recipe, calibration, options, text)
+    if source.makes_songs:
+        if text is not None:
+            raise InputError("a song model is calibrated on its own songs. Leave out --calibration-file.")
+        job = SongJob(
+            source, recipe, calibration, options, vae=open_vae(source, vae) if vae or local_vae(source) else None
+        )
+    elif vae is not None:
+        refuse_songs(source.name)
     with torch_threads(threads):
-        Job(open_folder(model), recipe, calibration, options, text).write(target, overwrite=overwrite)
+        job.write(target, overwrite=overwrite)
     note(f"Wrote {output}: {sum(path.stat().st_size for path in target.iterdir()) / 1e6:.1f} MB.")

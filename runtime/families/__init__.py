@@ -5,7 +5,7 @@ from typing import Any
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.runtime.architecture import Architecture
-from orbitquant.runtime.families import gemma4, gpt2, llama, olmo2, phi, phi3, qwen2, qwen3
+from orbitquant.runtime.families import gemma4, gpt2, llama, olmo2, phi, phi3, qwen2, qwen3, yue2
 
 FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "gemma4": gemma4.describe_multimodal,
@@ -17,6 +17,7 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "yue2": yue2.describe,
 }
 
 

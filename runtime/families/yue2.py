@@ -1,0 +1,68 @@
+"""YuE2: Qwen3 for the tokens, and in each layer a second set of weights for the acoustic stage."""
+
+from dataclasses import replace
+from typing import Any
+
+from orbitquant.runtime.architecture import Architecture, LayerSpec, NormSpec, Projection
+from orbitquant.runtime.families import qwen3
+from orbitquant.runtime.families.config import refuse
+from orbitquant.runtime.request import check_number
+from orbitquant.runtime.song.protocol import CODES, CONTEXT
+
+TIME_FEATURES = 256
+POSITION_TABLE = "latent_pos_embed.pe"
+# The authors' code reads no others, so Qwen3 must not see them.
+_QWEN3_KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "vocab_size", "max_position_embeddings", "rms_norm_eps", "rope_theta"),
+)
+
+
+def describe(settings: dict[str, Any]) -> Architecture:
+    for key, only in (("latent_type", "vae"), ("tie_word_embeddings", False)):
+        if settings.get(key, only) != only:
+            refuse(key, settings[key])
+    for key, least in (("vocab_size", CODES.stop), ("max_position_embeddings", CONTEXT)):
+        if settings[key] < least:
+            refuse(key, settings[key], f"but songs need {least}")
+    check_number("timestep_shift in config.json", settings["timestep_shift"], 0, 1e6, above=True)
+
+    tokens = qwen3.describe({key: settings[key] for key in _QWEN3_KEYS} | {"model_type": "qwen3"})
+    width, latent = tokens.width, settings["latent_dim"]
+    shapes: dict[str, tuple[int, ...]] = {POSITION_TABLE: (settings["max_latent_frames"], width)}
+    for name, outputs, inputs in (
+        ("vae2llm", width, latent),
+        ("llm2vae", latent, width),
+        ("time_embedder.mlp.0", width, TIME_FEATURES),
+        ("time_embedder.mlp.2", width, width),
+    ):
+        shapes |= {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
+    return replace(
+        tokens,
+        extra_layers=tuple(map(_acoustic_layer, tokens.layers)),
+        extra_shapes=shapes,
+        harmless=r"vae\.decoder\..*",  # The VAE that `quantize` packs with the model accounts for its own.
+    )
+
+
+def _acoustic_name(name: str) -> str:
+    _, _, index, module = name.split(".", 3)
+    return f"model.layers.{index}.nar_{module.replace('post_attention', 'pre_mlp')}"
+
+
+def _acoustic_layer(layer: LayerSpec) -> LayerSpec:
+    def norm(spec: NormSpec | None) -> NormSpec | None:
+        return spec and replace(spec, name=_acoustic_name(spec.name))
+
+    def projection(spec: Projection) -> Projection:
+        linears = tuple(replace(linear, name=_acoustic_name(linear.name)) for linear in spec.linears)
+        return replace(spec, linears=linears, norm=norm(spec.norm))
+
+    attention = layer.attention
+    return LayerSpec(
+        replace(attention, query_norm=norm(attention.query_norm), key_norm=norm(attention.key_norm)),
+        qkv=projection(layer.qkv),
+        out=projection(layer.out),
+        up=projection(layer.up),
+        down=projection(layer.down),
+    )

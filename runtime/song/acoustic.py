@@ -1,0 +1,135 @@
+"""The acoustic (NAR) stage: a flow from noise to one latent for each code."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad, rms_norm, scaled_dot_product_attention, silu
+
+from orbitquant.kernels.graph import synchronize
+from orbitquant.kernels.kv_append import Cache
+from orbitquant.kernels.op import Call, Op
+from orbitquant.runtime.families.yue2 import POSITION_TABLE, TIME_FEATURES
+from orbitquant.runtime.folder import ModelFolder
+from orbitquant.runtime.forward import make_rows
+from orbitquant.runtime.layer import Layer, PromptSpan, rope_table
+from orbitquant.runtime.projector import LoadedNorm, Loader
+from orbitquant.runtime.song.conditioning import Conditioning
+from orbitquant.runtime.song.protocol import CONTEXT
+from orbitquant.runtime.workspace import Workspace
+
+BORDER_ROWS = 2  # A row of zeros stands before the first frame and after the last.
+_LARGEST_TIME_LOGIT = 20
+
+
+def draw_noise(seed: int, frames: int, width: int) -> Tensor:
+    """On the CPU, so that it is the same for every device."""
+    return torch.randn(frames, width, generator=torch.Generator().manual_seed(seed))
+
+
+class LatentAdapter:
+    """The small unquantized layers between latents [frames, 64] and the residual stream [frames + 2, width]."""
+
+    def __init__(self, folder: ModelFolder, loader: Loader) -> None:
+        architecture, self._device = folder.architecture, loader.backend.device
+        assert architecture.head.norm is not None
+        self._norm = LoadedNorm(architecture.head.norm, loader)
+        self._tensors = {name: loader.vector(name) for name in architecture.extra_shapes if name != POSITION_TABLE}
+        self._position_table = loader.checkpoint.tensor(POSITION_TABLE)  # Large and read once a chunk: on the host.
+        self._shift = float(folder.settings["timestep_shift"])
+        pairs = TIME_FEATURES // 2
+        self._frequencies = (10000.0 ** (-torch.arange(pairs).double() / pairs)).float().to(self._device)
+
+    def positions(self, frames: int) -> Tensor:
+        rows = torch.arange(frames + BORDER_ROWS).clamp_max(len(self._position_table) - 1)
+        return self._position_table[rows].to(self._device)
+
+    def embed(self, latents: Tensor, time: float, positions: Tensor) -> Tensor:
+        angles = self._shifted(time) * self._frequencies
+        features = torch.cat([angles.cos(), angles.sin()])
+        moment = self._apply("time_embedder.mlp.2", silu(self._apply("time_embedder.mlp.0", features)))
+        return self._apply("vae2llm", pad(latents, (0, 0, 1, 1))).add_(moment).add_(positions)
+
+    def read_velocity(self, residual: Tensor) -> Tensor:
+        norm = self._norm
+        return self._apply("llm2vae", rms_norm(residual[1:-1], norm.weight.shape, norm.weight, norm.spec.eps))
+
+    def _shifted(self, time: float) -> float:
+        least = 1 / (1 + math.exp(_LARGEST_TIME_LOGIT))
+        time = min(max(time, least), 1 - least)
+        return self._shift * time / (1 + (self._shift - 1) * time)
+
+    def _apply(self, name: str, x: Tensor) -> Tensor:
+        return linear(x, self._tensors[f"{name}.weight"], self._tensors[f"{name}.bias"])
+
+
+class AcousticNetwork:
+    """The second set of weights on a back end."""
+
+    def __init__(self, folder: ModelFolder, loader: Loader) -> None:
+        specs = folder.architecture.extra_layers
+        self.backend, self.adapter = loader.backend, LatentAdapter(folder, loader)
+        rope = rope_table(specs[0].attention.rope, CONTEXT, self.backend.device)
+        self.layers = [Layer(spec, loader, rope) for spec in specs]
+
+
+def rows_from(position: int, count: int, device: torch.device) -> Tensor:
+    """Rows that are embedded already, so that only their positions matter."""
+    return make_rows([0] * count, PromptSpan(0, position)).to(device)
+
+
+def attend_to_all(queries: Tensor, cache: Cache, scale: float, out: Tensor) -> None:
+    """Every row of queries [rows, heads * head_size] over the whole of a one-slot cache.
+
+    Without a mask, the heads of a group are just more rows of their cache head. So any fused SDPA kernel can serve
+    it, and no score matrix is ever stored.
+    """
+    dtype = cache.keys.dtype if queries.is_cuda else torch.float32  # Many CPUs only emulate BF16 products.
+    by_head = (len(queries), cache.heads, -1, cache.head_size)
+    grouped = queries.view(by_head).transpose(0, 1).to(dtype, memory_format=torch.contiguous_format).flatten(1, 2)
+    mixed = scaled_dot_product_attention(grouped[None], cache.keys.to(dtype), cache.values.to(dtype), scale=scale)
+    out.view(by_head).copy_(mixed[0].unflatten(1, (len(queries), -1)).transpose(0, 1))
+
+
+class Flow:
+    """The velocity field of one chunk. Its ops are recorded once and run for every evaluation."""
+
+    def __init__(self, network: AcousticNetwork, conditioning: Conditioning, frames: int) -> None:
+        backend, tokens = network.backend, conditioning[0][0].shape[1]
+        self._adapter, self._positions = network.adapter, network.adapter.positions(frames)
+        self._residual = torch.empty(self._positions.shape, device=backend.device)
+        rows = rows_from(tokens, len(self._residual), backend.device)
+        work = Workspace(len(rows), backend.device)
+        # One cache serves all layers in turn: copying a layer's tokens in costs little beside attending to them.
+        cache = network.layers[0].empty_cache(1, tokens + len(rows), backend.dtype)
+
+        def attend(layer: Layer, keys: Tensor, values: Tensor, qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
+            return [
+                layer.append(rows, qkv, cache, queries),
+                Call(partial(cache.keys[0, :, :tokens].copy_, keys)),
+                Call(partial(cache.values[0, :, :tokens].copy_, values)),
+                Call(partial(attend_to_all, queries, cache, layer.spec.attention.scale, out)),
+            ]
+
+        ops: list[Op] = []
+        for layer, (keys, values) in zip(network.layers, conditioning, strict=True):
+            ops += layer.ops(self._residual, work, partial(attend, layer, keys, values))
+        self._run_layers = backend.record(ops)
+
+    def velocity(self, latents: Tensor, time: float) -> Tensor:
+        self._residual.copy_(self._adapter.embed(latents.to(self._residual.device), time, self._positions))
+        self._run_layers()
+        return self._adapter.read_velocity(self._residual)
+
+    def solve(self, noise: Tensor, steps: int, advance: Callable[[int], object] = int) -> Tensor:
+        """The explicit midpoint rule from time 1 to 0. The latents come back on the CPU."""
+        latents, step = noise.to(self._residual.device), 1 / steps
+        for index in range(steps):
+            time = 1 - index * step
+            middle = latents - self.velocity(latents, time) * (step / 2)
+            latents = latents - self.velocity(middle, time - step / 2) * step
+            synchronize(latents.device)  # Or progress would run ahead of a GPU.
+            advance(1)
+        return latents.cpu()

@@ -1,0 +1,148 @@
+"""Quantizes both sets of a song model's weights, calibrated on its own songs."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from orbitquant.checkpoint import Linear
+from orbitquant.errors import InputError, one_line
+from orbitquant.kernels.kv_append import Cache
+from orbitquant.kernels.op import Call, Op
+from orbitquant.runtime.layer import Attend, Layer, PromptSpan
+from orbitquant.runtime.network import Network
+from orbitquant.runtime.placement import choose_device, missing_kernels, place
+from orbitquant.runtime.progress import progress
+from orbitquant.runtime.projector import Loader
+from orbitquant.runtime.quantize.calibration import Calibration, Sample
+from orbitquant.runtime.quantize.job import Job
+from orbitquant.runtime.quantize.nearest import NearestRounding
+from orbitquant.runtime.song.acoustic import (
+    AcousticNetwork,
+    Flow,
+    LatentAdapter,
+    attend_to_all,
+    draw_noise,
+    rows_from,
+)
+from orbitquant.runtime.song.conditioning import condition
+from orbitquant.runtime.song.protocol import CONTEXT
+from orbitquant.runtime.song.samples import OwnSong, SongBudget, sample_songs
+from orbitquant.runtime.song.tokenizer import SongTokenizer
+from orbitquant.runtime.song.vae_folder import VaeFolder
+from orbitquant.weights import Weight
+
+# Error feedback needs more rows than a matrix has columns, in both sets.
+BUDGETS = {"quick": SongBudget(8, 24, 40), "full": SongBudget(24, 128, 384)}
+_DRAFT_STEPS = 2
+
+
+@dataclass(frozen=True)
+class _State:
+    """A point on a song's way from noise to latents."""
+
+    latents: Tensor
+    time: float
+
+
+class _Passage:
+    """One song going through both sets, a layer of each in turn. Its tokens leave the keys that its frames read."""
+
+    _cache: Cache
+
+    def __init__(self, tokens: Tensor, frames: Tensor) -> None:
+        self._tokens, self._frames = tokens.clone(), frames.clone()
+
+    def tokens(self) -> Sample:
+        return Sample(self._tokens, self._attend_causally)
+
+    def frames(self) -> Sample:
+        return Sample(self._frames, self._attend_to_all)
+
+    def _attend_causally(self, layer: Layer) -> Attend:
+        def attend(qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
+            rows, span = rows_from(0, len(qkv), qkv.device), PromptSpan(0, 0)
+            self._cache = cache = layer.empty_cache(1, len(self._tokens) + len(self._frames), torch.float32)
+            return [layer.append(rows, qkv, cache, queries), layer.attention(rows, queries, cache, out, span)]
+
+        return attend
+
+    def _attend_to_all(self, layer: Layer) -> Attend:
+        def attend(qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
+            rows, cache = rows_from(len(self._tokens), len(qkv), qkv.device), self._cache
+            scale = layer.spec.attention.scale
+            return [layer.append(rows, qkv, cache, queries), Call(lambda: attend_to_all(queries, cache, scale, out))]
+
+        return attend
+
+
+@dataclass(frozen=True)
+class SongJob(Job):
+    vae: VaeFolder | None = None  # To pack with the model.
+
+    def write(self, target: Path, *, overwrite: bool = False) -> None:
+        SongTokenizer(self.source.path)  # The copy would be of no use without it.
+        if self.vae is None:
+            return super().write(target, overwrite=overwrite)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                source = replace(self.source, attachments=(self.vae.pack(Path(folder)),))
+                replace(self, source=source, vae=None).write(target, overwrite=overwrite)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"cannot pack the VAE ({one_line(error)}). Free some space in TMPDIR.") from None
+
+    def weights(self) -> Iterator[tuple[Linear, Weight]]:
+        if self.calibration == "none":
+            yield from super().weights()
+            return
+        source, architecture = self.source, self.source.architecture
+        nearest = NearestRounding(source.checkpoint, architecture, self.recipe, choose_device(str(self.options.device)))
+        feedback = self.calibration == "full" and self.recipe != "w8"
+        songs, states = self._draft_songs(BUDGETS["full" if feedback else "quick"], nearest.device)
+
+        calibration = Calibration(architecture, nearest, feedback=feedback)
+        adapter = LatentAdapter(source, calibration.loader)
+        embedded = calibration.embed([*(song.tokens for song in songs), *(s.unconditional_tokens for s in songs[::4])])
+        starts = [
+            (sample.residual, adapter.embed(state.latents, state.time, adapter.positions(len(state.latents))))
+            for sample, state in zip(embedded, states, strict=False)
+        ]
+        exact, rounded = ([_Passage(*start) for start in starts] for _ in range(2))
+        tokens = [
+            [*(passage.tokens() for passage in passages), *(sample.copy() for sample in embedded[len(songs) :])]
+            for passages in (exact, rounded)
+        ]
+        frames = [[passage.frames() for passage in passages] for passages in (exact, rounded)]
+        positions = max(len(first) + len(second) for first, second in starts)
+
+        with progress(f"Quantizing to {self.recipe}", len(architecture.layers) + 1) as advance:
+            for layer, acoustic_layer in zip(architecture.layers, architecture.extra_layers, strict=True):
+                yield from calibration.layer(layer, tokens[0], tokens[1], positions).items()
+                yield from calibration.layer(acoustic_layer, frames[0], frames[1], positions).items()
+                advance(1)
+            yield from calibration.round_nearest(architecture.head, [sample.residual for sample in tokens[0]]).items()
+            yield architecture.embedding, nearest.weight(architecture.embedding)
+            advance(1)
+
+    def _draft_songs(self, budget: SongBudget, device: torch.device) -> tuple[list[OwnSong], list[_State]]:
+        """Songs from the model rounded without calibration, each with a state of the flow, at evenly spread times."""
+        source, architecture = self.source, self.source.architecture
+        draft = NearestRounding(source.checkpoint, architecture, "w4a8", device)
+        fastest = replace(self.options, backend="auto", dtype="bf16")
+        loader = Loader(
+            draft, place(fastest, missing_kernels(architecture, draft.activations)).backend, draft.activations
+        )
+        tokenizer, network = SongTokenizer(source.path), Network(architecture, loader, CONTEXT)
+        songs, states = sample_songs(network, tokenizer, budget), []
+        acoustic = AcousticNetwork(source, loader)
+        with progress("Solving their latents", len(songs)) as advance:
+            for index, song in enumerate(songs):
+                noise, time = draw_noise(index, song.frames, source.settings["latent_dim"]), 1 - index / len(songs)
+                latents = Flow(acoustic, condition(network, song.tokens), song.frames).solve(noise, _DRAFT_STEPS)
+                states.append(_State(latents.lerp(noise, time).to(device), time))  # The flow was trained on this line.
+                advance(1)
+        return songs, states

@@ -1,0 +1,96 @@
+"""The public face of a loaded song model."""
+
+import contextlib
+import time
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from orbitquant.errors import NumericalError
+from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.runtime.decoder import Decoder
+from orbitquant.runtime.model import Model
+from orbitquant.runtime.network import Network
+from orbitquant.runtime.placement import torch_threads
+from orbitquant.runtime.prepared import Prepared
+from orbitquant.runtime.prompts import Prompt, Settings
+from orbitquant.runtime.request import Request, Sampling
+from orbitquant.runtime.song.config import DEFAULT_CONFIG
+from orbitquant.runtime.song.protocol import CODES
+from orbitquant.runtime.song.request import parse_request
+from orbitquant.runtime.song.song import Song
+from orbitquant.runtime.song.source import SongSource, refuse_text
+from orbitquant.runtime.song.stages import Stages
+from orbitquant.runtime.song.storage import STAGES, SongFolder
+from orbitquant.runtime.song.weights import StageWeights
+
+
+class SongModel(Model):
+    def __init__(self, prepared: Prepared, source: SongSource) -> None:
+        super().__init__(prepared)
+        self.source, self.weights = source, StageWeights(prepared, source)
+
+    @property
+    def network(self) -> Network:
+        return self.weights.tokens()
+
+    def begin_reply(self, prompt: Prompt, settings: Settings) -> NoReturn:
+        refuse_text(self.prepared.name)
+
+    def generate_song(
+        self,
+        *,
+        ode_steps: int = DEFAULT_CONFIG.ode_steps,
+        draw: str = "philox",
+        capture_sampling: bool = True,
+        progress: bool = False,
+        **request_keys: Any,
+    ) -> Song:
+        """Make a song from `style`, `lyrics` and any other keys of a request file; docs/songs.md lists them."""
+        request = parse_request(request_keys, config=DEFAULT_CONFIG.updated({"ode_steps": ode_steps}))
+        song = self.source.begin(request, draw)
+        self.complete(song, capture_sampling=capture_sampling, quiet=not progress)
+        return song
+
+    def complete(
+        self,
+        song: Song,
+        folder: SongFolder | None = None,
+        *,
+        last_stage: str = STAGES[-1],
+        capture_sampling: bool = True,
+        quiet: bool = True,
+    ) -> None:
+        """Run the stages that a song lacks, and save each in `folder` as it ends."""
+        prepared, backend = self.prepared, self.prepared.loader.backend
+        decoding = replace(prepared.decoding, capture_sampling=capture_sampling)
+        stages = Stages(song, self.source, self.weights, decoding, backend.device, quiet)
+        song.runtime |= {key: getattr(prepared.options, key) for key in ("profile", "kv", "attention", "dtype")}
+        began, loaded = time.perf_counter() - song.timing.get("e2e_seconds", 0.0), self.weights.load_s
+        try:
+            if folder:
+                folder.save(song)
+            for stage in STAGES[len(song.finished) : STAGES.index(last_stage) + 1]:
+                with torch_threads(prepared.options.threads):
+                    stages.run(stage)
+                song.timing["load"] = self.load_s + self.weights.load_s - loaded
+                song.timing["e2e_seconds"] = time.perf_counter() - began
+                # A GPU learns only by trying that its many-row products fall back to BF16.
+                fallbacks = [*prepared.fallbacks, *getattr(backend, "fallbacks", ())]
+                song.runtime |= {"backend": backend.name, "fallbacks": list(dict.fromkeys(fallbacks))}
+                if folder:
+                    folder.save(song, stage)
+        except BaseException as error:
+            if folder:
+                folder.save_failure(song, error)
+            raise
+
+    def warm_up(self) -> None:
+        """Load the transformer, and start the threads or compile a GPU's kernels. The memory profile holds nothing."""
+        if self.prepared.options.profile == "memory":
+            return
+        network = self.weights.tokens()
+        self.weights.acoustic()
+        rows = 2 * MAX_DECODE_ROWS if network.backend.device.type == "cuda" else 1
+        request = Request([0] * rows, Sampling(temperature=0), 2, CODES)
+        with contextlib.suppress(NumericalError):  # A real request will report it.
+            list(Decoder.for_request(network, self.prepared.decoding, request).generate(request))

@@ -1,0 +1,71 @@
+"""What the decoder is asked for in the two token stages."""
+
+from collections.abc import Sequence
+
+from orbitquant.errors import InputError
+from orbitquant.runtime.request import Request, Sampling
+from orbitquant.runtime.song.config import StageSampling
+from orbitquant.runtime.song.protocol import (
+    ABC_END,
+    ABC_START,
+    CODES,
+    END_OF_DOCUMENT,
+    INSTRUCTIONS,
+    MUSIC_END,
+    MUSIC_START,
+    TEXT,
+)
+from orbitquant.runtime.song.request import SongRequest
+from orbitquant.runtime.song.tokenizer import SongTokenizer
+
+
+class SongPrompts:
+    """Making one refuses a request that cannot fit, whatever score the model writes."""
+
+    def __init__(self, request: SongRequest, tokenizer: SongTokenizer, max_length: int) -> None:
+        self._request, self._max_length = request, max_length
+        self._opening = [END_OF_DOCUMENT, *tokenizer.encode(request.text), ABC_START]
+        self._bare_opening = [END_OF_DOCUMENT, *tokenizer.encode(INSTRUCTIONS[request.cot])]
+        self.given_score = tokenizer.encode(request.abc or "")
+        if request.samples_score:
+            self._check_room("abc_sampling", len(self._opening), request.config.abc)
+        shortest_score = request.config.abc.min_tokens if request.samples_score else len(self.given_score)
+        self._check_room("semantic_sampling", len(self.prefix(())) + shortest_score, request.config.semantic)
+
+    def prefix(self, score: Sequence[int]) -> list[int]:
+        return [*self._opening, *score, ABC_END, MUSIC_START]
+
+    def negative_prefix(self, score: Sequence[int]) -> list[int]:
+        """Guidance steers away from a song without the style and the lyrics."""
+        framed_score = [] if self._request.cot == "off" else [ABC_START, *score, ABC_END]
+        return [*self._bare_opening, *framed_score, MUSIC_START]
+
+    def score_request(self) -> Request:
+        stage = self._request.config.abc
+        return Request(self._opening, _sampling(stage), stage.max_tokens, TEXT, [ABC_END], stage.min_tokens)
+
+    def codes_request(self, score: Sequence[int]) -> Request:
+        request, stage, prefix = self._request, self._request.config.semantic, self.prefix(score)
+        self._check_room("semantic_sampling", len(prefix), stage)  # The negative prefix is the shorter one.
+        sampling = _sampling(stage, request.guidance, least_kept=3 if request.cot == "off" else 1)
+        negative = None if request.guidance == 1 else self.negative_prefix(score)
+        return Request(prefix, sampling, stage.max_tokens, CODES, [MUSIC_END], stage.min_tokens, negative)
+
+    def _check_room(self, key: str, prompt_tokens: int, stage: StageSampling) -> None:
+        if prompt_tokens + stage.max_tokens > self._max_length:
+            raise InputError(
+                f"{key}.max_tokens is {stage.max_tokens} and style, lyrics and score take {prompt_tokens} tokens, "
+                f"but together they may have {self._max_length}. Lower it, or shorten them."
+            )
+
+
+def _sampling(stage: StageSampling, guidance: float = 1.0, least_kept: int = 1) -> Sampling:
+    return Sampling(
+        temperature=stage.temperature,
+        top_k=stage.top_k,
+        top_p=stage.top_p,
+        repetition_penalty=stage.repetition_penalty,
+        cfg_scale=guidance,
+        penalty_window=stage.penalty_window,
+        least_kept=least_kept,
+    )

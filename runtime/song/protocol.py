@@ -1,0 +1,19 @@
+"""The ids, words and sizes that YuE2 was trained with (its authors' `yue2-native-v1`)."""
+
+VERSION = "yue2-native-v1"
+CONTEXT = 24576
+SAMPLE_RATE = 48000
+FRAMES_PER_SECOND = 25  # A frame is one code, and then one latent.
+
+TEXT = range(151643)  # Scores are text too.
+END_OF_DOCUMENT = 151643
+ABC_START, ABC_END = 151847, 151848
+MUSIC_START, MUSIC_END = 151851, 151852
+CODES = range(151853, 184621)
+
+_MUSIC = "music with codec tokens from the given conditions."
+INSTRUCTIONS = {
+    "full": f"Generate a chord-annotated ABC transcription, then generate {_MUSIC}",
+    "melody": f"Generate a melody-only ABC transcription without chord symbols, then generate {_MUSIC}",
+    "off": f"Generate {_MUSIC}",
+}

@@ -1,0 +1,114 @@
+"""A song request, with the keys of the model authors' request files."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orbitquant.errors import InputError
+from orbitquant.files import read_text
+from orbitquant.runtime.request import check_choice, check_integer, check_number
+from orbitquant.runtime.song.config import DEFAULT_CONFIG, GenerationConfig, check_keys
+from orbitquant.runtime.song.protocol import INSTRUCTIONS
+from orbitquant.runtime.text import check_text
+
+MAX_CHARACTERS = 200_000  # Of one text. Far more than the context holds, and little enough to tokenize at once.
+_OWN_KEYS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
+_KEYS = (*_OWN_KEYS, "tags", "abc_path", "abc_sampling", "semantic_sampling", "prompt", "lang", "eval_index", "clip_id")
+
+
+@dataclass(frozen=True)
+class SongRequest:
+    """`parse_request` makes one from what a user gave."""
+
+    style: str
+    lyrics: str
+    cot: str = "full"
+    seed: int = 831001
+    abc: str | None = None  # A supplied score.
+    cfg_scale: float | None = None
+    id: str = "song"  # Safe as a folder's name.
+    config: GenerationConfig = DEFAULT_CONFIG
+
+    @property
+    def text(self) -> str:
+        return f"{INSTRUCTIONS[self.cot]}\n[Tags]\n{self.style}\n[Lyrics]\n{self.lyrics}\n"
+
+    @property
+    def guidance(self) -> float:
+        return (1.01 if self.cot == "off" else 1.0) if self.cfg_scale is None else self.cfg_scale
+
+    @property
+    def samples_score(self) -> bool:
+        return self.cot != "off" and self.abc is None
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _OWN_KEYS}
+
+
+def parse_request(
+    keys: Mapping[str, Any], folder: Path = Path(), config: GenerationConfig = DEFAULT_CONFIG
+) -> SongRequest:
+    """`abc_path` is relative to `folder`, and the two sampling objects are laid over `config`."""
+    check_keys("the request", keys, _KEYS)
+    cot, seed, name = (keys.get(key, getattr(SongRequest, key)) for key in ("cot", "seed", "id"))
+    check_choice("cot", cot, tuple(INSTRUCTIONS))
+    check_integer("seed", seed, 0, 2**63 - 1)
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,179}", name):
+        raise InputError(
+            f"id is {name!r}; it must be a string of up to 180 ASCII letters, digits, '_', '.' and '-' "
+            "that starts with a letter or digit."
+        )
+    if (scale := keys.get("cfg_scale")) is not None:
+        check_number("cfg_scale", scale, 0, 20)
+    request = SongRequest(
+        style=_style(keys),
+        lyrics=_text("lyrics", keys.get("lyrics")),
+        cot=cot,
+        seed=int(seed),
+        abc=_score(keys, folder),
+        cfg_scale=None if scale is None else float(scale),
+        id=name,
+        config=replace(
+            config,
+            abc=config.abc.updated("abc_sampling", keys.get("abc_sampling")),
+            semantic=config.semantic.updated("semantic_sampling", keys.get("semantic_sampling")),
+        ),
+    )
+    if cot == "off" and request.abc is not None:
+        raise InputError("abc gives a score, but cot is 'off', which uses none. Drop the score, or change cot.")
+    if keys.get("prompt") not in (None, request.text):
+        raise InputError("prompt differs from the text that cot, style and lyrics make. Remove prompt.")
+    return request
+
+
+def _text(key: str, value: object) -> str:
+    if value is None:
+        raise InputError(f"the request has no {key}. Give it as a string.")
+    if len(text := check_text(key, value)) > MAX_CHARACTERS:
+        raise InputError(f"{key} has {len(text)} characters, and the limit is {MAX_CHARACTERS}. Shorten it.")
+    return text
+
+
+def _style(keys: Mapping[str, Any]) -> str:
+    given = {_text(key, keys[key]) for key in ("style", "tags") if keys.get(key) is not None}
+    if len(given) > 1:
+        raise InputError("style and tags are two names for one key, and they differ. Keep one.")
+    return _text("style", next(iter(given), None))
+
+
+def _score(keys: Mapping[str, Any], folder: Path) -> str | None:
+    key, score = "abc", keys.get("abc")
+    if (path := keys.get("abc_path")) is not None:
+        if score is not None:
+            raise InputError("abc and abc_path both give a score. Keep one.")
+        key, name = "abc_path", check_text("abc_path", os.fspath(path) if isinstance(path, Path) else path)
+        try:
+            score = read_text(folder.absolute() / name)
+        except ValueError as error:  # Ours, or that of a name with a NUL.
+            raise InputError(f"abc_path: {error}") from None
+    if score is not None and not _text(key, score).strip():
+        raise InputError(f"{key} gives a blank score. Leave it out to have the model write one.")
+    return score

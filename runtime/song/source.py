@@ -1,0 +1,62 @@
+"""All that is known of a song model without loading its weights, which is enough to refuse any bad request."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import NoReturn
+
+from orbitquant.errors import InputError
+from orbitquant.files import remembered_sha256
+from orbitquant.runtime.folder import ModelFolder
+from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.request import check_choice
+from orbitquant.runtime.song.conditioning import chunks
+from orbitquant.runtime.song.prompts import SongPrompts
+from orbitquant.runtime.song.protocol import CONTEXT
+from orbitquant.runtime.song.request import SongRequest
+from orbitquant.runtime.song.song import Song
+from orbitquant.runtime.song.tokenizer import VOCABULARY_FILE, SongTokenizer
+from orbitquant.runtime.song.vae_folder import VaeFolder, open_vae
+
+SONG_MODEL = "m-a-p/YuE2-3B"
+
+
+def refuse_songs(name: str) -> NoReturn:
+    raise InputError(f"{name} is a text model and makes no songs. Use a YuE2 model, such as {SONG_MODEL}.")
+
+
+def refuse_text(name: str) -> NoReturn:
+    raise InputError(f"{name} makes songs, not text. Give `generate` --style and --lyrics-file, or call generate_song.")
+
+
+class SongSource:
+    def __init__(self, folder: ModelFolder, options: LoadOptions, vae: str | Path | None = None) -> None:
+        if not folder.makes_songs:
+            refuse_songs(folder.name)
+        self.folder, self.options = folder, options
+        self.max_length = min(options.max_length or CONTEXT, CONTEXT)
+        self.tokenizer = SongTokenizer(folder.path)
+        self._named_vae = None if vae is None else open_vae(folder, vae)
+
+    @cached_property
+    def vae(self) -> VaeFolder:
+        """The default one may be a download, so it waits until audio is asked for."""
+        return self._named_vae or open_vae(self.folder, None)
+
+    def prompts(self, request: SongRequest) -> SongPrompts:
+        return SongPrompts(request, self.tokenizer, self.max_length)
+
+    def begin(self, request: SongRequest, draw: str = "philox", *, audio: bool = True) -> Song:
+        """Check a request, and give the song that its stages will fill in."""
+        check_choice("draw", draw, ("philox", "torch"))
+        prompts, folder, options = self.prompts(request), self.folder, self.options
+        chunks(len(prompts.prefix(prompts.given_score)), 1)
+        paths = [*folder.checkpoint.files.paths, folder.path / VOCABULARY_FILE, folder.path / "config.json"]
+        recipe = options.recipe or (folder.checkpoint.recipe if folder.quantized else "w4a8")
+        weights: dict[str, object] = {
+            "model": {"name": folder.name, "files": {path.name: remembered_sha256(path) for path in paths}},
+            "recipe": recipe,
+            "calibration": None if folder.quantized or recipe == "none" else options.calibration,
+        }
+        if audio:
+            weights["vae"] = {"name": self.vae.name, "files": self.vae.digests()}
+        return Song(request, draw, weights)

@@ -1,0 +1,134 @@
+"""The four stages of one song. Each reads what the earlier ones left in the Song, so any can be the first to run."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from orbitquant.errors import InputError, NumericalError
+from orbitquant.runtime.decoder import DecodeOptions, Decoder
+from orbitquant.runtime.forward import Forward
+from orbitquant.runtime.progress import progress
+from orbitquant.runtime.request import Request, draw_key, seeded_generator
+from orbitquant.runtime.song.acoustic import Flow, draw_noise
+from orbitquant.runtime.song.conditioning import Conditioning, chunk_tokens, chunks, condition, condition_from_cache
+from orbitquant.runtime.song.protocol import CODES
+from orbitquant.runtime.song.song import Song
+from orbitquant.runtime.song.source import SongSource
+from orbitquant.runtime.song.weights import StageWeights
+
+_LEAN_CORE_FRAMES = 512
+
+
+class Stages:
+    def __init__(
+        self,
+        song: Song,
+        source: SongSource,
+        weights: StageWeights,
+        decoding: DecodeOptions,
+        device: torch.device,
+        quiet: bool,
+    ) -> None:
+        self._song, self._source, self._weights, self._decoding = song, source, weights, decoding
+        self._device, self._quiet, self._lean = device, quiet, source.options.profile == "memory"
+        self._prompts = source.prompts(song.request)
+        self._decode_cache: Forward | None = None  # From the semantic stage, for the next.
+
+    def run(self, stage: str) -> None:
+        {"plan": self._plan, "semantic": self._semantic, "latent": self._latent, "audio": self._audio}[stage]()
+        self._song.finished.append(stage)
+
+    def _plan(self) -> None:
+        song = self._song
+        if song.request.samples_score:
+            song.score_ids, _ = self._decode("abc", "Writing the score", self._prompts.score_request())
+            song.score = self._source.tokenizer.decode(song.score_ids)
+        else:
+            song.score, song.score_ids = song.request.abc, self._prompts.given_score
+            song.truncated["abc"], song.timing["abc"] = False, _token_timing(0, 0.0, 0.0)
+        song.prefix = self._prompts.prefix(song.score_ids)
+
+    def _semantic(self) -> None:
+        song = self._song
+        ids, forward = self._decode("semantic", "Sampling codes", self._prompts.codes_request(song.score_ids))
+        if not ids:
+            raise InputError("the model ended the song before its first code. Raise semantic_sampling.min_tokens.")
+        song.codes = [token - CODES.start for token in ids]
+        if self._decoding.cache_dtype != torch.int8 and len(chunks(len(song.prefix), len(ids))) == 1:
+            self._decode_cache = forward
+
+    def _decode(self, name: str, title: str, request: Request) -> tuple[list[int], Forward]:
+        """Both token stages start from the request's seed."""
+        song, network, by_torch = self._song, self._weights.tokens(), self._song.draw == "torch"
+        generator, _ = seeded_generator(song.request.seed, self._device if by_torch else torch.device("cpu"))
+        request = request if by_torch else replace(request, key=draw_key(generator))
+
+        began, tokens = time.perf_counter(), []
+        decoder = Decoder.for_request(network, self._decoding, request, generator if by_torch else None)
+        with (
+            progress(title, request.max_tokens, quiet=self._quiet) as advance,
+            contextlib.closing(decoder.generate(request)) as drawn,
+        ):
+            first_token_at = None
+            for token in drawn:
+                first_token_at = first_token_at or time.perf_counter()
+                tokens.append(token)
+                advance(1)
+        ended = time.perf_counter()
+        song.truncated[name] = truncated = len(tokens) == request.max_tokens
+        song.timing[name] = _token_timing(
+            len(tokens) + (not truncated), ended - began, (first_token_at or ended) - began
+        )
+        song.runtime["launches_in_graph"] = decoder.launches_in_graph
+        return tokens, decoder.forward
+
+    def _latent(self) -> None:
+        song, steps = self._song, self._song.request.config.ode_steps
+        noise = draw_noise(song.request.seed, len(song.codes), self._source.folder.settings["latent_dim"])
+        spans = chunks(len(song.prefix), len(song.codes))
+        with self._timed("nar_seconds"), progress("Solving latents", steps * len(spans), quiet=self._quiet) as advance:
+            latents = torch.cat([self._flow(span).solve(noise[span], steps, advance) for span in spans])
+        song.latents = _finite("latents", latents).numpy()
+
+    def _flow(self, span: slice) -> Flow:
+        conditioning = self._conditioning(span)  # First, since it needs the token weights.
+        return Flow(self._weights.acoustic(), conditioning, span.stop - span.start)
+
+    def _conditioning(self, span: slice) -> Conditioning:
+        song, forward, self._decode_cache = self._song, self._decode_cache, None
+        tokens = chunk_tokens(song.prefix, song.codes[span])
+        if forward is None:
+            return condition(self._weights.tokens(), tokens, at_once=self._device.type == "cuda" and not self._lean)
+        # The last token that was drawn was never fed: the end id, or else the last code.
+        return condition_from_cache(forward, tokens, len(tokens) - 1 - song.truncated["semantic"])
+
+    def _audio(self) -> None:
+        song, vae = self._song, self._source.vae
+        core = min(vae.core_frames, _LEAN_CORE_FRAMES) if self._lean else vae.core_frames
+        latents = torch.from_numpy(song.latents).to(self._device)
+        with self._timed("vae_seconds"), progress("Decoding audio", len(latents), quiet=self._quiet) as advance:
+            audio = self._weights.vae().decode_tiled(latents, core, vae.halo_frames, advance)
+        song.audio = _finite("audio samples", audio).clamp_(-1, 1).numpy()
+
+    @contextlib.contextmanager
+    def _timed(self, key: str) -> Iterator[None]:
+        """Without the time spent on loading weights."""
+        began = time.perf_counter() - self._weights.load_s
+        yield
+        self._song.timing[key] = time.perf_counter() - self._weights.load_s - began
+
+
+def _token_timing(tokens: int, seconds: float, prefill_seconds: float) -> dict[str, float]:
+    """The end id counts, a guided step counts once, and the rate's time includes prefill."""
+    rate = tokens / seconds if tokens else 0.0
+    return {"seconds": seconds, "prefill_seconds": prefill_seconds, "output_tokens": tokens, "output_tps": rate}
+
+
+def _finite(name: str, values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise NumericalError(f"the {name} hold NaN or infinity. The weights are probably damaged; replace them.")
+    return values

@@ -1,0 +1,226 @@
+"""A song's folder, with the files that the model authors' program writes.
+
+Each stage's files are written as it ends, and then listed in progress.json. After the last stage result.json takes
+its place. A file that neither lists is not trusted.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import io
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from orbitquant.errors import InputError, one_line
+from orbitquant.files import read_json, sha256, staged_folder
+from orbitquant.runtime.request import check_choice
+from orbitquant.runtime.song.extras import song_library
+from orbitquant.tensor_files import files_within
+
+if TYPE_CHECKING:
+    from orbitquant.runtime.song.song import Song
+
+STAGES = ("plan", "semantic", "latent", "audio")
+AUDIO_SUBTYPES = {"flac": "PCM_24", "wav": "FLOAT"}
+PROGRESS, RESULT, FAILURE = "progress.json", "result.json", "failure.json"
+_UNFINISHED_FILE = ".partial"
+
+
+class SongFolder:
+    def __init__(self, path: Path, format: str) -> None:
+        check_choice("format", format, tuple(AUDIO_SUBTYPES))
+        self.path, self.audio_path, self._format = path, path / f"audio.{format}", format
+        self._soundfile = song_library("soundfile")
+        self.record: dict[str, Any] = {"artifacts": {}}  # What progress.json or result.json holds.
+
+    def is_empty(self) -> bool:
+        return not self.path.exists() or all(path.name == _UNFINISHED_FILE for path in self.path.iterdir())
+
+    def save(self, song: "Song", stage: str | None = None) -> None:
+        """Write a finished stage; without one, only what was asked for."""
+        files = {"request.json": _json(song.request.as_json()), "config.json": _json(song.request.config.as_json())}
+        if stage:
+            files = self._stage_files(song, stage)
+        for name, content in files.items():
+            self._write(name, content)
+        listed = {name: {"sha256": _digest(content), "bytes": len(content)} for name, content in files.items()}
+        inputs, complete = self._inputs(song, song.finished), stage == STAGES[-1]
+        self.record = {
+            "status": "complete" if complete else "partial",
+            "stages": song.finished,
+            "identity": _digest(_json(inputs)),
+            "truncated": song.truncated,
+            "sample_rate": song.sample_rate,
+            "audio_seconds": len(song.audio) / song.sample_rate,
+            "weights": song.weights,
+            "runtime": song.runtime,
+            "timing": song.timing,
+            "inputs": inputs,
+            "artifacts": self.record["artifacts"] | listed,
+        }
+        self._write(RESULT if complete else PROGRESS, _json(self.record))
+        for name in (FAILURE, PROGRESS) if complete else (FAILURE,):
+            (self.path / name).unlink(missing_ok=True)
+
+    def save_failure(self, song: "Song", error: BaseException) -> None:
+        report = {"type": type(error).__name__, "reason": one_line(error), "request": song.request.as_json()}
+        with contextlib.suppress(InputError):  # A full disk must not hide the error that is being reported.
+            self._write(FAILURE, _json({"status": "failed"} | report))
+
+    def restore(self, song: "Song") -> None:
+        """Give a new song the stages that are saved here, if they are intact and came from the same inputs."""
+        path = self.path / (RESULT if (self.path / RESULT).exists() else PROGRESS)
+        foreign = InputError(f"{self.path} holds no song that can be resumed. Choose another --id or --output.")
+        if not path.exists():
+            raise foreign
+        self.record = record = read_json(path)
+        try:
+            finished = list(STAGES[: len(record["stages"])])
+            self._check_inputs(self._inputs(song, finished), record["inputs"])
+            self._check_files(record["artifacts"])
+            song.finished, song.truncated, song.timing = finished, dict(record["truncated"]), dict(record["timing"])
+        except (AttributeError, LookupError, TypeError):
+            raise foreign from None
+        if "plan" in finished:
+            plan = read_json(self.path / "plan.json")
+            song.score, song.score_ids, song.prefix = plan["abc"], plan["abc_ids"], plan["prefix"]
+        if "semantic" in finished:
+            song.codes = np.load(self.path / "semantic.npy").tolist()
+        if "latent" in finished:
+            song.latents = np.load(self.path / "latent.npy")
+
+    def _check_inputs(self, wanted: dict[str, Any], saved: dict[str, Any]) -> None:
+        for key, value in wanted.items():
+            if saved[key] != value:
+                raise InputError(
+                    f"{self.path} was made with another {key}, so it is kept as it is. "
+                    "Repeat that run's settings, or choose another --id or --output."
+                )
+
+    def _check_files(self, artifacts: dict[str, Any]) -> None:
+        for path, entry in zip(files_within(self.path, artifacts), artifacts.values(), strict=True):
+            # These two are rewritten by each run, so a kill can leave them ahead of the list.
+            rewritten = path.name in ("request.json", "config.json") and self.record["status"] != "complete"
+            if not rewritten and (not path.is_file() or sha256(path) != entry["sha256"]):
+                way_out = (
+                    "Pass an edited score with --abc-file, under" if path.suffix == ".abc" else "Put it back, or use"
+                )
+                raise InputError(f"{path} is missing or has changed since it was saved. {way_out} another --id.")
+
+    def _inputs(self, song: "Song", stages: list[str]) -> dict[str, Any]:
+        """What these stages depend on. The device, the profile and the cache's type may change between runs."""
+        request, weights = song.request, song.weights
+        by_stage = {
+            "plan": {
+                **{key: getattr(request, key) for key in ("style", "lyrics", "cot", "seed", "abc")},
+                **{key: weights[key] for key in ("recipe", "calibration")},
+                "model": weights["model"]["files"],
+                "draw": song.draw,
+                "abc_sampling": asdict(request.config.abc),
+            },
+            "semantic": {"cfg_scale": request.guidance, "semantic_sampling": asdict(request.config.semantic)},
+            "latent": {"ode_steps": request.config.ode_steps},
+            "audio": {"vae": weights.get("vae", {}).get("files"), "format": self._format},
+        }
+        return {key: value for stage in stages for key, value in by_stage[stage].items()}
+
+    def _stage_files(self, song: "Song", stage: str) -> dict[str, bytes]:
+        match stage:
+            case "plan":
+                return _plan_files(song)
+            case "semantic":
+                return {"semantic.npy": _array(song.codes, np.int32)}
+            case "latent":
+                return {"latent.npy": _array(song.latents, np.float32)}
+        audio = io.BytesIO()
+        self._soundfile.write(audio, song.audio, song.sample_rate, AUDIO_SUBTYPES[self._format], format=self._format)
+        return {self.audio_path.name: audio.getvalue()}
+
+    def _write(self, name: str, content: bytes) -> None:
+        with _writing(self.path), open(unfinished := self.path / _UNFINISHED_FILE, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+            unfinished.replace(self.path / name)
+
+
+@contextlib.contextmanager
+def claimed_folder(path: Path, format: str, song: "Song", *, resume: bool) -> Iterator[SongFolder]:
+    """A folder that only this process writes to. With `resume`, the song gets the stages that it holds."""
+    folder = SongFolder(path, format)
+    with contextlib.ExitStack() as cleanup:
+        with _writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            cleanup.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another process is writing {path}. Wait for it, or choose another --id.") from None
+        if resume and not folder.is_empty():
+            folder.restore(song)
+        elif (path / RESULT).exists():
+            raise InputError(f"{path} holds a finished song, which is kept. Choose another --id or --output.")
+        elif not folder.is_empty():
+            raise InputError(f"{path} is not empty. Add --resume to go on with a song there, or choose another --id.")
+        yield folder
+
+
+def save_whole(song: "Song", target: Path, format: str) -> Path:
+    destination = SongFolder(target, format)
+    with _writing(target):
+        if not destination.is_empty():
+            raise InputError(f"{target} is not empty, and nothing in it is overwritten. Choose another folder.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with staged_folder(target) as staging:
+            folder = SongFolder(staging, format)
+            for stage in (None, *song.finished):
+                folder.save(song, stage)
+    return destination.audio_path
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {folder}: {error.strerror}. Check the path, rights and free space."
+        ) from None
+
+
+def _plan_files(song: "Song") -> dict[str, bytes]:
+    plan = {
+        "request": song.request.as_json(),
+        "timing": song.timing["abc"],
+        "truncated": song.truncated["abc"],
+        "prefix": song.prefix,
+        "abc_ids": song.score_ids,
+        "abc": song.score,
+    }
+    files = {
+        **({} if song.score is None else {"score.abc": song.score.encode()}),
+        "abc_tokens.npy": _array(song.score_ids, np.int32),
+        "prefix.npy": _array(song.prefix, np.int32),
+        "plan.json": _json(plan),
+    }
+    return files | {"plan_manifest.json": _json({name: _digest(content) for name, content in files.items()})}
+
+
+def _json(content: object) -> bytes:
+    # A path that is not UTF-8 holds lone surrogates, whose backslashed form is JSON's own.
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def _array(values: object, dtype: type[np.generic]) -> bytes:
+    np.save(buffer := io.BytesIO(), np.asarray(values, dtype))
+    return buffer.getvalue()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,105 @@
+"""The VAE's decoder: latents to 48 kHz stereo, in float32."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import conv1d, conv_transpose1d
+
+STRIDES = (6, 5, 4, 4, 2, 2)  # In the order in which they run.
+SAMPLES_PER_FRAME = math.prod(STRIDES)
+AUDIO_CHANNELS = 2
+LEAST_HALO_FRAMES = 12  # How far the convolutions reach.
+_DILATIONS = (1, 3, 9)
+
+Step = Callable[[Tensor], Tensor]
+Read = Callable[[str, tuple[int, ...]], Tensor]  # Gives the tensor of that name and shape, as float32 on the device.
+
+
+@dataclass(frozen=True)
+class VaeShape:
+    latent_width: int
+    widths: tuple[int, ...]  # Before each block, and after the last.
+
+
+class VaeDecoder:
+    """`read` is asked for every tensor exactly once, so building one also accounts for a checkpoint."""
+
+    def __init__(self, shape: VaeShape, read: Read) -> None:
+        self._read, widths = read, shape.widths
+        self._steps = [self._convolution("0", shape.latent_width, widths[0], 7)]
+        for block, stride in enumerate(STRIDES, 1):
+            inputs, outputs = widths[block - 1], widths[block]
+            self._steps += [
+                self._snake(f"{block}.layers.0", inputs),
+                self._upsampling(f"{block}.layers.1", inputs, outputs, stride),
+                *(self._residual(f"{block}.layers.{unit}", outputs, d) for unit, d in enumerate(_DILATIONS, 2)),
+            ]
+        self._steps += [self._snake("7", widths[-1]), self._convolution("8", widths[-1], AUDIO_CHANNELS, 7, bias=False)]
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """[frames, 64] to [1920 * frames - 64, 2], not clamped."""
+        x = latents.T[None].contiguous()
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 keeps 11 bits, and audio has 24.
+            for step in self._steps:
+                x = step(x)
+        return x[0].T
+
+    def decode_tiled(self, latents: Tensor, core: int, halo: int, advance: Callable[[int], object] = int) -> Tensor:
+        """The same audio, on the CPU, from `core` frames at a time with `halo` more on each side."""
+        pieces = []
+        for begin in range(0, len(latents), core):
+            first = max(0, begin - halo)
+            audio = self.decode(latents[first : begin + core + halo])
+            pieces.append(audio[(begin - first) * SAMPLES_PER_FRAME :][: core * SAMPLES_PER_FRAME].cpu())
+            advance(min(core, len(latents) - begin))
+        return torch.cat(pieces).contiguous()
+
+    def _tensor(self, name: str, *shape: int) -> Tensor:
+        return self._read(f"decoder.layers.{name}", shape)
+
+    def _weight(self, name: str, *shape: int) -> Tensor:
+        """With the weight norm folded in."""
+        gain, direction = self._tensor(f"{name}.weight_g", shape[0], 1, 1), self._tensor(f"{name}.weight_v", *shape)
+        return direction * (gain / torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True))
+
+    def _convolution(
+        self, name: str, inputs: int, outputs: int, size: int, dilation: int = 1, *, bias: bool = True
+    ) -> Step:
+        weight = self._weight(name, outputs, inputs, size)
+        offset = self._tensor(f"{name}.bias", outputs) if bias else None
+        return partial(conv1d, weight=weight, bias=offset, padding=size // 2 * dilation, dilation=dilation)
+
+    def _upsampling(self, name: str, inputs: int, outputs: int, stride: int) -> Step:
+        weight, bias = self._weight(name, inputs, outputs, 2 * stride), self._tensor(f"{name}.bias", outputs)
+        return partial(conv_transpose1d, weight=weight, bias=bias, stride=stride, padding=math.ceil(stride / 2))
+
+    def _snake(self, name: str, width: int) -> Step:
+        frequency = self._tensor(f"{name}.alpha", width).exp()[:, None]
+        amplitude = 1 / (self._tensor(f"{name}.beta", width).exp()[:, None] + 1e-9)
+        return lambda x: (x * frequency).sin_().square_().mul_(amplitude).add_(x)  # A tile's x has up to 500 MB.
+
+    def _residual(self, name: str, width: int, dilation: int) -> Step:
+        first_snake, wide = (
+            self._snake(f"{name}.layers.0", width),
+            self._convolution(f"{name}.layers.1", width, width, 7, dilation),
+        )
+        second_snake, narrow = (
+            self._snake(f"{name}.layers.2", width),
+            self._convolution(f"{name}.layers.3", width, width, 1),
+        )
+        return lambda x: narrow(second_snake(wide(first_snake(x)))).add_(x)
+
+
+def tensor_shapes(shape: VaeShape) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+
+    def note(name: str, size: tuple[int, ...]) -> Tensor:
+        shapes[name] = size
+        return torch.ones([1] * len(size))
+
+    VaeDecoder(shape, note)
+    return shapes

@@ -1,0 +1,109 @@
+"""Finds a song model's VAE, and checks it before any weight is read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from orbitquant.errors import InputError
+from orbitquant.files import parse_json_object, read_json, remembered_sha256
+from orbitquant.runtime.folder import PACKED_VAE, ModelFolder, check_published_digests, locate
+from orbitquant.runtime.request import check_integer
+from orbitquant.runtime.song.protocol import SAMPLE_RATE
+from orbitquant.runtime.song.vae import (
+    AUDIO_CHANNELS,
+    LEAST_HALO_FRAMES,
+    SAMPLES_PER_FRAME,
+    STRIDES,
+    VaeDecoder,
+    VaeShape,
+    tensor_shapes,
+)
+from orbitquant.tensor_files import TensorFiles, transformers_files
+
+RELEASES = {"standard": "m-a-p/YuE2-Vae", "legacy": "m-a-p/YuE2-Vae-legacy"}
+_NEIGHBOUR = "YuE2-Vae"
+_PACKED_PREFIX = "vae."
+# The one value that each key may have, and has if it is absent.
+_FIXED = {"sample_rate": SAMPLE_RATE, "downsampling_ratio": SAMPLES_PER_FRAME, "audio_channels": AUDIO_CHANNELS}
+_FIXED_IN_DECODER = {
+    "strides": list(STRIDES[::-1]),
+    "out_channels": AUDIO_CHANNELS,
+    "use_snake": True,
+    "snake_type": "vanilla",
+    **dict.fromkeys(("use_filter", "final_tanh", "antialias_activation", "use_nearest_upsample"), False),
+}
+
+
+class VaeFolder:
+    def __init__(self, name: str, settings: dict[str, Any], files: TensorFiles, latent_width: int) -> None:
+        self.name, self._settings, self._files = name, settings, files
+        self.core_frames: int = settings.get("decode_core_frames", 1024)
+        self.halo_frames: int = settings.get("decode_halo_frames", 16)
+        try:
+            check_integer("decode_core_frames", self.core_frames, 1)
+            check_integer("decode_halo_frames", self.halo_frames, LEAST_HALO_FRAMES)
+            self._shape = _shape(settings, latent_width)
+        except InputError as error:
+            raise InputError(f"the config of the VAE {name} does not fit: {error} Name another with --vae.") from None
+        self._names = [files.require(*entry) for entry in tensor_shapes(self._shape).items()]
+        if unknown := sorted(each for each in files.names - set(self._names) if not each.startswith("encoder.")):
+            raise InputError(
+                f"the VAE {name} holds {unknown[0]}, which its config does not explain. Download it again."
+            )
+
+    def digests(self) -> dict[str, str]:
+        return {path.name: remembered_sha256(path) for path in self._files.paths}
+
+    def load(self, device: torch.device) -> VaeDecoder:
+        return VaeDecoder(self._shape, lambda name, _: self._files[name].to(device, torch.float32))
+
+    def pack(self, folder: Path) -> Path:
+        """The decoder and its config as one file, to lie in a quantized model's folder."""
+        tensors = {_PACKED_PREFIX + name: self._files[name] for name in self._names}
+        save_file(tensors, folder / PACKED_VAE, {"config": json.dumps(self._settings)})
+        return folder / PACKED_VAE
+
+
+def local_vae(model: ModelFolder) -> Path | None:
+    """The folder of the VAE that was packed with a model, or else of one that lies beside it."""
+    if (model.path / PACKED_VAE).is_file():
+        return model.path
+    return neighbour if (neighbour := model.path.parent / _NEIGHBOUR).is_dir() else None
+
+
+def open_vae(model: ModelFolder, choice: str | Path | None) -> VaeFolder:
+    """`choice` is a release, a folder or a hub id. Without one: the local VAE, else the standard release."""
+    choice = choice or local_vae(model) or "standard"
+    name = RELEASES.get(choice, choice) if isinstance(choice, str) else choice
+    try:
+        path = locate(name)
+    except InputError as error:
+        raise InputError(f"the VAE was not found: {error} Name its folder with --vae.") from None
+    if (packed := path / PACKED_VAE).is_file():
+        files = TensorFiles([packed], lambda stored: stored.removeprefix(_PACKED_PREFIX))
+        settings = parse_json_object((safe_open(packed, "pt").metadata() or {}).get("config", ""), packed)
+    else:
+        settings, files = read_json(path / "config.json"), TensorFiles(transformers_files(path))
+        check_published_digests(path, files.paths)
+    return VaeFolder(str(name), settings, files, model.settings["latent_dim"])
+
+
+def _shape(settings: dict[str, Any], latent_width: int) -> VaeShape:
+    if (model_type := settings.get("model_type")) != "yue2_vae":
+        raise InputError(f"model_type is {model_type!r}, not 'yue2_vae'.")
+    if not isinstance(decoder := settings.get("decoder_config", {}), dict):
+        raise InputError("decoder_config is not an object.")
+    for given, fixed in ((settings, _FIXED), (decoder, _FIXED_IN_DECODER)):
+        for key, only in (fixed | {"latent_dim": latent_width}).items():
+            if given.get(key, only) != only:
+                raise InputError(f"{key} is {given[key]!r}, not {only!r}.")
+    channels, multiples = decoder.get("channels", 64), decoder.get("c_mults", [1, 2, 4, 8, 16, 32])
+    if not isinstance(multiples, list) or len(multiples) != len(STRIDES):
+        raise InputError(f"c_mults is {multiples!r}, not a list of {len(STRIDES)} numbers.")
+    for key, value in [("channels", channels), *(("an entry of c_mults", each) for each in multiples)]:
+        check_integer(key, value, 1)
+    return VaeShape(latent_width, tuple(channels * multiple for multiple in [*multiples[::-1], 1]))
