@@ -1,6 +1,9 @@
 """Capture, generator registration and reading back behind the queue: all that only a real GPU exercises."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +12,8 @@ from torch import Tensor
 
 from orbitquant.kernels.backend import Backend, Program
 from orbitquant.kernels.op import Op
+
+_CAPTURE_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +42,7 @@ def record_replay(
     if not graph or backend.device.type != "cuda":
         return Replay(program, program)
 
-    with torch.cuda.device(backend.device):
+    with _undisturbed(), torch.cuda.device(backend.device):
         saved = [tensor.clone() for tensor in state]
         random_state = generator.get_state() if generator else None
         stream = torch.cuda.Stream()
@@ -59,6 +64,23 @@ def record_replay(
     return Replay(captured.replay, program)
 
 
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keeps away two things that would invalidate a capture.
+
+    Torch waits for the whole device before each capture, so threads take turns. And the garbage collector could
+    come upon an abandoned request, whose end waits for the device and destroys a graph.
+    """
+    with _CAPTURE_LOCK:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+
+
 class Snapshot:
     """A tensor as it is once the work queued so far is done. Later work may be queued before it is read."""
 
@@ -77,5 +99,6 @@ class Snapshot:
 
 
 def synchronize(device: torch.device) -> None:
+    """Waits for the current stream only: waiting for the whole device would invalidate another thread's capture."""
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        torch.cuda.current_stream(device).synchronize()
