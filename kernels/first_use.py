@@ -138,9 +138,11 @@ def _run_child(command: Sequence[str], timeout_s: float) -> str | None:
 
 def step_mismatch(backend: Backend, *, graph: bool = True) -> str | None:
     """Replays the step on `backend` and as torch ops on the CPU, and names the results that differ."""
-    results, references = (_Step(each).replay(graph) for each in (backend, _ORACLE))
-    wrong = [name for name, expected in references.items() if not _agrees(results[name], expected)]
-    return f"the {' and '.join(wrong)} differ from torch's" if wrong else None
+    for count in (1, 2):  # A GEMV quantizes a single row itself, and leaves several to a launch of their own.
+        results, references = (_Step(each, count).replay(graph) for each in (backend, _ORACLE))
+        if wrong := [name for name, expected in references.items() if not _agrees(results[name], expected)]:
+            return f"the {' and '.join(wrong)} of {count} row(s) differ from torch's"
+    return None
 
 
 def gemm_mismatch(backend: CudaBackend) -> str | None:
@@ -196,19 +198,20 @@ class _Inputs:
 class _Step(_Inputs):
     """Every op, weight format and cache type."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, count: int) -> None:
         super().__init__(backend)
-        rows, samplers = ROW.zeros(2), SAMPLER.zeros(2)
-        rows["position"], rows["slot"], rows["active"] = _POSITIONS, (0, 1), 1
+        self.count = count
+        rows, samplers = ROW.zeros(count), SAMPLER.zeros(count)
+        rows["position"], rows["slot"], rows["active"] = _POSITIONS[:count], range(count), 1
         samplers["temperature"], samplers["top_p"], samplers["penalty"] = 0.8, 0.9, 1.2
         samplers["allowed_end"], samplers["end_ids"], samplers["max_tokens"] = _VOCABULARY, -1, 99
-        samplers["top_k"], samplers["status"] = (4, 0), Status.RUNNING
-        self.rows, self.residual = ROW.tensor(rows).to(self.device), self.normal(2, _WIDTH)
+        samplers["top_k"], samplers["status"] = (4, 0)[:count], Status.RUNNING
+        self.rows, self.residual = ROW.tensor(rows).to(self.device), self.normal(count, _WIDTH)
         # The sampler draws from a table of its own, so that no rounding in the layers can change a token.
-        history = torch.zeros(2, _STEPS, dtype=torch.int32, device=self.device)
-        self.scoring = Scoring(3 * self.normal(2, _VOCABULARY), SAMPLER.tensor(samplers).to(self.device), history)
-        self.logits = self.normal(2, _VOCABULARY)
-        self.wanted = torch.zeros(2, self.scoring.tiles, dtype=torch.uint8, device=self.device)
+        history = torch.zeros(count, _STEPS, dtype=torch.int32, device=self.device)
+        self.scoring = Scoring(3 * self.normal(count, _VOCABULARY), SAMPLER.tensor(samplers).to(self.device), history)
+        self.logits = self.normal(count, _VOCABULARY)
+        self.wanted = torch.zeros(count, self.scoring.tiles, dtype=torch.uint8, device=self.device)
 
     def replay(self, graph: bool) -> dict[str, Tensor]:
         state = (self.rows, self.scoring.samplers, self.scoring.history)
@@ -238,14 +241,15 @@ class _Step(_Inputs):
 
     def layer(self, format: Format, cache_type: torch.dtype, heads: int, layout: AttentionLayout) -> Iterator[Op]:
         capacity, dtype = max(_POSITIONS) + _STEPS, torch.float32 if format is Format.BF16 else torch.int8
-        keys, values = self.normal(2, 2, heads, capacity, _HEAD_SIZE)
+        keys, values = self.normal(2, self.count, heads, capacity, _HEAD_SIZE)
         cache = Cache(keys.bfloat16(), values.bfloat16(), None, None)
         if cache_type == torch.int8:
             (keys, key_scales), (values, value_scales) = absmax_int8(keys), absmax_int8(values)
             cache = Cache(keys, values, key_scales, value_scales)
         angles = self.normal(capacity, _HEAD_SIZE // 2)
         rope = Rope(torch.cat([angles.cos(), angles.sin()], dim=1))
-        qkv, (queries, attended, inner) = self.normal(2, _WIDTH + 2 * heads * _HEAD_SIZE), self.normal(3, 2, _WIDTH)
+        qkv = self.normal(self.count, _WIDTH + 2 * heads * _HEAD_SIZE)
+        queries, attended, inner = self.normal(3, self.count, _WIDTH)
 
         def project(x: Tensor, out: Tensor, gated: bool = False) -> list[Op]:
             quant, weight = self.prepare(x, dtype), self.matrix(format, out.shape[1] * (1 + gated), _WIDTH)
@@ -262,7 +266,7 @@ class _Step(_Inputs):
 
     def prepare(self, x: Tensor, dtype: torch.dtype) -> RmsQuant:
         mixing = Mixing.of(Rotation.draw(_WIDTH), torch.ones(_WIDTH), None, self.device)
-        return RmsQuant(x, Norm.RMS, 1e-6, mixing, Activations.empty(2, _WIDTH, dtype, self.device))
+        return RmsQuant(x, Norm.RMS, 1e-6, mixing, Activations.empty(self.count, _WIDTH, dtype, self.device))
 
 
 if __name__ == "__main__":

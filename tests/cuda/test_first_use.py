@@ -42,6 +42,14 @@ def test_the_kernels_pass_without_a_graph(kernels):
     assert step_mismatch(kernels, graph=False) is None
 
 
+def test_the_step_has_the_fused_launches_of_one_row_and_the_separate_ones_of_two(monkeypatch):
+    backend, launched = emulated_backend(), set()
+    plan = backend.plan
+    monkeypatch.setattr(backend, "plan", lambda ops: launched.update(plan(ops).kernels) or plan(ops))
+    step_mismatch(backend)
+    assert launched >= {"rms_quant+gemv", "rms_quant", "kv_append+ordered_attention", "kv_append+subwarp_attention"}
+
+
 @pytest.mark.parametrize(
     ("kind", "damage", "named"),
     [
