@@ -99,7 +99,8 @@ def read_test_results(path: Path) -> Json:
         if (fault := outcomes.get("failure", outcomes.get("error"))) is not None:
             failures[name] = f"{fault.get('message', '')[:300]}\n...{(fault.text or '')[-700:]}"
         elif "skipped" in outcomes:
-            skipped[name] = outcomes["skipped"].get("message")
+            whole_file = outcomes["skipped"].get("message") == "collection skipped"  # Its reason is in the text.
+            skipped[name] = outcomes["skipped"].text if whole_file else outcomes["skipped"].get("message")
         elif case.get("name"):  # An interrupted test has none.
             passed += 1
     results: Json = {"passed_tests": passed, "skipped_tests": skipped, "failed_tests": failures}
@@ -112,7 +113,8 @@ def plan(machine: Json, folder: Path) -> list[Phase]:
     def tests(name: str, *arguments: str, under: Sequence[str] = (), **variables: str) -> Stage:
         junit = folder / f"{name}.xml"
         command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={junit}"]
-        command += ["-m", "gpu and not hub", "--continue-on-collection-errors", *arguments]
+        command += ["-p", "tests.cuda.absent_extras", "--continue-on-collection-errors", "-m", "gpu and not hub"]
+        command += arguments
         return Stage(name, [*under, *command], variables, lambda: read_test_results(junit))
 
     def sanitized(tool: str) -> Stage:

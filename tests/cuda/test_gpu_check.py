@@ -113,6 +113,20 @@ def test_tests_are_counted_and_skipping_all_is_no_pass(tmp_path, selection, stat
     assert ["wrong sums" in text for text in outcome["failed_tests"].values()] == [True] * (selection == "test_")
 
 
+@pytest.mark.parametrize("importer", ["conftest.py", "test_other.py"])
+@pytest.mark.parametrize(("module", "status"), [("soundfile", "passed"), ("orbitquant.misspelled", "failed")])
+def test_an_absent_extra_skips_its_tests_and_no_other_import_error_does(tmp_path, importer, module, status):
+    (tmp_path / "test_sample.py").write_text(SAMPLE_TESTS)
+    (tmp_path / "songs").mkdir()
+    (tmp_path / "songs" / importer).write_text(f'raise ModuleNotFoundError("No module named {module!r}")')
+    stage = planned(tmp_path)["ptx"]
+    command = [*stage.command[:-1], str(tmp_path), "-k", "test_good"]
+    stage = replace(stage, command=command, variables={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    outcome = report_of(tmp_path, Phase(60, [stage]))["stages"]["ptx"]
+    assert (outcome["status"], outcome["passed_tests"]) == (status, 1)
+    assert ["needs soundfile" in text for text in outcome["skipped_tests"].values()] == [True] * (status == "passed")
+
+
 def test_the_plan_fits_8_minutes_and_names_tests_that_exist(tmp_path):
     assert gpu_check.plan(MACHINE, tmp_path)[-1].deadline_s + gpu_check.GRACE_S < 8 * 60
     stages = planned(tmp_path)
