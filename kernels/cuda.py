@@ -31,7 +31,7 @@ class Tuning:
 
     overlap_launches: bool = True  # Programmatic dependent launch, where the GPU has it.
     fuse_append: bool = True  # Attention does the KvAppend before it.
-    fuse_quant_width: int = 8192  # A GEMV of one row does the RmsQuant before it, up to this width.
+    fuse_quant_width: int = 8192  # Up to this width, an RmsQuant joins a post-norm before it or a one-row GEMV.
     prefetch_percent: int = 25  # Of the L2 cache, which a GEMV fills with weights ahead of their use.
     blocks_per_multiprocessor: int = 1  # Of a GEMV. With two, the next kernel has no room to start early.
 

@@ -232,6 +232,7 @@ class _Step(_Inputs):
         yield Embed(self.rows, table, head.mixing, self.residual)
         yield Normalize(self.residual, Norm.RMS, 1e-6, self.normal(_WIDTH), None, self.residual)
         yield from self.layer(Format.CODEBOOK4, torch.int8, 1, AttentionLayout.ORDERED)
+        yield Normalize(self.normal(self.count, _WIDTH), Norm.RMS, 1e-6, self.normal(_WIDTH), None, self.residual, True)
         yield from self.layer(Format.INT8_GROUPS, torch.bfloat16, 2, AttentionLayout.ORDERED)
         yield from self.layer(Format.BF16, torch.int8, 2, AttentionLayout.SUBWARP)
         yield head

@@ -10,6 +10,16 @@ bool overlaps(const Floats& a, const Floats& b) {
   return std::less{}(a.data, end(b)) && std::less{}(b.data, end(a));
 }
 
+bool same(const Floats& a, const Floats& b) {
+  return a.data == b.data && a.rows == b.rows && a.columns == b.columns && a.stride == b.stride;
+}
+
+// A norm after a sublayer, and the next sublayer's input. One that does not accumulate was asked to stand alone.
+bool can_fuse(const Normalize& norm, const RmsQuant& quant, const Tuning& tuning) {
+  return norm.accumulate && same(norm.out, quant.x) && quant.x.columns <= tuning.fuse_quant_width &&
+         rms_quant_can_absorb(norm);
+}
+
 // Every block of the product repeats the quantization, while faster blocks already write results.
 bool can_fuse(const RmsQuant& quant, const Matmul& product, const Tuning& tuning) {
   const Activations &made = quant.out, &used = product.x;
@@ -20,10 +30,9 @@ bool can_fuse(const RmsQuant& quant, const Matmul& product, const Tuning& tuning
 
 // Likewise, every block of the attention derives its queries from qkv.
 bool can_fuse(const KvAppend& append, const Attention& attention, const Tuning& tuning) {
-  const Floats &made = append.queries, &used = attention.queries;
+  const Floats& made = append.queries;
   const Cache &written = append.cache, &read = attention.cache;
-  const bool same_queries =
-      made.data == used.data && made.rows == used.rows && made.columns == used.columns && made.stride == used.stride;
+  const bool same_queries = same(made, attention.queries);
   const bool same_cache = written.keys == read.keys && written.values == read.values && written.heads == read.heads &&
                           written.capacity == read.capacity && written.head_size == read.head_size;
   return tuning.fuse_append && attention.layout != AttentionLayout::plain && append.rows == attention.rows &&
@@ -35,7 +44,7 @@ struct Planner {
   Plan& plan;
 
   void operator()(const Embed& op) const { plan_embed(plan, op); }
-  void operator()(const RmsQuant& op) const { plan_rms_quant(plan, op); }
+  void operator()(const RmsQuant& op, const Normalize* fused = nullptr) const { plan_rms_quant(plan, op, fused); }
   void operator()(const Normalize& op) const { plan_normalize(plan, op); }
   void operator()(const Matmul& op, const RmsQuant* fused = nullptr) const { plan_gemv(plan, op, fused); }
   void operator()(const KvAppend& op) const { plan_kv_append(plan, op); }
@@ -64,7 +73,8 @@ struct Planner {
 Program::Program(const std::vector<Op>& ops, Tuning tuning) : plan_{tuning, current_device()} {
   const Planner planner{plan_};
   for (size_t next = 0; next < ops.size();) {
-    const bool fused = next + 1 < ops.size() && (planner.try_fusing<RmsQuant, Matmul>(ops[next], ops[next + 1]) ||
+    const bool fused = next + 1 < ops.size() && (planner.try_fusing<Normalize, RmsQuant>(ops[next], ops[next + 1]) ||
+                                                 planner.try_fusing<RmsQuant, Matmul>(ops[next], ops[next + 1]) ||
                                                  planner.try_fusing<KvAppend, Attention>(ops[next], ops[next + 1]));
     if (!fused) std::visit(planner, ops[next]);
     next += fused ? 2 : 1;

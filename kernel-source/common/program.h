@@ -53,7 +53,7 @@ struct Plan {
 
 // Each of these lies beside its kernel. `fused` is the op before, if the same launch is to do its work.
 void plan_embed(Plan& plan, const Embed& op);
-void plan_rms_quant(Plan& plan, const RmsQuant& op);
+void plan_rms_quant(Plan& plan, const RmsQuant& op, const Normalize* fused);
 void plan_normalize(Plan& plan, const Normalize& op);
 void plan_gemv(Plan& plan, const Matmul& op, const RmsQuant* fused);
 void plan_kv_append(Plan& plan, const KvAppend& op);
@@ -64,6 +64,7 @@ void plan_candidates(Plan& plan, const Candidates& op);
 void plan_sample(Plan& plan, const Sample& op);
 
 bool gemv_can_absorb(const RmsQuant& op);
+bool rms_quant_can_absorb(const Normalize& op);
 
 class Program {
  public:

@@ -1,4 +1,4 @@
-// The statistics of a row, taken by a block of kRowThreads.
+// The statistics of a row, and Normalize, by a block of kRowThreads.
 #pragma once
 
 #include "rms-quant/row_buffer.cuh"
@@ -29,6 +29,28 @@ __device__ inline Standardizer layer_norm(const float* x, int width, float eps, 
   const double mean = precise_sum(width, reducer, [&](int i) { return double{x[i]}; }) / width;
   const double variance = precise_sum(width, reducer, [&](int i) { return square(x[i] - mean); }) / width;
   return {float(mean), inverse_deviation(variance, eps)};
+}
+
+// A thread writes only what it alone reads last, so `out` may be `x`.
+__device__ inline void normalize_row(const Normalize& op, int row, BlockReducer& reducer) {
+  const int width = op.x.columns;
+  const float* x = op.x[row];
+  float* out = op.out[row];
+
+  Standardizer standardize;
+  if (op.norm == Norm::layer) {
+    standardize = layer_norm(x, width, op.eps, reducer);
+  } else if (op.norm == Norm::rms) {
+    float squares = 0;
+    for (int i = thread_index(); i < width; i += kRowThreads) squares = fmaf(x[i], x[i], squares);
+    standardize.factor = inverse_deviation(reducer.reduce(squares, Add{}) / width, op.eps);
+  }
+  for (int i = thread_index(); i < width; i += kRowThreads) {
+    float value = standardize(x[i]) * op.weight[i];
+    if (op.bias) value += op.bias[i];
+    if (op.accumulate) value += out[i];
+    out[i] = value * op.out_scale;
+  }
 }
 
 }  // namespace orbitquant::gpu

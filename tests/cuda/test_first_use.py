@@ -47,7 +47,8 @@ def test_the_step_has_the_fused_launches_of_one_row_and_the_separate_ones_of_two
     plan = backend.plan
     monkeypatch.setattr(backend, "plan", lambda ops: launched.update(plan(ops).kernels) or plan(ops))
     step_mismatch(backend)
-    assert launched >= {"rms_quant+gemv", "rms_quant", "kv_append+ordered_attention", "kv_append+subwarp_attention"}
+    assert launched >= {"rms_quant+gemv", "rms_quant", "normalize+rms_quant", "normalize"}
+    assert launched >= {"kv_append+ordered_attention", "kv_append+subwarp_attention"}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 from orbitquant.kernels.cuda import VARIANTS, CudaBackend, Tuning
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.matrix import Format
+from orbitquant.kernels.rms_quant import Norm, Normalize
 from orbitquant.kernels.sample import Sample
 from tests.backends import ORACLE, relative_error, run
 from tests.cuda.binaries import LEAST_SHARED_BYTES
@@ -44,6 +45,21 @@ def test_fused_attention_sees_the_other_rows_of_its_slot(tuned):
 def test_launches_in_a_layer_of_llama_3_2_1b(kernels, rows, launches):
     ops, _ = layer([0] * rows, sizes=(2048, 8192, 32, 8, 64))(kernels)
     assert kernels.record(ops).launches == launches
+
+
+@pytest.mark.parametrize("norm", [Norm.RMS, Norm.LAYER])
+@pytest.mark.parametrize(("rows", "accumulate"), [(1, True), (3, True), (3, False)])
+def test_a_norm_after_a_sublayer_shares_a_launch_with_the_next_quantization(tuned, kernels, norm, rows, accumulate):
+    """That keeps OLMo2 and Gemma 4 to nine a layer. A norm that does not accumulate is --no-fuse-rms-quant's."""
+
+    def build(backend):
+        (x, residual), (weight, bias) = (torch.randn(2, *shape, 2100).to(backend.device) for shape in ([rows], []))
+        normalize = Normalize(x, norm, 1e-6, weight, bias if norm is Norm.LAYER else None, residual, accumulate, 0.5)
+        return [normalize, quant := quantization(residual)], [residual, quant.out.values, quant.out.scales]
+
+    expected = ["normalize+rms_quant"] if accumulate else ["normalize", "rms_quant"]
+    assert kernels.plan(build(kernels)[0]).kernels == expected
+    assert_fused_equals_unfused(tuned, build)
 
 
 def test_attention_right_after_a_draw_sees_the_new_position(tuned):
