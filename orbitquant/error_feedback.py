@@ -1,6 +1,6 @@
 """Rounding that knows a layer's inputs (GPTQ): later columns make up for the errors of earlier ones."""
 
-import os
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -9,56 +9,56 @@ from orbitquant.codebook import Codebook
 from orbitquant.packing import pack
 from orbitquant.weights import Basis, Weight
 
-DAMPING = float(os.environ.get("DAMP", 0.01))
-_SCALE_FACTORS = eval(os.environ.get("FACTORS", "(1.05,)"))
+_DAMPING = 0.03
+_SCALE_FACTORS = (0.97, 1.04, 1.12)  # Of a row's norm. Feedback spreads the values, so most rows want more than 1.
 _BLOCK_COLUMNS = 128
 _LEAST_NORM = 1e-30
 
 
-class InputStatistics:
-    """The Hessian H = X^T X [K, K] of some inputs, rotated, damped and factored, with the loudest column first."""
-
-    def __init__(self, hessian: Tensor, basis: Basis) -> None:
-        self.basis = basis
-        rotated = basis.inputs(basis.inputs(hessian).T)
-        rotated /= (unit := rotated.diagonal().mean().clamp_min(_LEAST_NORM))
-        self._unit = unit
-        # Cholesky gives each column in terms of those before it, and rounding needs those after: so factor in reverse.
-        self._reverse_order = rotated.diagonal().argsort(stable=True)
-        rotated = rotated[self._reverse_order][:, self._reverse_order]
-        rotated.diagonal().add_(DAMPING)
-        self._lower = torch.linalg.cholesky(rotated)
-
-    def fit(self, correlations: Tensor) -> Tensor:
-        """The rotated weights [N, K] that best give outputs Y from these inputs, for correlations = Y^T X."""
-        right = self.basis.inputs(correlations)[:, self._reverse_order].T / self._unit
-        return torch.cholesky_solve(right, self._lower).T[:, self._reverse_order.argsort()]
-
-    def round(self, rotated: Tensor, codebook: Codebook) -> Weight:
-        """Round rotated weights [N, K]. Each row tries several scales and keeps the one with the least output error."""
-        order, factor = self._reverse_order.flip(0), self._lower.flip(0, 1)
-        columns = rotated.T[order]
-        norms = rotated.norm(dim=1)
-        centroids = codebook.centroids.to(rotated.device)
-        best_codes = torch.zeros_like(columns, dtype=torch.uint8)
-        best_scales, least_errors = torch.zeros_like(norms), torch.full_like(norms, torch.inf)
-        for scale_factor in _SCALE_FACTORS:
-            scales = (norms * scale_factor).bfloat16().float()
-            codes, errors = _round_columns(columns / scales.clamp_min(_LEAST_NORM), factor, centroids, codebook)
-            better = (errors := errors * scale_factor**2) < least_errors
-            best_codes = torch.where(better, codes, best_codes)
-            best_scales, least_errors = torch.where(better, scales, best_scales), errors.minimum(least_errors)
-        data = pack(best_codes[order.argsort()].T, 4)
-        return Weight(data, rotated.shape[1], best_scales.bfloat16(), codebook, self.basis)
+def hessian_of(inputs: Iterable[Tensor]) -> Tensor:
+    """X^T X [K, K] over all the inputs [tokens, K]. It is symmetric, so only its lower blocks are multiplied."""
+    lower = torch.empty(0)
+    for x in inputs:
+        lower = lower if len(lower) else x.new_zeros(x.shape[1], x.shape[1])
+        step = max(_BLOCK_COLUMNS, x.shape[1] // 8)
+        for begin in range(0, x.shape[1], step):
+            rows, columns = slice(begin, begin + step), slice(begin + step)
+            lower[rows, columns].addmm_(x[:, rows].T, x[:, columns])
+    return lower.tril_().add_(lower.tril(-1).T)
 
 
-def _round_columns(columns: Tensor, factor: Tensor, centroids: Tensor, codebook: Codebook) -> tuple[Tensor, Tensor]:
+def round_with_feedback(matrix: Tensor, hessian: Tensor, basis: Basis, codebook: Codebook) -> Weight:
+    """Each row of W [N, K] tries several scales, and keeps the one with the least error on those inputs."""
+    order, factor = _factored(basis.inputs(basis.inputs(hessian).T))
+    rotated = basis.weights(matrix)
+    columns, norms = rotated.T[order], rotated.norm(dim=1)
+    best_codes = torch.zeros_like(columns, dtype=torch.uint8)
+    best_scales, least_errors = torch.zeros_like(norms), torch.full_like(norms, torch.inf)
+    for scale_factor in _SCALE_FACTORS:
+        scales = (norms * scale_factor).bfloat16().float()
+        codes, errors = _round_columns(columns / scales.clamp_min(_LEAST_NORM), factor, codebook)
+        better = (errors := errors * scale_factor**2) < least_errors
+        best_codes = torch.where(better, codes, best_codes)
+        best_scales, least_errors = torch.where(better, scales, best_scales), errors.minimum(least_errors)
+    return Weight(pack(best_codes[order.argsort()].T, 4), matrix.shape[1], best_scales.bfloat16(), codebook, basis)
+
+
+def _factored(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """The columns from the loudest down, and in that order the upper triangle U with U U^T = H, damped."""
+    # Cholesky gives each column in terms of those before it, and rounding needs those after: so factor in reverse.
+    rising = hessian.diagonal().argsort(stable=True)
+    hessian = hessian[rising[:, None], rising].div_(hessian.diagonal().mean().clamp_min(_LEAST_NORM))
+    hessian.diagonal().add_(_DAMPING)
+    return rising.flip(0), torch.linalg.cholesky(hessian).flip(0, 1)
+
+
+def _round_columns(columns: Tensor, factor: Tensor, codebook: Codebook) -> tuple[Tensor, Tensor]:
     """Codes [K, N] for the weights `columns` [K, N], which are overwritten, and each row's output error.
 
     With H = U U^T and U upper triangular, the error is the sum over j of (sum over i <= j of U_ij e_i)^2. Column j
     takes the code that makes term j smallest, given the errors e before it.
     """
-    boundaries = codebook.boundaries.to(columns.device)
+    centroids, boundaries = codebook.centroids.to(columns.device), codebook.boundaries.to(columns.device)
     codes = torch.empty_like(columns, dtype=torch.int32)
     errors, total = columns, torch.zeros_like(columns[0])
     for begin in range(0, len(columns), _BLOCK_COLUMNS):

@@ -16,6 +16,7 @@ from orbitquant.runtime.workspace import Workspace
 
 # Given the buffers qkv, queries and out, the ops that fill the last two from the first.
 Attend = Callable[[Tensor, Tensor, Tensor], Iterable[Op]]
+MakeProjector = Callable[[Projection, Loader, Tensor | None], Projects]
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def rope_table(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
 
 
 class Layer:
-    def __init__(self, spec: LayerSpec, loader: Loader, rope: Rope) -> None:
+    def __init__(self, spec: LayerSpec, loader: Loader, rope: Rope, projector: MakeProjector = Projector) -> None:
         self.spec, self.rope = spec, rope
         attention = spec.attention
         self._query_norm = self._norm_weights(attention.query_norm, attention.heads, loader)
@@ -44,17 +45,12 @@ class Layer:
         self._scalar = float(loader.vector(spec.scalar)) if spec.scalar else 1.0
 
         # Attention adds the key bias itself, which keeps it out of the cache. A key norm must see it first.
-        self.qkv_bias, self._key_bias = joined_bias(spec.qkv, loader), None
-        if self.qkv_bias is not None and attention.key_norm is None:
-            key_part = self.qkv_bias[attention.heads * attention.head_size :][
-                : attention.kv_heads * attention.head_size
-            ]
+        qkv_bias, self._key_bias = joined_bias(spec.qkv, loader), None
+        if qkv_bias is not None and attention.key_norm is None:
+            key_part = qkv_bias[attention.heads * attention.head_size :][: attention.kv_heads * attention.head_size]
             self._key_bias = key_part.clone() if rope.pairs else None  # Unturned, it adds the same to every score.
             key_part.zero_()
-        self.projectors: dict[Projection, Projects] = {p: self.load_projector(p, loader) for p in spec.projections}
-
-    def load_projector(self, projection: Projection, loader: Loader) -> Projector:
-        return Projector(projection, loader, self.qkv_bias if projection is self.spec.qkv else None)
+        self.projectors = {p: projector(p, loader, qkv_bias if p is spec.qkv else None) for p in spec.projections}
 
     def _norm_weights(self, norm: NormSpec | None, heads: int, loader: Loader) -> Tensor | None:
         width = heads * self.spec.attention.head_size

@@ -21,6 +21,7 @@ from orbitquant.runtime.prompts import Prompter
 from orbitquant.runtime.quantize.calibration import Calibration
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.quantize.samples import BUDGETS, sample_text, split_text
+from orbitquant.runtime.quantize.sensitivity import measure_sensitivity
 from orbitquant.weights import Weight
 
 
@@ -95,13 +96,14 @@ class Job:
         feedback = self.calibration == "full" and self.recipe != "w8"
         sequences = self._sequences("full" if feedback else "quick", nearest)
         calibration = Calibration(architecture, nearest, feedback=feedback)
-        with progress(title, len(architecture.layers) + 1) as advance:
-            exact = calibration.embed(sequences)
-            rounded = [sample.copy() for sample in exact]
+        with progress(title, len(architecture.layers) * (3 if feedback else 1) + 1) as advance:
+            samples = calibration.embed(sequences)
+            if feedback:
+                calibration.sensitivity = measure_sensitivity(architecture, calibration.loader, samples, advance)
             for layer in architecture.layers:
-                yield from calibration.layer(layer, exact, rounded, max(map(len, sequences))).items()
+                yield from calibration.layer(layer, samples, max(map(len, sequences))).items()
                 advance(1)
-            yield from calibration.round_nearest(architecture.head, [sample.residual for sample in exact]).items()
+            yield from calibration.head(samples).items()
             if not architecture.tied:
                 yield architecture.embedding, nearest.weight(architecture.embedding)
             advance(1)
@@ -111,7 +113,7 @@ class Job:
         budget = BUDGETS[amount].within(min(architecture.context, architecture.rope_switch or architecture.context))
         if self.text is not None:
             return split_text(self.text, prompter, budget)
-        draft = NearestRounding(self.source.checkpoint, architecture, "w4a8", nearest.device)
+        draft = NearestRounding(self.source.checkpoint, architecture, "w8", nearest.device)  # At 4 bits it rambles.
         fastest = replace(self.options, backend="auto", dtype="bf16")
         backend = place(fastest, missing_kernels(architecture, draft.activations)).backend
         network = Network(architecture, Loader(draft, backend, draft.activations), budget.length)

@@ -38,3 +38,6 @@ class NearestRounding(Checkpoint):
         if self.recipe == "w8":
             return round_to_int8(matrix, basis, grouped=True)
         return round_to_codebook(matrix, basis, self.codebook(linear.inputs, 4))
+
+    def int8(self, linear: Linear) -> Weight:
+        return round_to_int8(self.matrix(linear), self.basis(linear.inputs))

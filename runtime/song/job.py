@@ -18,7 +18,8 @@ from orbitquant.runtime.network import Network
 from orbitquant.runtime.placement import choose_device, missing_kernels, place
 from orbitquant.runtime.progress import progress
 from orbitquant.runtime.projector import Loader
-from orbitquant.runtime.quantize.calibration import Calibration, Sample
+from orbitquant.runtime.quantize.calibration import Calibration
+from orbitquant.runtime.quantize.float_layer import Sample
 from orbitquant.runtime.quantize.job import Job
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.song.acoustic import (
@@ -55,7 +56,7 @@ class _Passage:
     _cache: Cache
 
     def __init__(self, tokens: Tensor, frames: Tensor) -> None:
-        self._tokens, self._frames = tokens.clone(), frames.clone()
+        self._tokens, self._frames, self.positions = tokens, frames, len(tokens) + len(frames)
 
     def tokens(self) -> Sample:
         return Sample(self._tokens, self._attend_causally)
@@ -66,7 +67,7 @@ class _Passage:
     def _attend_causally(self, layer: Layer) -> Attend:
         def attend(qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
             rows, span = rows_from(0, len(qkv), qkv.device), PromptSpan(0, 0)
-            self._cache = cache = layer.empty_cache(1, len(self._tokens) + len(self._frames), torch.float32)
+            self._cache = cache = layer.empty_cache(1, self.positions, torch.float32)
             return [layer.append(rows, qkv, cache, queries), layer.attention(rows, queries, cache, out, span)]
 
         return attend
@@ -107,24 +108,19 @@ class SongJob(Job):
         calibration = Calibration(architecture, nearest, feedback=feedback)
         adapter = LatentAdapter(source, calibration.loader)
         embedded = calibration.embed([*(song.tokens for song in songs), *(s.unconditional_tokens for s in songs[::4])])
-        starts = [
-            (sample.residual, adapter.embed(state.latents, state.time, adapter.positions(len(state.latents))))
+        passages = [
+            _Passage(sample.residual, adapter.embed(state.latents, state.time, adapter.positions(len(state.latents))))
             for sample, state in zip(embedded, states, strict=False)
         ]
-        exact, rounded = ([_Passage(*start) for start in starts] for _ in range(2))
-        tokens = [
-            [*(passage.tokens() for passage in passages), *(sample.copy() for sample in embedded[len(songs) :])]
-            for passages in (exact, rounded)
-        ]
-        frames = [[passage.frames() for passage in passages] for passages in (exact, rounded)]
-        positions = max(len(first) + len(second) for first, second in starts)
+        tokens = [*(passage.tokens() for passage in passages), *embedded[len(songs) :]]
+        frames, positions = [passage.frames() for passage in passages], max(p.positions for p in passages)
 
         with progress(f"Quantizing to {self.recipe}", len(architecture.layers) + 1) as advance:
             for layer, acoustic_layer in zip(architecture.layers, architecture.extra_layers, strict=True):
-                yield from calibration.layer(layer, tokens[0], tokens[1], positions).items()
-                yield from calibration.layer(acoustic_layer, frames[0], frames[1], positions).items()
+                yield from calibration.layer(layer, tokens, positions).items()
+                yield from calibration.layer(acoustic_layer, frames, positions).items()
                 advance(1)
-            yield from calibration.round_nearest(architecture.head, [sample.residual for sample in tokens[0]]).items()
+            yield from calibration.head(tokens).items()
             yield architecture.embedding, nearest.weight(architecture.embedding)
             advance(1)
 

@@ -1,0 +1,94 @@
+"""A source layer, unquantized, whose products can be watched, changed and differentiated."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from orbitquant.kernels.matmul import Combine
+from orbitquant.kernels.op import Op
+from orbitquant.kernels.rms_quant import Norm
+from orbitquant.runtime.architecture import LayerSpec, Projection
+from orbitquant.runtime.layer import Attend, Layer, rope_table
+from orbitquant.runtime.projector import LoadedNorm, Loader, joined_bias
+from orbitquant.runtime.workspace import Workspace
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One sequence between two layers."""
+
+    residual: Tensor  # [tokens, width]; a layer advances it in place.
+    attend: Callable[[Layer], Attend]
+
+    def copy(self) -> "Sample":
+        return Sample(self.residual.clone(), self.attend)
+
+
+def product_dtype(device: torch.device) -> torch.dtype:
+    """BF16 is fine enough for statistics, and twice as fast or more where the hardware has it."""
+    return torch.bfloat16 if device.type == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def normalized(x: Tensor, norm: LoadedNorm | None) -> Tensor:
+    x = x.clone() if x.requires_grad else x  # It is needed after the residual has moved on.
+    if norm is None:
+        return x
+    spec = norm.spec
+    if spec.kind is Norm.LAYER:
+        return functional.layer_norm(x, [spec.width], norm.weight, norm.bias, spec.eps)
+    return functional.rms_norm(x, [spec.width], norm.weight, spec.eps)
+
+
+class FloatProjector:
+    def __init__(self, spec: Projection, loader: Loader, bias: Tensor | None = None) -> None:
+        self.spec, self.bias = spec, joined_bias(spec, loader) if bias is None else bias
+        matrix, device = torch.cat([loader.checkpoint.weight(m).data for m in spec.linears]), loader.backend.device
+        self.matrix = matrix.to(device, product_dtype(device))
+        self._norm = LoadedNorm(spec.norm, loader) if spec.norm else None
+
+    def ops(self, x: Tensor, out: Tensor, work: Workspace, combine: Combine = Combine.STORE) -> Iterator["Product"]:
+        """Reads x at once, so the ops before these must have run."""
+        yield Product(self, normalized(x, self._norm), out, combine)
+
+
+@dataclass(eq=False)
+class Product(Op):
+    projector: FloatProjector
+    inputs: Tensor
+    out: Tensor
+    combine: Combine
+    outputs: Tensor | None = None  # Ahead of the activation; kept only for their gradient.
+
+    def reference(self) -> None:
+        spec, matrix, bias = self.projector.spec, self.projector.matrix, self.projector.bias
+        y = functional.linear(self.inputs.to(matrix.dtype), matrix).float()
+        y = y if bias is None else y + bias
+        self.outputs = y if y.requires_grad else None
+        y = spec.activation(y[:, : spec.outputs]) * y[:, spec.outputs :] if spec.gated else spec.activation(y)
+        (self.out.add_ if self.combine is Combine.ADD else self.out.copy_)(y)
+
+
+class _FreshBuffers(Workspace):
+    """Autograd needs what a reused buffer would overwrite."""
+
+    def floats(self, name: str, width: int) -> Tensor:
+        return torch.empty(self.rows, width, device=self.device)
+
+
+class FloatLayer(Layer):
+    def __init__(self, spec: LayerSpec, loader: Loader, positions: int) -> None:
+        super().__init__(
+            spec, loader, rope_table(spec.attention.rope, positions, loader.backend.device), FloatProjector
+        )
+
+    def products(self, sample: Sample) -> Iterator[Product]:
+        """Advance the sample, pausing ahead of each product."""
+        for op in self.ops(
+            sample.residual, _FreshBuffers(len(sample.residual), sample.residual.device), sample.attend(self)
+        ):
+            if isinstance(op, Product):
+                yield op
+            op.reference()

@@ -1,0 +1,121 @@
+"""How much an error in each product would move the model's predictions, from one pass forward and one back.
+
+With g the gradient of the log-probability of tokens drawn from the model itself, an error d in a product's
+output adds about (g . d)^2 / 2 to the KL divergence.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from orbitquant.checkpoint import Linear
+from orbitquant.rounding import channel_scales
+from orbitquant.runtime.architecture import Architecture, Projection
+from orbitquant.runtime.projector import Loader
+from orbitquant.runtime.quantize.float_layer import FloatLayer, FloatProjector, Sample
+from orbitquant.runtime.workspace import Workspace
+
+# Of the layers' weights, kept at 8 bits. That makes 4.3 bits a weight, below the 4.5 of llama.cpp's smallest types.
+_INT8_SHARE = 0.08
+
+
+@dataclass
+class Sensitivity:
+    tokens: dict[Projection, list[Tensor]] = field(default_factory=dict)  # For each sample, how much each token counts.
+    costs: dict[Linear, float] = field(default_factory=dict)  # Proportional to what rounding each would add.
+
+    def weighted(self, projection: Projection, inputs: list[Tensor]) -> Iterable[Tensor]:
+        """A token enters a Hessian with the root of its count, since one gradient is a noisy estimate."""
+        if projection not in self.tokens:
+            return inputs
+        return (x * counts[:, None] ** 0.25 for x, counts in zip(inputs, self.tokens[projection], strict=True))
+
+    @cached_property
+    def dearest(self) -> set[Linear]:
+        """The matrices that are worth 8 bits: those that cost most per weight."""
+        sizes = {linear: linear.outputs * linear.inputs for linear in self.costs}
+        room, chosen = _INT8_SHARE * sum(sizes.values()), set()
+        for linear in sorted(sizes, key=lambda linear: -self.costs[linear] / sizes[linear]):
+            if sizes[linear] <= room:
+                room -= sizes[linear]
+                chosen.add(linear)
+        return chosen
+
+
+def measure_sensitivity(
+    architecture: Architecture, loader: Loader, samples: Sequence[Sample], advance: Callable[[int], None]
+) -> Sensitivity:
+    """`samples` are embedded, and stay as they are. Advances twice for each layer."""
+    positions, device = max(len(sample.residual) for sample in samples), loader.backend.device
+    entries, samples = [], [sample.copy() for sample in samples]
+    for spec in architecture.layers:
+        entries.append([sample.residual.to("cpu", torch.bfloat16) for sample in samples])
+        layer = FloatLayer(spec, loader, positions)
+        for sample in samples:
+            list(layer.products(sample))
+        advance(1)
+
+    sensitivity, gradients = Sensitivity(), _final_gradients(architecture, loader, samples)
+    for spec in reversed(architecture.layers):
+        layer = FloatLayer(spec, loader, positions)
+        tallies: dict[Projection, _Tally] = {}
+        for index, entry in enumerate(entries.pop()):
+            with torch.enable_grad():
+                start = entry.to(device, torch.float32).requires_grad_()
+                products = list(layer.products(sample := Sample(start.clone(), samples[index].attend)))
+                watched = [start, *(product.outputs for product in products if product.outputs is not None)]
+                gradients[index], *own = torch.autograd.grad(sample.residual, watched, gradients[index])
+            for product, gradient in zip(products, own, strict=True):
+                if (projection := product.projector.spec) not in tallies:
+                    tallies[projection] = _Tally(product.projector)
+                tallies[projection].add(product.inputs.detach(), gradient)
+        for projection, tally in tallies.items():
+            sensitivity.tokens[projection] = tally.tokens
+            sensitivity.costs |= tally.costs()
+        advance(1)
+    return sensitivity
+
+
+def _final_gradients(architecture: Architecture, loader: Loader, samples: Sequence[Sample]) -> list[Tensor]:
+    head, generator = FloatProjector(architecture.head, loader), torch.Generator(loader.backend.device).manual_seed(0)
+    gradients: list[Tensor] = []
+    for sample in samples:
+        with torch.enable_grad():
+            hidden = sample.residual.clone().requires_grad_()
+            work = Workspace(len(hidden), hidden.device)
+            next(head.ops(hidden, logits := work.floats("logits", architecture.vocabulary), work)).reference()
+            if cap := architecture.softcap:
+                logits = cap * torch.tanh(logits / cap)
+        # Has the covariance of a drawn token's gradient, diag(p) - p p^T, without its rare huge values.
+        chances = logits.detach().softmax(dim=1)
+        nudges = torch.empty_like(chances).bernoulli_(0.5, generator=generator).mul_(2).sub_(1).mul_(chances.sqrt())
+        gradients += torch.autograd.grad(logits, hidden, nudges - chances * nudges.sum(dim=1, keepdim=True))
+    return gradients
+
+
+class _Tally:
+    """One projection's sums over the samples."""
+
+    def __init__(self, projector: FloatProjector) -> None:
+        self._linears, squares = projector.spec.linears, projector.matrix.float().square()
+        self._sizes = [linear.outputs for linear in self._linears]
+        self._row_energies = squares.sum(dim=1)  # A row's rounding error grows with its norm.
+        self._column_energies = torch.stack([part.sum(dim=0) for part in squares.split(self._sizes)])
+        self._input_energies = torch.zeros_like(self._column_energies)  # Each token counts as it does for that matrix.
+        self.tokens: list[Tensor] = []
+
+    def add(self, inputs: Tensor, gradient: Tensor) -> None:
+        parts = (gradient.square() * self._row_energies).split(self._sizes, dim=1)
+        counts = torch.stack([part.sum(dim=1) for part in parts])
+        self.tokens.append(counts.sum(dim=0))
+        self._input_energies.addmm_(counts, inputs.square())
+
+    def costs(self) -> dict[Linear, float]:
+        """As if under channel scales, which like error feedback spare the loud channels."""
+        inputs, columns = self._input_energies, self._column_energies
+        squares = channel_scales(inputs.sum(dim=0)).square().to(inputs.device)
+        costs = (inputs / squares).mean(dim=1) * (columns @ squares) / columns.sum(dim=1).clamp_min(1e-30)
+        return dict(zip(self._linears, costs.tolist(), strict=True))
