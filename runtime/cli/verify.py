@@ -46,6 +46,8 @@ def _print_receipt(receipt: checks.Receipt) -> None:
         print_table("Tensor furthest from its source", (), receipt.worst_tensor.items())
     if receipt.text:
         print_table("Text", (), [("origin", receipt.text_origin), *asdict(receipt.text).items()])
+    if receipt.acoustics:
+        print_table("Acoustic stage", (), asdict(receipt.acoustics).items())
     if receipt.cases:
         columns = [_case_column(case) for case in receipt.cases.values()]
         print_table("Prompts", ("", *receipt.cases), ((key, *(c[key] for c in columns)) for key in columns[0]))

@@ -25,8 +25,11 @@ from orbitquant.runtime.progress import progress
 from orbitquant.runtime.projector import Loader
 from orbitquant.runtime.prompts import Prompter
 from orbitquant.runtime.quantize.samples import Budget, sample_text
+from orbitquant.runtime.song.samples import sample_songs
+from orbitquant.runtime.song.tokenizer import SongTokenizer
 from orbitquant.runtime.verify.cases import PROMPT_TOKENS, CaseResult, Runner, run_case
 from orbitquant.runtime.verify.metrics import STRICT_TOLERANCE, TextScore, TextScorer
+from orbitquant.runtime.verify.songs import SONGS, AcousticScore, Side, score_acoustics
 from orbitquant.runtime.verify.weights import tensor_errors
 
 TEXT_TOKENS, WINDOW_TOKENS = 2048, 512
@@ -40,6 +43,7 @@ NOT_ESTABLISHED = (
     "Anything about another device, build or set of options.",
     "That this runtime reads the architecture as its authors meant: the reference is its own float32 torch ops.",
 )
+NOT_ESTABLISHED_FOR_SONGS = "How a song sounds: only short openings are compared, and the VAE is not run."
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Receipt:
     worst_tensor: dict[str, Any] = field(default_factory=dict)
     text_origin: str | None = None
     text: TextScore | None = None
+    acoustics: AcousticScore | None = None  # Of a song model.
     cases: dict[str, CaseResult] = field(default_factory=dict)
     versions: dict[str, str | None] = field(default_factory=environment.versions)
     build: dict[str, dict[str, str]] = field(default_factory=environment.build)
@@ -64,6 +69,8 @@ def verify(model: str, against: str | None, text: str | None, options: LoadOptio
     try:
         given = open_folder(model)
         source = _open_source(given, against)
+        if given.makes_songs and text is not None:
+            raise InputError("a song model is measured on its own songs. Leave out --text-file.")
         prepared = prepare(given, options)
         receipt.model, receipt.source = _identity(prepared.folder), _identity(source)
         receipt.arithmetic = _arithmetic(prepared)
@@ -72,6 +79,9 @@ def verify(model: str, against: str | None, text: str | None, options: LoadOptio
             "tensor_error": MOST_TENSOR_ERROR,
             "strict_tolerance": STRICT_TOLERANCE,
         }
+        if given.makes_songs:
+            receipt.limits["velocity_error"] = _usual_velocity_limit(prepared)
+            receipt.does_not_establish += (NOT_ESTABLISHED_FOR_SONGS,)
         receipt.failures += _changed_files(prepared.folder, receipt.model["files"])
         _measure(receipt, prepared, source, text)
         receipt.failures += _exceeded_limits(receipt)
@@ -132,6 +142,11 @@ def _usual_kl_limit(prepared: Prepared) -> float:
     return 0.5 if recipe.startswith("w4") else 0.05
 
 
+def _usual_velocity_limit(prepared: Prepared) -> float:
+    """Loose, since only random weights have been measured. A stage that gives zeros is 1 off."""
+    return 0.1 if prepared.loader.checkpoint.recipe.startswith(("w8", "none")) else 0.6
+
+
 def _measure(receipt: Receipt, prepared: Prepared, source: ModelFolder, text: str | None) -> None:
     subject = Runner(prepared.network(), prepared.decoding)
     context = min(subject.network.max_length, source.architecture.rope_switch or subject.network.max_length)
@@ -143,7 +158,12 @@ def _measure(receipt: Receipt, prepared: Prepared, source: ModelFolder, text: st
     receipt.worst_tensor = {"name": worst, "error": errors[worst]}
 
     prompter = Prompter(source)
-    if text is None:
+    if source.makes_songs:
+        receipt.text_origin = "songs sampled from the source"
+        songs = sample_songs(reference.network, SongTokenizer(source.path), SONGS)
+        sides = Side(prepared.folder, prepared.loader, subject.network), Side(source, exact, reference.network)
+        receipt.acoustics, windows = score_acoustics(*sides, songs), [song.tokens for song in songs]
+    elif text is None:
         receipt.text_origin = "sampled from the source"
         windows = sample_text(reference.network, prompter, _SAMPLED.within(context))
     else:
@@ -177,6 +197,8 @@ def _exceeded_limits(receipt: Receipt) -> Iterator[str]:
         yield f"{worst['name']} is {worst['error']:.0%} off its source; rounding explains at most {MOST_TENSOR_ERROR:.0%}."
     if receipt.text and receipt.text.mean_kl > most_kl:
         yield f"the mean KL on the text is {receipt.text.mean_kl:.3g}, above {most_kl:g}."
+    if receipt.acoustics and (error := receipt.acoustics.velocity_error) > (most := receipt.limits["velocity_error"]):
+        yield f"the acoustic stage's velocity is {error:.0%} off its source's, above {most:.0%}."
     for name, case in receipt.cases.items():
         if case.mean_kl > _CASE_ALLOWANCE * most_kl:
             yield f"the mean KL after the {name} prompt is {case.mean_kl:.3g}, above {_CASE_ALLOWANCE * most_kl:g}."

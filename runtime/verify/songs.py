@@ -1,0 +1,67 @@
+"""A song model's acoustic stage against its source's, on songs that the source began."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from orbitquant.errors import NumericalError
+from orbitquant.runtime.folder import ModelFolder
+from orbitquant.runtime.network import Network
+from orbitquant.runtime.progress import progress
+from orbitquant.runtime.projector import Loader
+from orbitquant.runtime.song.acoustic import AcousticNetwork, Flow, draw_noise
+from orbitquant.runtime.song.conditioning import condition
+from orbitquant.runtime.song.samples import OwnSong, SongBudget
+
+SONGS = SongBudget(songs=3, score_tokens=32, frames=64, seed=1)  # One in each cot mode; not calibration's seed.
+_STEPS = 2
+_TIMES = (1.0, 0.5, 0.1)
+
+
+@dataclass(frozen=True)
+class AcousticScore:
+    """Relative L2 errors. Each model is conditioned by its own token weights."""
+
+    frames: int
+    velocity_error: float  # The worst of three times, at the same states for both.
+    latent_error: float  # After each has solved from the same noise.
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of the two models."""
+
+    folder: ModelFolder
+    loader: Loader
+    network: Network
+
+    def run(self, songs: Sequence[OwnSong], goals: Sequence[Tensor] | None) -> tuple[list[Tensor], Tensor]:
+        """Each song's latents, and velocities [times, frames, 64] on the way to `goals`, or else to those latents."""
+        acoustic, solved, velocities = AcousticNetwork(self.folder, self.loader), [], []
+        with progress("Solving latents", len(songs)) as advance:
+            for index, song in enumerate(songs):
+                flow = Flow(acoustic, condition(self.network, song.tokens), song.frames)
+                noise = draw_noise(index, song.frames, self.folder.settings["latent_dim"])
+                solved.append(flow.solve(noise, _STEPS))
+                goal = (goals or solved)[index]
+                velocities.append(torch.stack([flow.velocity(goal.lerp(noise, time), time).cpu() for time in _TIMES]))
+                advance(1)
+        return solved, torch.cat(velocities, dim=1)
+
+
+def score_acoustics(subject: Side, reference: Side, songs: Sequence[OwnSong]) -> AcousticScore:
+    expected_latents, expected_velocities = reference.run(songs, None)
+    latents, velocities = subject.run(songs, expected_latents)
+    return AcousticScore(
+        frames=sum(song.frames for song in songs),
+        velocity_error=max(map(_relative_error, velocities, expected_velocities)),
+        latent_error=_relative_error(torch.cat(latents), torch.cat(expected_latents)),
+    )
+
+
+def _relative_error(values: Tensor, expected: Tensor) -> float:
+    if not (error := (values - expected).norm() / expected.norm()).isfinite():
+        raise NumericalError("the acoustic stage gives NaN or infinity. The weights are probably damaged.")
+    return float(error)
