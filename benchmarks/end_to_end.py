@@ -57,7 +57,7 @@ def race(field: dict[str, Contender], model: Model, positions: int, runs: int) -
     """Our lead over a contender is our rate divided by its rate."""
     device = model.network.backend.device
     field = {name: contenders.with_gpu_readings(turn, device) for name, turn in field.items()}
-    results = harness.interleaved(field | {"reading": harness.bandwidth_probe(device)}, runs)
+    results = harness.interleaved(field | {"reading": harness.bandwidth_probe(model.network.backend)}, runs)
     ours, bandwidth = results["orbitquant"], results.pop("reading")["GB/s"]
     for name, figures in results.items():
         leads = {

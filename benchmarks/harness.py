@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import multiprocessing
 import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,13 @@ from orbitquant.files import write_json
 from orbitquant.kernels.backend import Backend
 from orbitquant.kernels.graph import synchronize
 from orbitquant.kernels.host import default_threads
+from orbitquant.kernels.matmul import Matmul
+from orbitquant.kernels.rms_quant import Activations
 from orbitquant.runtime import environment
 from orbitquant.runtime.cli.output import print_table
 from orbitquant.runtime.options import LoadOptions
 from orbitquant.runtime.placement import place
+from orbitquant.weights import Weight
 
 Row = Mapping[str, Any]
 Figures = Mapping[str, float]
@@ -58,10 +63,14 @@ def interleaved(contenders: Mapping[str, Callable[[], Figures]], runs: int) -> d
     }
 
 
-def bandwidth_probe(device: torch.device) -> Callable[[], Figures]:
-    """A contender that only reads memory: the faster of torch's sum and matrix-vector product."""
-    table = torch.ones((8 if device.type == "cuda" else 1) * LARGER_THAN_CACHE_BYTES // 4096, 1024, device=device)
-    readers = (table.sum, lambda: table @ table[0])
+def bandwidth_probe(backend: Backend) -> Callable[[], Figures]:
+    """A contender that only reads memory: the fastest of torch's sum, its matrix-vector product and our INT8 one."""
+    device, width = backend.device, 4096
+    rows = (8 if device.type == "cuda" else 1) * LARGER_THAN_CACHE_BYTES // width
+    table = torch.ones(rows, width // 4, device=device)
+    matrix = backend.matrix(Weight(torch.ones(rows, width, dtype=torch.int8, device=device), width, torch.ones(rows)))
+    x = Activations(torch.ones(1, width, dtype=torch.int8, device=device), table[0, :1], width)
+    readers = table.sum, lambda: table @ table[0], backend.record([Matmul(x, matrix, table.new_empty(1, rows))])
     return lambda: {"GB/s": table.nbytes / min(seconds(read, device, 3) for read in readers) / 1e9}
 
 
@@ -70,6 +79,12 @@ def resident_bytes(field: str = "VmRSS") -> int:
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found
     return 1024 * int(found[1])
+
+
+def in_fresh_process(work: Callable[..., Any], *arguments: object) -> Any:
+    """So that each peak is that work's own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 class Report:

@@ -1,5 +1,6 @@
 """Each kernel alone beside torch's nearest one. Products and attention cycle through more bytes than any cache holds."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,7 @@ from orbitquant.runtime.request import Request, Sampling
 from orbitquant.weights import Weight
 
 _SMALL_OP_CALLS = 64
+_SETTLE_S = 0.05  # The last contender's threads go on spinning for a while.
 _MOST_COPIES = 256
 _INT4_GROUP = 128
 
@@ -41,12 +43,18 @@ class Bench:
     def __init__(self, backend: Backend, shape: str, runs: int) -> None:
         self.backend, self.device, self.runs = backend, backend.device, runs
         self.architecture = describe(models.SHAPES[shape])
-        self._probe = harness.bandwidth_probe(self.device)
+        self._probe = harness.bandwidth_probe(backend)
 
     def race(self, labels: harness.Row, entries: dict[str, Entry]) -> Iterator[harness.Row]:
         def contender(entry: Entry) -> Callable[[], harness.Figures]:
             replay = record_replay(self.backend, [op for call in entry.calls for op in call], graph=True)
-            return lambda: {"us": 1e6 * harness.seconds(replay.run, self.device) / len(entry.calls)}
+
+            def turn() -> harness.Figures:
+                time.sleep(_SETTLE_S)
+                replay.run()
+                return {"us": 1e6 * harness.seconds(replay.run, self.device) / len(entry.calls)}
+
+            return turn
 
         field = {name: contender(entry) for name, entry in entries.items()}
         results = harness.interleaved(field | {"reading": self._probe}, self.runs)

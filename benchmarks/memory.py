@@ -1,11 +1,11 @@
 """Peak memory of loading a model and generating, above the imported libraries, against its weights and cache."""
 
 import importlib
-import multiprocessing
 
 import torch
 
 from benchmarks import harness, models
+from orbitquant.runtime.families import describe
 from orbitquant.runtime.options import LoadOptions
 
 
@@ -13,6 +13,7 @@ def measure(name: str, options: LoadOptions, prompt_tokens: int, new_tokens: int
     """Runs in a fresh process. Libraries' code is paged in from their files as it first runs, so it is told apart."""
     for library in ("huggingface_hub._snapshot_download", "transformers.models.auto.tokenization_auto"):
         importlib.import_module(library)
+    describe(models.SHAPES["llama-3.2-1b"])  # Transformers imports much of itself only when a config is first read.
     imported, code = harness.resident_bytes(), harness.resident_bytes("RssFile")
     model = models.load(name, options)
     model.generate(models.prompt(prompt_tokens), max_new_tokens=new_tokens, seed=0, ignore_eos=True)
@@ -45,8 +46,7 @@ def main(argv: list[str] | None = None) -> None:
     if arguments.model not in models.SHAPES:
         models.load(arguments.model, LoadOptions(**where))  # Quantizing on first use is not what is measured.
     jobs = [(arguments.model, LoadOptions(p, **where), arguments.prompt, arguments.new) for p in ("fast", "memory")]
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        report.table("Memory", pool.starmap(measure, jobs, chunksize=1))
+    report.table("Memory", [harness.in_fresh_process(measure, *job) for job in jobs])
     report.finish()
 
 

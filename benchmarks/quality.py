@@ -1,0 +1,89 @@
+"""What quantizing costs: time, memory, size and KL divergence; and what the INT8 cache and the selected head add."""
+
+import argparse
+import tempfile
+import time
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from torch import Tensor
+
+from benchmarks import harness
+from orbitquant.files import read_text
+from orbitquant.runtime.cli.quantize import quantize
+from orbitquant.runtime.loading import load_model
+from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.verify.metrics import TextScore, TextScorer
+from orbitquant.runtime.verify.receipt import WINDOW_TOKENS, text_windows
+
+_PROMPT_TOKENS, _GREEDY_TOKENS = 16, 100  # Short runs from many prompts, since long greedy text repeats itself.
+
+
+def measure_quantizing(target: Path, recipe: str, calibration: str, arguments: argparse.Namespace) -> harness.Row:
+    began = time.perf_counter()
+    quantize(arguments.model, target, recipe, calibration, device=arguments.device, threads=arguments.threads)
+    return {
+        "seconds": time.perf_counter() - began,
+        "peak, GB": harness.resident_bytes("VmHWM") / 1e9,
+        "MB": sum(path.stat().st_size for path in target.iterdir()) / 1e6,
+    }
+
+
+def score(folder: Path, options: LoadOptions, windows: list[list[int]], references: list[Tensor]) -> TextScore:
+    """Every token is a decode step."""
+    model, scorer = load_model(folder, options), TextScorer()
+    for ids, reference in zip(windows, references, strict=True):
+        scorer.add(ids, reference, model.logits(ids))
+    return scorer.score()
+
+
+def compare_heads(folder: Path, options: LoadOptions, text: list[int], steps: int) -> harness.Row:
+    pair = [load_model(folder, replace(options, full_head=full)) for full in (True, False)]
+    compared = differing = 0
+    for start in count(step=_PROMPT_TOKENS):
+        if compared >= steps:
+            break
+        prompt = text[start % len(text) :][:_PROMPT_TOKENS]
+        full, selected = (
+            model.generate(prompt, max_new_tokens=_GREEDY_TOKENS, temperature=0, ignore_eos=True).token_ids
+            for model in pair
+        )
+        compared, differing = compared + len(full), differing + (full != selected)
+    return {"greedy steps": compared, "runs that differ": differing}
+
+
+def main(argv: list[str] | None = None) -> None:
+    flags = harness.parser(__doc__)
+    flags.add_argument("--model", default=DEFAULT_MODEL, help="an unquantized model's folder or hub id")
+    flags.add_argument("--text", type=Path, required=True, help="its first 2048 tokens are measured")
+    flags.add_argument("--ways", nargs="+", default=["w4a8:quick", "w4a8:full"], help="each as RECIPE:CALIBRATION")
+    flags.add_argument("--head-steps", type=int, default=10_000, help="greedy steps on the last way; 0 skips them")
+    flags.add_argument("--keep", type=Path, help="an existing folder in which to leave the quantized models")
+    arguments = flags.parse_args(argv)
+    backend = harness.native_backend(arguments)
+    report, options = harness.Report(arguments, backend), LoadOptions(kv="int8", backend=backend)
+
+    exact = LoadOptions(recipe="none", backend="torch", dtype="fp32", device=arguments.device)
+    source = load_model(arguments.model, exact)
+    windows = text_windows(read_text(arguments.text), source.prompter, WINDOW_TOKENS)
+    references = [source.logits(ids, prefill=len(ids)) for ids in windows]
+    del source
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = []
+        for way in arguments.ways:
+            recipe, calibration = way.split(":")
+            folder = (arguments.keep or Path(scratch)) / f"{recipe}-{calibration}"
+            cost = harness.in_fresh_process(measure_quantizing, folder, recipe, calibration, arguments)
+            int8, bf16 = (score(folder, replace(options, kv=kv), windows, references) for kv in ("int8", "bf16"))
+            quality = {"KL": int8.mean_kl, "cache's part": int8.mean_kl - bf16.mean_kl, "top-1": int8.top1_agreement}
+            rows.append({"way": way, **cost, **quality})
+        report.table("Quality", rows)
+        if arguments.head_steps:
+            text = [token for ids in windows for token in ids]
+            report.table("Selected head", [compare_heads(folder, options, text, arguments.head_steps)])
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Tokens per second through the server, for one client and for eight, beside `generate`."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.client import HTTPConnection
+
+from benchmarks import harness, models
+from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
+
+PROMPT = "The three things that every traveller should know about the sea are"
+
+
+def streamed_tokens(port: int, new_tokens: int, seed: int) -> int:
+    fields = dict(prompt=PROMPT, max_tokens=new_tokens, seed=seed, ignore_eos=True, stream=True)
+    connection = HTTPConnection("127.0.0.1", port)
+    connection.request("POST", "/v1/completions", json.dumps(fields | {"stream_options": {"include_usage": True}}))
+    *_, usage, _done = (line.removeprefix(b"data: ") for line in connection.getresponse() if line.strip())
+    connection.close()
+    return int(json.loads(usage)["usage"]["completion_tokens"])
+
+
+def main(argv: list[str] | None = None) -> None:
+    flags = harness.parser(__doc__)
+    flags.add_argument("--model", default=DEFAULT_MODEL, help="a folder or a hub id")
+    flags.add_argument("--new", type=int, default=128, help="tokens of each reply")
+    arguments = flags.parse_args(argv)
+    backend = harness.native_backend(arguments)
+    report, new = harness.Report(arguments, backend), arguments.new
+    model = models.load(arguments.model, LoadOptions(kv="int8", backend=backend))
+
+    def generate() -> harness.Figures:
+        began = time.perf_counter()
+        tokens = len(model.generate(PROMPT, max_new_tokens=new, seed=0, ignore_eos=True).token_ids)
+        return {"tokens/s": tokens / (time.perf_counter() - began)}
+
+    def clients(port: int, count: int) -> harness.Figures:
+        began = time.perf_counter()
+        with ThreadPoolExecutor(count) as pool:
+            tokens = sum(pool.map(partial(streamed_tokens, port, new), range(count)))
+        return {"tokens/s": tokens / (time.perf_counter() - began)}
+
+    where = f"--model={arguments.model}", f"--device={arguments.device}", f"--threads={arguments.threads}"
+    command = [sys.executable, "-m", "orbitquant", "serve", "--kv=int8", "--port=0", *where]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            if not (port := next((m[1] for line in server.stderr or () if (m := re.search(r":(\d+)/v1", line))), 0)):
+                raise SystemExit(f"The server did not start. To see why, run: {' '.join(command)}")
+            field = {f"server, {count} at once": partial(clients, int(port), count) for count in (1, MAX_DECODE_ROWS)}
+            results = harness.interleaved({"generate": generate, **field}, arguments.runs)
+        finally:
+            server.terminate()
+    rates = [figures["tokens/s"] for figures in results.values()]
+    rows = zip(results, rates, [rates[0], *rates], strict=False)
+    report.table(
+        "Whole requests",
+        [{"way": way, "tokens/s": rate, "times the row above": rate / above} for way, rate, above in rows],
+    )
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()
