@@ -7,7 +7,7 @@ run: build
 	$(BIN)/orbitquant generate --model HuggingFaceTB/SmolLM2-360M-Instruct --fast --kv int8 --prompt "Why is the sky blue?"
 
 test: build
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

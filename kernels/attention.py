@@ -2,13 +2,19 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from orbitquant.kernels.kv_append import Cache, Rope, check_heads
 from orbitquant.kernels.op import Op, check_floats, check_tensor, row_fields
+
+GPU_SDPA_DTYPE = torch.bfloat16
+# Not cuDNN's, which builds a plan for every new prompt length.
+_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class AttentionLayout(IntEnum):
@@ -76,13 +82,19 @@ class PromptAttention(Attention):
         count, start = len(self.rows), self.first_position
         keys, values = self._keys_and_values(slice(self.slot, self.slot + 1), self.rope_offset, start + count)
         queries = self.queries.view(1, count, -1, self.cache.head_size).transpose(1, 2)
-        if queries.is_cuda and self.cache.keys.dtype != torch.float32 and self.key_bias is None:
-            queries, keys, values = queries.bfloat16(), keys.bfloat16(), values.bfloat16()
         # Given a mask, only SDPA's score-matrix kernel takes grouped heads.
         group = queries.shape[1] // self.cache.heads
         keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
         mask = None
         if start or self.window:
             mask = self._visible(torch.arange(start, start + count, device=keys.device), start + count)
-        mixed = scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None, scale=self.scale)
+        precise = self.cache.keys.dtype == torch.float32 or self.key_bias is not None
+        mixed = sdpa(queries, keys, values, self.scale, precise=precise, attn_mask=mask, is_causal=mask is None)
         self.out.copy_(mixed[0].transpose(0, 1).flatten(1))
+
+
+def sdpa(queries: Tensor, keys: Tensor, values: Tensor, scale: float, *, precise: bool, **masking: Any) -> Tensor:
+    """A CPU stays with float32, since many only emulate BF16 products."""
+    dtype = GPU_SDPA_DTYPE if queries.is_cuda and not precise else torch.float32
+    with sdpa_kernel(_SDPA_KERNELS):
+        return scaled_dot_product_attention(queries.to(dtype), keys.to(dtype), values.to(dtype), scale=scale, **masking)

@@ -31,6 +31,11 @@ class Backend(ABC):
     dtype = torch.bfloat16  # Of an unquantized cache.
 
     @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """Why some of its ops run on torch after all."""
+        return ()
+
+    @property
     def exact(self) -> bool:
         """Whether codes stand for their centroids, instead of the INT8 surrogates."""
         return self.dtype == torch.float32

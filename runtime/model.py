@@ -126,7 +126,7 @@ class Model:
             finish_reason=reply.finish_reason,
             seed=reply.seed,
             backend=self.network.backend.name,
-            fallbacks=list(self.prepared.fallbacks),
+            fallbacks=self.prepared.fallbacks,
             launches_in_graph=decoder.launches_in_graph,
             timing=reply.timing(self.load_s),
         )

@@ -10,9 +10,8 @@ from orbitquant.checkpoint import ActivationFormat
 from orbitquant.errors import InputError
 from orbitquant.kernels.backend import Backend, TorchBackend
 from orbitquant.kernels.cpu import CpuBackend
-from orbitquant.kernels.cuda import CudaBackend
 from orbitquant.kernels.extensions import Unavailable
-from orbitquant.kernels.first_use import first_use_failure
+from orbitquant.kernels.first_use import checked_backend
 from orbitquant.kernels.host import default_threads
 from orbitquant.kernels.kv_append import MAX_HEAD_SIZE
 from orbitquant.runtime.architecture import Architecture
@@ -66,12 +65,7 @@ def place(options: LoadOptions, missing: list[str]) -> Placement:
 
 
 def _native_backend(device: torch.device, threads: int | None) -> Backend:
-    if device.type == "cpu":
-        return CpuBackend(threads)
-    backend = CudaBackend(device)
-    if failure := first_use_failure(device):
-        raise Unavailable(failure)
-    return backend
+    return CpuBackend(threads) if device.type == "cpu" else checked_backend(device)
 
 
 @contextlib.contextmanager

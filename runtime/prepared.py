@@ -20,7 +20,12 @@ class Prepared:
     folder: ModelFolder
     loader: Loader
     options: LoadOptions
-    fallbacks: tuple[str, ...]
+    known_fallbacks: tuple[str, ...]
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """A GPU may learn only by trying that its many-row products fall back to BF16."""
+        return list(dict.fromkeys([*self.known_fallbacks, *self.loader.backend.fallbacks]))
 
     @cached_property
     def decoding(self) -> DecodeOptions:

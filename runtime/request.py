@@ -41,9 +41,8 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     cfg_scale: float = 1.0
-    penalty_window: int = (
-        0  # 0: once per id of prompt and output. Else per occurrence in the last so many of the output.
-    )
+    # 0 penalizes each id of prompt and output once. Else each occurrence in the last so many of the output.
+    penalty_window: int = 0
     least_kept: int = 1  # By top-p.
 
     def __post_init__(self) -> None:

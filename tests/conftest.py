@@ -60,6 +60,12 @@ def device(request):
 
 
 @pytest.fixture
+def float32_sdpa(monkeypatch):
+    """Holds a GPU's kernels to the CPU's tolerance, which PyTorch's BF16 prompt attention alone would use up."""
+    monkeypatch.setattr("orbitquant.kernels.attention.GPU_SDPA_DTYPE", torch.float32)
+
+
+@pytest.fixture
 def cli(capfd):
     """Runs the command in this process, and gives its exit status, standard output and standard error."""
     from orbitquant.runtime.cli.main import run

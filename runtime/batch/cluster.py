@@ -14,7 +14,7 @@ from unittest import mock
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.host import default_threads
 from orbitquant.runtime.batch.tasks import Task
-from orbitquant.runtime.batch.worker import Outcome, TextWorker, WorkerOptions
+from orbitquant.runtime.batch.worker import Outcome, WorkerOptions, load_worker
 from orbitquant.runtime.options import LoadOptions
 
 _OBJECT_STORE_BYTES = 1 << 30  # Only results pass through it. Ray's default is 30% of the memory.
@@ -24,7 +24,7 @@ class _Actor:
     def load(self, options: WorkerOptions, cpus: int) -> int:
         # Ray counts logical CPUs, and the driver cannot see this node's cores.
         threads = options.loading.threads or min(cpus, default_threads())
-        self._worker = TextWorker(replace(options, loading=replace(options.loading, threads=threads)))
+        self._worker = load_worker(replace(options, loading=replace(options.loading, threads=threads)))
         return self._worker.capacity
 
     def work(self, tasks: Sequence[Task]) -> list[Outcome]:
@@ -43,9 +43,8 @@ def connected(address: str, local_cpus: int) -> Iterator[None]:
     """Join a cluster, or for `local` start one that neither listens nor calls beyond loopback."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == "local":
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = (
-            "0"  # Ray's switch for loopback, on Linux too; read on import.
-        )
+        # Ray's switch for loopback, on Linux too. It is read on import.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
 
     local: dict[str, Any] = dict(num_cpus=local_cpus, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)

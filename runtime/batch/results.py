@@ -8,28 +8,38 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.batch.tasks import Task
+from orbitquant.runtime.batch.tasks import Task, TextRequest
 from orbitquant.runtime.batch.worker import Finished
+from orbitquant.runtime.song.song import Song
+from orbitquant.runtime.song.storage import RESULT
 
 
 class Results:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """A text is the file ID.json, and a song the folder ID."""
+
+    def __init__(self, folder: Path, audio_format: str) -> None:
+        self._folder, self._audio_format = folder, audio_format
 
     def holds(self, task: Task) -> bool:
         """Anything else under the task's name is refused: it is neither overwritten nor taken for the result."""
-        target = self._folder / f"{task.id}.json"
+        is_text = isinstance(task.request, TextRequest)
+        target = self._folder / (f"{task.id}.json" if is_text else task.id)
         if not os.path.lexists(target):
             return False
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            if json.loads(target.read_bytes())["fingerprint"] == task.fingerprint:
+            record = json.loads((target if is_text else target / RESULT).read_bytes())
+            if (record if is_text else record["runtime"])["fingerprint"] == task.fingerprint:
                 return True
         raise InputError(
             f"{target} is not the result of this request, model and flags. Delete it, or change the id or --output."
         )
 
     def write(self, task: Task, finished: Finished) -> None:
-        record = json.dumps({"id": task.id, **finished.record, "fingerprint": task.fingerprint}, ensure_ascii=False)
+        if isinstance(result := finished.result, Song):
+            result.runtime["fingerprint"] = task.fingerprint
+            result.save(self._folder / task.id, format=self._audio_format)
+            return
+        record = json.dumps({"id": task.id, **result, "fingerprint": task.fingerprint}, ensure_ascii=False)
         partial = self._folder / ".partial"  # There is one writer, and its next result replaces what a kill left.
         try:
             with partial.open("w", encoding="utf-8") as file:
@@ -43,7 +53,7 @@ class Results:
 
 
 @contextlib.contextmanager
-def open_results(folder: Path) -> Iterator[Results]:
+def open_results(folder: Path, audio_format: str) -> Iterator[Results]:
     """Locked for as long as this process lives in the block."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,6 +65,6 @@ def open_results(folder: Path) -> Iterator[Results]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another batch is writing to {folder}. Wait for it, or change --output.") from None
-        yield Results(folder)
+        yield Results(folder, audio_format)
     finally:
         os.close(descriptor)

@@ -22,6 +22,8 @@ from orbitquant.runtime.serve.fields import (
     read_settings,
     read_switch,
 )
+from orbitquant.runtime.song import request as songs
+from orbitquant.runtime.song.config import GenerationConfig
 from orbitquant.runtime.text import check_text
 
 MAX_INPUT_BYTES = 1 << 30
@@ -57,7 +59,7 @@ class Task:
     line: int
     id: str
     fingerprint: str  # Of all that decides the result, to tell a finished task from an edited one.
-    request: TextRequest
+    request: TextRequest | songs.SongRequest
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ class Failure:
         return cls(line, abridged(error) or type(error).__name__, isinstance(error, InputError))
 
 
-def read_tasks(path: Path, defaults: Settings, model: Mapping[str, object]) -> Iterator[Task | Failure]:
+def read_tasks(
+    path: Path, defaults: Settings, song_config: GenerationConfig, model: Mapping[str, object]
+) -> Iterator[Task | Failure]:
     """One for each line that is not blank. `model` is whatever about the model decides a result."""
     first_lines: dict[str, int] = {}
     for count, (line, content) in enumerate(_filled_lines(path), 1):
@@ -83,7 +87,13 @@ def read_tasks(path: Path, defaults: Settings, model: Mapping[str, object]) -> I
             # Some file systems take A and a for one name.
             if (first := first_lines.setdefault(name.lower(), line)) != line:
                 raise InputError(f"line {first} has the id {name!r} too. Give each request its own.")
-            request = _read_text_request(fields, defaults)
+            request: TextRequest | songs.SongRequest
+            if fields.keys() & {"style", "tags", "lyrics"}:
+                songs.refuse_text_settings(defaults)
+                seed = {} if defaults.seed is None else {"seed": defaults.seed}
+                request = songs.parse_request(seed | fields | {"id": name}, path.parent, song_config)
+            else:
+                request = _read_text_request(fields, defaults)
             yield Task(line, name, _fingerprint(model, request), request)
         except InputError as error:
             yield Failure.of(line, error)
@@ -130,5 +140,5 @@ def _read_text_request(fields: dict[str, Any], defaults: Settings) -> TextReques
     return TextRequest(prompt, texts.get("system"), raw, read_settings(fields, replace(defaults, **own)))
 
 
-def _fingerprint(model: Mapping[str, object], request: TextRequest) -> str:
+def _fingerprint(model: Mapping[str, object], request: object) -> str:
     return hashlib.sha256(json.dumps([model, request], default=vars, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,18 +1,23 @@
 """A loaded model that turns tasks into outcomes. It never touches the output folder, which may be far away."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from orbitquant.errors import InputError
-from orbitquant.runtime.batch.tasks import Failure, Task
+from orbitquant.errors import InputError, NumericalError
+from orbitquant.runtime.batch.tasks import Failure, Task, TextRequest
+from orbitquant.runtime.folder import open_folder
+from orbitquant.runtime.loading import load_song_source
 from orbitquant.runtime.options import LoadOptions
 from orbitquant.runtime.placement import torch_threads
 from orbitquant.runtime.reply import Result
 from orbitquant.runtime.serve.scheduler import Event, Scheduler, Ticket
 from orbitquant.runtime.serve.text_model import load_text_model
+from orbitquant.runtime.song.song import Song
+from orbitquant.runtime.song.source import SongSource, refuse_songs
 
 _RESULT_KEYS = ("text", "token_ids", "prompt_tokens", "finish_reason", "seed", "backend", "fallbacks")
 
@@ -20,7 +25,7 @@ _RESULT_KEYS = ("text", "token_ids", "prompt_tokens", "finish_reason", "seed", "
 @dataclass(frozen=True)
 class Finished:
     line: int
-    record: dict[str, Any]
+    result: dict[str, Any] | Song
 
 
 Outcome = Finished | Failure
@@ -32,11 +37,12 @@ class WorkerOptions:
     loading: LoadOptions
     rows: int
     capture_sampling: bool
+    vae: str | None
 
 
 class TextWorker:
     def __init__(self, options: WorkerOptions) -> None:
-        self.capacity, self._threads = options.rows, options.loading.threads
+        self.capacity, self._name, self._threads = options.rows, options.model, options.loading.threads
         model = load_text_model(options.model, options.loading)
         self._scheduler = Scheduler(model, options.rows, capture_sampling=options.capture_sampling)
         self._outcomes: list[Outcome] = []
@@ -47,6 +53,8 @@ class TextWorker:
         for task in tasks:
             listener = partial(self._hear, task.line)
             try:
+                if not isinstance(task.request, TextRequest):
+                    refuse_songs(self._name)
                 prompt, settings = task.request.for_model(has_template=bool(tokenizer and tokenizer.has_template))
                 self._scheduler.submit(Ticket(self._scheduler.prepare(prompt, settings), listener))
             except InputError as error:
@@ -64,7 +72,37 @@ class TextWorker:
             self._outcomes.append(Failure.of(line, event))
 
 
-def run_here(worker: TextWorker, tasks: Iterable[Task]) -> Iterator[Outcome]:
+class SongWorker:
+    capacity = 1
+
+    def __init__(self, source: SongSource, *, capture_sampling: bool) -> None:
+        self._model, self._capture_sampling = load_song_source(source, time.perf_counter()), capture_sampling
+
+    def work(self, tasks: Sequence[Task]) -> list[Outcome]:
+        return [self._sing(task) for task in tasks]
+
+    def _sing(self, task: Task) -> Outcome:
+        if isinstance(task.request, TextRequest):
+            return Failure(task.line, "this model makes songs, not text. Give style and lyrics.")
+        try:
+            self._model.complete(
+                song := self._model.source.begin(task.request), capture_sampling=self._capture_sampling
+            )
+        except (InputError, NumericalError) as error:
+            return Failure.of(task.line, error)
+        return Finished(task.line, song)
+
+
+Worker = TextWorker | SongWorker
+
+
+def load_worker(options: WorkerOptions) -> Worker:
+    if (folder := open_folder(options.model)).makes_songs or options.vae is not None:
+        return SongWorker(SongSource(folder, options.loading, options.vae), capture_sampling=options.capture_sampling)
+    return TextWorker(options)
+
+
+def run_here(worker: Worker, tasks: Iterable[Task]) -> Iterator[Outcome]:
     pending, room = iter(tasks), worker.capacity
     while outcomes := worker.work(list(islice(pending, room))):
         room = len(outcomes)

@@ -14,15 +14,20 @@ from orbitquant.kernels.op import MAX_DECODE_ROWS
 from orbitquant.runtime.batch.cluster import run_on_ray
 from orbitquant.runtime.batch.results import Results, open_results
 from orbitquant.runtime.batch.tasks import Failure, Task, read_tasks
-from orbitquant.runtime.batch.worker import Outcome, TextWorker, WorkerOptions, run_here
+from orbitquant.runtime.batch.worker import Outcome, WorkerOptions, load_worker, run_here
 from orbitquant.runtime.cli.flags import ModelName, load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note
 from orbitquant.runtime.cli.serve import Rows
+from orbitquant.runtime.cli.song import AudioFormat, OdeSteps, Vae
+from orbitquant.runtime.extras import require_extra, song_library
 from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
 from orbitquant.runtime.progress import progress
 from orbitquant.runtime.prompts import Settings
-from orbitquant.runtime.serve.extras import require_extra
+from orbitquant.runtime.request import check_choice
 from orbitquant.runtime.serve.scheduler import check_shareable
+from orbitquant.runtime.song.config import DEFAULT_CONFIG
+from orbitquant.runtime.song.request import SongRequest
+from orbitquant.runtime.song.storage import AUDIO_SUBTYPES
 
 _DECIDING_OPTIONS = ("recipe", "calibration", "kv", "attention", "dtype")
 
@@ -37,8 +42,13 @@ def batch(
     rows: Rows = MAX_DECODE_ROWS,
     ray: Annotated[str | None, Option(help="A Ray cluster's address, or local to start one here.")] = None,
     workers: Annotated[int | None, Option(min=1, max=1024, help="Ray workers; by default one per GPU or node.")] = None,
+    format: AudioFormat = "flac",
+    ode_steps: OdeSteps = None,
+    vae: Vae = None,
 ) -> None:
-    """Answer a file of requests, several at a time."""
+    """Answer a file of text or song requests."""
+    check_choice("format", format, tuple(AUDIO_SUBTYPES))
+    song_config = DEFAULT_CONFIG.updated({} if ode_steps is None else {"ode_steps": ode_steps})
     check_shareable(settings)
     if ray == "":
         raise InputError("--ray is empty. Give a cluster's address, or local.")
@@ -48,15 +58,19 @@ def batch(
         raise InputError("--workers counts Ray workers. Add --ray local, or leave it out.")
     if (folder := Path(model).expanduser()).is_dir():
         model = str(folder.resolve())
-    identity = {"model": model} | {name: getattr(options, name) for name in _DECIDING_OPTIONS}
-    lines = list(read_tasks(requests, replace(settings, capture_sampling=True), identity))
-    worker_options = WorkerOptions(model, options, rows, settings.capture_sampling)
+    identity = {"model": model, "vae": vae, "format": format} | {
+        name: getattr(options, name) for name in _DECIDING_OPTIONS
+    }
+    lines = list(read_tasks(requests, replace(settings, capture_sampling=True), song_config, identity))
+    worker_options = WorkerOptions(model, options, rows, settings.capture_sampling, vae)
+    if any(isinstance(line, Task) and isinstance(line.request, SongRequest) for line in lines):
+        song_library("soundfile")  # Now, rather than when the first song is to be saved.
 
-    with open_results(output.expanduser()) as results:
+    with open_results(output.expanduser(), format) as results:
         tally = _Tally(results, lines)
         if tasks := list(tally.open.values()):
             if ray is None:
-                tally.collect(run_here(TextWorker(worker_options), tasks))
+                tally.collect(run_here(load_worker(worker_options), tasks))
             else:
                 with contextlib.closing(run_on_ray(ray, workers, worker_options, tasks)) as outcomes:
                     tally.collect(outcomes)

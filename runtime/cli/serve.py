@@ -11,9 +11,9 @@ from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.op import MAX_DECODE_ROWS
 from orbitquant.runtime.cli.flags import ModelName, load_flags, with_flags
 from orbitquant.runtime.cli.output import note
+from orbitquant.runtime.extras import require_extra
 from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
 from orbitquant.runtime.serve.engine import Engine
-from orbitquant.runtime.serve.extras import require_extra
 from orbitquant.runtime.serve.scheduler import Scheduler
 from orbitquant.runtime.serve.text_model import load_text_model
 

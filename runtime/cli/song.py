@@ -16,15 +16,18 @@ from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
 from orbitquant.runtime.prompts import Settings
 from orbitquant.runtime.request import check_choice
 from orbitquant.runtime.song.config import DEFAULT_CONFIG
-from orbitquant.runtime.song.request import SongRequest, parse_request
+from orbitquant.runtime.song.request import SongRequest, parse_request, refuse_text_settings
 from orbitquant.runtime.song.source import SongSource, refuse_songs
 from orbitquant.runtime.song.storage import AUDIO_SUBTYPES, STAGES, SongFolder, claimed_folder
-
-_SETTINGS_FOR_SONGS = ("seed", "draw", "capture_sampling")
 
 
 def _flag(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Songs")
+
+
+AudioFormat = Annotated[str, _flag("flac (24-bit) or wav (32-bit float).")]
+OdeSteps = Annotated[int | None, _flag("Steps of the acoustic solver; 32 by default.")]
+Vae = Annotated[str | None, _flag("standard, legacy, a folder or a hub id.")]
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,10 @@ class SongFlags:
     cot: Annotated[str | None, _flag("The score: full (default), melody or off.")] = None
     id: Annotated[str | None, _flag("The name of the song's folder; song by default.")] = None
     output: Annotated[Path, _flag("Where that folder goes.")] = Path("runs/default")
-    format: Annotated[str, _flag("flac (24-bit) or wav (32-bit float).")] = "flac"
-    ode_steps: Annotated[int | None, _flag("Steps of the acoustic solver; 32 by default.")] = None
+    format: AudioFormat = "flac"
+    ode_steps: OdeSteps = None
     config: Annotated[Path | None, _flag("A JSON generation config.")] = None
-    vae: Annotated[str | None, _flag("standard, legacy, a folder or a hub id.")] = None
+    vae: Vae = None
     stage: Annotated[str, _flag("The last stage to run: plan (the score) or audio.")] = "audio"
     resume: Annotated[bool, _flag("Go on from the stages that the folder holds.", "--resume")] = False
     quiet: Annotated[bool, _flag("Show no progress of the stages.", "--quiet", "--no-progress")] = False
@@ -52,7 +55,7 @@ class SongFlags:
             raise InputError("--lyrics and --lyrics-file both give the lyrics. Drop one of them.")
 
     def given(self) -> list[str]:
-        return [_spelled(each.name) for each in fields(self) if getattr(self, each.name) != each.default]
+        return ["--" + each.name.replace("_", "-") for each in fields(self) if getattr(self, each.name) != each.default]
 
     def song_request(self, seed: int | None, cfg_scale: float | None) -> SongRequest:
         keys = read_json(self.request) if self.request else {}
@@ -81,12 +84,7 @@ def generate_song(
     model: str, flags: SongFlags, options: LoadOptions, settings: Settings, cfg_scale: float | None
 ) -> None:
     """Weights load only once the request, the model's files and the output folder have all been found good."""
-    for each in fields(settings):
-        if each.name not in _SETTINGS_FOR_SONGS and getattr(settings, each.name) != each.default:
-            raise InputError(
-                f"{_spelled(each.name)} is for text. A song is sampled as abc_sampling and semantic_sampling say, "
-                "in a --request file."
-            )
+    refuse_text_settings(settings)
     request = flags.song_request(settings.seed, cfg_scale)
     if model == DEFAULT_MODEL:  # Not worth a download.
         refuse_songs(model)
@@ -114,7 +112,3 @@ def _report(folder: SongFolder) -> None:
             note(f"warning: the {what} was cut off at {stage}_sampling.max_tokens, before the model ended it.")
     paths = {"output": str(folder.path), "audio": str(folder.audio_path) if record["status"] == "complete" else None}
     print_json(paths | {key: record[key] for key in ("status", "audio_seconds", "truncated", "timing", "runtime")})
-
-
-def _spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")

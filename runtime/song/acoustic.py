@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad, rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import linear, pad, rms_norm, silu
 
+from orbitquant.kernels.attention import sdpa
 from orbitquant.kernels.graph import synchronize
 from orbitquant.kernels.kv_append import Cache
 from orbitquant.kernels.op import Call, Op
@@ -86,10 +87,9 @@ def attend_to_all(queries: Tensor, cache: Cache, scale: float, out: Tensor) -> N
     Without a mask, the heads of a group are just more rows of their cache head. So any fused SDPA kernel can serve
     it, and no score matrix is ever stored.
     """
-    dtype = cache.keys.dtype if queries.is_cuda else torch.float32  # Many CPUs only emulate BF16 products.
     by_head = (len(queries), cache.heads, -1, cache.head_size)
-    grouped = queries.view(by_head).transpose(0, 1).to(dtype, memory_format=torch.contiguous_format).flatten(1, 2)
-    mixed = scaled_dot_product_attention(grouped[None], cache.keys.to(dtype), cache.values.to(dtype), scale=scale)
+    grouped = queries.view(by_head).transpose(0, 1).contiguous().flatten(1, 2)
+    mixed = sdpa(grouped[None], cache.keys, cache.values, scale, precise=cache.keys.dtype == torch.float32)
     out.view(by_head).copy_(mixed[0].unflatten(1, (len(queries), -1)).transpose(0, 1))
 
 

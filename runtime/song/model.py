@@ -74,9 +74,7 @@ class SongModel(Model):
                     stages.run(stage)
                 song.timing["load"] = self.load_s + self.weights.load_s - loaded
                 song.timing["e2e_seconds"] = time.perf_counter() - began
-                # A GPU learns only by trying that its many-row products fall back to BF16.
-                fallbacks = [*prepared.fallbacks, *getattr(backend, "fallbacks", ())]
-                song.runtime |= {"backend": backend.name, "fallbacks": list(dict.fromkeys(fallbacks))}
+                song.runtime |= {"backend": backend.name, "fallbacks": prepared.fallbacks}
                 if folder:
                     folder.save(song, stage)
         except BaseException as error:

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from orbitquant.errors import InputError
 from orbitquant.files import read_text
+from orbitquant.runtime.prompts import Settings
 from orbitquant.runtime.request import check_choice, check_integer, check_number
 from orbitquant.runtime.song.config import DEFAULT_CONFIG, GenerationConfig, check_keys
 from orbitquant.runtime.song.protocol import INSTRUCTIONS
@@ -82,6 +83,15 @@ def parse_request(
     if keys.get("prompt") not in (None, request.text):
         raise InputError("prompt differs from the text that cot, style and lyrics make. Remove prompt.")
     return request
+
+
+def refuse_text_settings(settings: Settings) -> None:
+    for each in fields(settings):
+        if each.name not in ("seed", "draw", "capture_sampling") and getattr(settings, each.name) != each.default:
+            raise InputError(
+                f"--{each.name.replace('_', '-')} is for text. "
+                "A song is sampled as abc_sampling and semantic_sampling say, in its request file."
+            )
 
 
 def _text(key: str, value: object) -> str:

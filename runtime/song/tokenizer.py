@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orbitquant.errors import InputError
 from orbitquant.files import read_text
-from orbitquant.runtime.song.extras import song_library
+from orbitquant.runtime.extras import song_library
 from orbitquant.runtime.song.protocol import ABC_END, ABC_START, TEXT
 
 VOCABULARY_FILE = "qwen.tiktoken"

@@ -64,7 +64,8 @@ class VaeDecoder:
     def _weight(self, name: str, *shape: int) -> Tensor:
         """With the weight norm folded in."""
         gain, direction = self._tensor(f"{name}.weight_g", shape[0], 1, 1), self._tensor(f"{name}.weight_v", *shape)
-        return direction * (gain / torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True))
+        result: Tensor = direction * (gain / torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True))
+        return result
 
     def _convolution(
         self, name: str, inputs: int, outputs: int, size: int, dilation: int = 1, *, bias: bool = True

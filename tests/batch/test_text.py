@@ -130,7 +130,7 @@ def test_a_full_disk_leaves_no_half_result(cli, job, model, tmp_path):
         (CLEAN.encode(), ("--output", __file__), "--output"),
         (CLEAN.encode(), ("--workers", 2), "--ray"),
         (CLEAN.encode(), ("--ray", ""), "--ray is empty"),
-        (CLEAN.encode(), ("--ray", "local"), "orbitquant-runtime[ray]"),
+        (CLEAN.encode(), ("--ray", "local"), "pip install ray"),
         (CLEAN.encode(), ("--draw", "torch"), "--draw"),
     ],
 )
@@ -141,7 +141,7 @@ def test_a_job_that_cannot_start_is_refused_before_loading(refusal, job, monkeyp
 
 
 def test_two_batches_do_not_share_a_folder(refusal, job, tmp_path):
-    with open_results(tmp_path / "out"):
+    with open_results(tmp_path / "out", "flac"):
         assert "another batch" in refusal(*job([dict(prompt="Hi")]))
 
 

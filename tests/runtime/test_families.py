@@ -58,14 +58,14 @@ def assert_kernels_match_torch(folder, kernels, ids, prefill, tolerance, **optio
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_kernels_match_the_torch_ops(tiny, family, kernels):
+def test_kernels_match_the_torch_ops(tiny, float32_sdpa, family, kernels):
     # A last-bit difference can tip an INT8 level, which the later layers spread.
     assert_kernels_match_torch(tiny(family), kernels, random_ids(14), 10, 0.02, kv="int8")
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("options", [dict(recipe="w8"), dict(recipe="none"), dict(fuse_rms_quant=False)], ids=str)
-def test_kernels_match_the_torch_ops_under_other_options(tiny, options, kernels):
+def test_kernels_match_the_torch_ops_under_other_options(tiny, float32_sdpa, options, kernels):
     assert_kernels_match_torch(tiny("phi"), kernels, random_ids(6), 3, 0.02, **options)
 
 

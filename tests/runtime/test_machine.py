@@ -47,8 +47,7 @@ def test_a_gpu_that_the_build_lacks_falls_back(monkeypatch):
         raise Unavailable("no kernel image for sm_75")
 
     monkeypatch.setattr(placement, "choose_device", lambda name: torch.device("cuda", 0))
-    monkeypatch.setattr(placement, "first_use_failure", lambda device: None)
-    monkeypatch.setattr(placement, "CudaBackend", refuse)
+    monkeypatch.setattr(placement, "checked_backend", refuse)
     placed = placement.place(LoadOptions(), [])
     assert (placed.backend.name, placed.fallbacks) == ("torch", ("no kernel image for sm_75",))
 

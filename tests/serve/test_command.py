@@ -47,4 +47,4 @@ def test_a_model_without_a_tokenizer_is_refused(refusal, tiny):
 
 def test_a_missing_extra_is_named(refusal, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert "orbitquant-runtime[serve]" in refusal("serve", "--model", tmp_path / "absent", "--port", 0)
+    assert "[serve]" in refusal("serve", "--model", tmp_path / "absent", "--port", 0)

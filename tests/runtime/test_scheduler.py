@@ -20,6 +20,11 @@ VARIED = [
 ]
 
 
+@pytest.fixture(scope="module")
+def model(tiny):
+    return orbitquant.load(tiny(tokenizer=True), calibration="none", max_length=256, threads=1)
+
+
 def submit(scheduler, prompt, **settings):
     """The list that the request's events go to."""
     events = []

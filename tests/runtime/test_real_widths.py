@@ -1,0 +1,64 @@
+"""One layer at the widths of a real model of each family: the kernels against the torch ops."""
+
+import pytest
+import torch
+
+from benchmarks.models import RandomCheckpoint
+from orbitquant.kernels.attention import AttentionLayout
+from orbitquant.kernels.cpu import CpuBackend
+from orbitquant.runtime.families import describe
+from orbitquant.runtime.forward import make_rows
+from orbitquant.runtime.layer import Layer, PromptSpan, rope_table
+from orbitquant.runtime.placement import missing_kernels
+from orbitquant.runtime.projector import Loader
+from orbitquant.runtime.workspace import Workspace
+from tests.backends import named_backend, relative_error
+
+
+def config(family, width, inner, heads, kv_heads, **more):
+    sizes = dict(hidden_size=width, intermediate_size=inner, num_attention_heads=heads, num_key_value_heads=kv_heads)
+    return dict(model_type=family, num_hidden_layers=2) | sizes | more
+
+
+GEMMA = config("gemma4_text", 5376, 21504, 32, 16, hidden_size_per_layer_input=0, attention_k_eq_v=True)
+GEMMA |= dict(num_global_key_value_heads=4, layer_types=["sliding_attention", "full_attention"])
+LAYERS = {
+    "SmolLM2-360M": (config("llama", 960, 2560, 15, 5), 0),
+    "Qwen3-0.6B": (config("qwen3", 1024, 3072, 16, 8, head_dim=128), 0),
+    "Qwen2.5-0.5B": (config("qwen2", 896, 4864, 14, 2), 0),
+    "OLMo-2-1B": (config("olmo2", 2048, 8192, 16, 16), 0),
+    "Phi-2": (config("phi", 2560, 10240, 32, 32, partial_rotary_factor=0.4), 0),
+    "Phi-4-mini": (config("phi3", 3072, 8192, 24, 8, partial_rotary_factor=0.75), 0),
+    "GPT-2": (dict(model_type="gpt2"), 0),
+    "Gemma-4-31B sliding": (GEMMA, 0),
+    "Gemma-4-31B full": (GEMMA | dict(intermediate_size=256), 1),  # Its MLP is the one above.
+}
+
+
+def three_tokens_through(architecture, index, backend, run):
+    """What the layer adds to them. They are rows of one step, and the later ones attend to the earlier."""
+    torch.manual_seed(0)
+    spec, device, checkpoint = architecture.layers[index], backend.device, RandomCheckpoint(architecture, "w4a8")
+    layer = Layer(spec, Loader(checkpoint, backend, checkpoint.activations), rope_table(spec.attention.rope, 4, device))
+    start, rows = torch.randn(3, architecture.width), make_rows([0] * 3, PromptSpan(0, 0)).to(device)
+    residual, cache = start.to(device, copy=True), layer.empty_cache(1, 4, torch.int8)
+
+    def attend(qkv, queries, out):
+        run(layer.append(rows, qkv, cache, queries))
+        return [layer.attention(rows, queries, cache, out, AttentionLayout.ORDERED)]
+
+    for op in layer.ops(residual, Workspace(3, device), attend):
+        run(op)
+    return residual.cpu() - start
+
+
+@pytest.mark.parametrize("model", LAYERS)
+def test_a_layer_at_real_widths(model, device):
+    settings, index = LAYERS[model]
+    architecture = describe(settings)
+    assert missing_kernels(architecture, None) == []
+    backends = [CpuBackend(2), named_backend("emulator")] if device == "cpu" else [named_backend("cuda")]
+    expected = three_tokens_through(architecture, index, CpuBackend(2), lambda op: op.reference())
+    for backend in backends:
+        result = three_tokens_through(architecture, index, backend, lambda op, on=backend: on.record([op])())
+        assert relative_error(result, expected) < 0.01  # A last bit can tip an INT8 level.
