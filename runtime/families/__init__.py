@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from orbitquant.errors import InputError, one_line
+from orbitquant.kernels.matrix import MAX_WIDTH
 from orbitquant.runtime.architecture import Architecture
 from orbitquant.runtime.families import gemma4, gpt2, llama, olmo2, phi, phi3, qwen2, qwen3, yue2
 
@@ -26,6 +27,10 @@ def describe(settings: dict[str, Any]) -> Architecture:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise InputError(f"the model_type {model_type!r} is not supported. Use one of {', '.join(FAMILIES)}.")
     try:
-        return FAMILIES[model_type](settings)
+        architecture = FAMILIES[model_type](settings)
+        width = max(linear.inputs for linear in architecture.linears())
     except (ArithmeticError, AttributeError, LookupError, TypeError) as error:  # Transformers lets such values through.
         raise InputError(f"config.json has a missing or invalid value ({one_line(error)}). Replace it.") from None
+    if width > MAX_WIDTH:
+        raise InputError(f"config.json describes a matrix of {width} inputs, above {MAX_WIDTH}. Use a smaller model.")
+    return architecture

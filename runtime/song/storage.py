@@ -119,8 +119,8 @@ class SongFolder:
         by_stage = {
             "plan": {
                 **{key: getattr(request, key) for key in ("style", "lyrics", "cot", "seed", "abc")},
-                **{key: weights[key] for key in ("recipe", "calibration")},
                 "model": weights["model"]["files"],
+                **{key: weights[key] for key in ("recipe", "calibration")},
                 "draw": song.draw,
                 "abc_sampling": asdict(request.config.abc),
             },

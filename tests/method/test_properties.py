@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orbitquant.codebook import Codebook
-from orbitquant.error_feedback import InputStatistics
+from orbitquant.error_feedback import hessian_of, round_with_feedback
 from orbitquant.packing import pack, unpack
 from orbitquant.rotation import Rotation
 from orbitquant.rounding import round_to_codebook, round_to_int8
@@ -32,8 +32,8 @@ ROUNDINGS = {
     "codebook": lambda matrix: round_to_codebook(matrix, BASIS, CODEBOOK),
     "int8": lambda matrix: round_to_int8(matrix, BASIS),
     "groups": lambda matrix: round_to_int8(matrix, BASIS, grouped=True),
-    "feedback": lambda matrix: InputStatistics(torch.eye(96), BASIS).round(BASIS.weights(matrix), CODEBOOK),
-    "feedback without inputs": lambda m: InputStatistics(torch.zeros(96, 96), BASIS).round(BASIS.weights(m), CODEBOOK),
+    "feedback": lambda matrix: round_with_feedback(matrix, torch.eye(96), BASIS, CODEBOOK),
+    "feedback without inputs": lambda m: round_with_feedback(m, torch.zeros(96, 96), BASIS, CODEBOOK),
 }
 
 
@@ -51,9 +51,15 @@ def test_error_feedback_beats_nearest_rounding_on_correlated_inputs():
         torch.randn(2000, 96) @ (torch.randn(96, 96) * torch.logspace(0, -2, 96)[:, None]),
         torch.randn(48, 96),
     )
-    fed_back = InputStatistics(inputs.T @ inputs, BASIS).round(BASIS.weights(matrix), CODEBOOK)
+    fed_back = round_with_feedback(matrix, hessian_of([inputs]), BASIS, CODEBOOK)
     errors = [
         relative_error(BASIS.inputs(inputs) @ weight.dequantize().T, inputs @ matrix.T)
         for weight in (fed_back, round_to_codebook(matrix, BASIS, CODEBOOK))
     ]
     assert errors[0] < 0.6 * errors[1]
+
+
+@pytest.mark.parametrize("width", [96, 200, 1100])
+def test_the_blocked_hessian_is_the_whole_product(width):
+    inputs = torch.randn(30, width, generator=torch.Generator().manual_seed(0))
+    assert relative_error(hessian_of(inputs.split(16)), inputs.T @ inputs) < 1e-6

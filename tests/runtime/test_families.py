@@ -113,7 +113,10 @@ def test_what_is_not_supported_is_refused_by_name(tiny, tmp_path, family, key, v
         orbitquant.load(copy)
 
 
-@pytest.mark.parametrize("key, value", [("num_attention_heads", 0), ("hidden_size", "64"), ("num_key_value_heads", 3)])
+@pytest.mark.parametrize(
+    "key, value",
+    [("num_attention_heads", 0), ("hidden_size", "64"), ("num_key_value_heads", 3), ("intermediate_size", 53248)],
+)
 def test_a_nonsensical_config_is_refused(tiny, tmp_path, key, value):
     with pytest.raises(InputError, match="config"):
         orbitquant.load(edited_copy(tiny(), tmp_path / "model", config=lambda settings: settings.update({key: value})))
