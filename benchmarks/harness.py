@@ -74,9 +74,9 @@ def bandwidth_probe(backend: Backend) -> Callable[[], Figures]:
     return lambda: {"GB/s": table.nbytes / min(seconds(read, device, 3) for read in readers) / 1e9}
 
 
-def resident_bytes(field: str = "VmRSS") -> int:
-    """This process's memory now, or with VmHWM its peak."""
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+def resident_bytes(field: str = "VmRSS", process: int | str = "self") -> int:
+    """A process's memory now, or with VmHWM its peak."""
+    found = re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text())
     assert found
     return 1024 * int(found[1])
 

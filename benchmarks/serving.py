@@ -1,5 +1,6 @@
-"""Tokens per second through the server, for one client and for eight, beside `generate`."""
+"""Tokens per second through the server, for one client and for eight, beside `generate`; and its memory afterwards."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -23,6 +24,24 @@ def streamed_tokens(port: int, new_tokens: int, seed: int) -> int:
     *_, usage, _done = (line.removeprefix(b"data: ") for line in connection.getresponse() if line.strip())
     connection.close()
     return int(json.loads(usage)["usage"]["completion_tokens"])
+
+
+def visit(port: int, number: int) -> None:
+    """By turns a proper request, a malformed one, and one that is abandoned as it streams."""
+    if number % 3 == 0:
+        streamed_tokens(port, 4, number)
+        return
+    body = json.dumps(dict(prompt=PROMPT, max_tokens=500, ignore_eos=True, stream=True))
+    with contextlib.closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", "/v1/completions", body if number % 3 == 1 else body[: number % len(body)])
+        with connection.getresponse() as response:
+            response.readline()
+
+
+def memory_after_visits(port: int, process: int, count: int) -> harness.Row:
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(partial(visit, port), range(count)))
+    return {"further requests": count, "server's memory, MB": harness.resident_bytes(process=process) / 1e6}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -53,6 +72,7 @@ def main(argv: list[str] | None = None) -> None:
                 raise SystemExit(f"The server did not start. To see why, run: {' '.join(command)}")
             field = {f"server, {count} at once": partial(clients, int(port), count) for count in (1, MAX_DECODE_ROWS)}
             results = harness.interleaved({"generate": generate, **field}, arguments.runs)
+            memory = [memory_after_visits(int(port), server.pid, count) for count in (50, 500)]
         finally:
             server.terminate()
     rates = [figures["tokens/s"] for figures in results.values()]
@@ -61,6 +81,7 @@ def main(argv: list[str] | None = None) -> None:
         "Whole requests",
         [{"way": way, "tokens/s": rate, "times the row above": rate / above} for way, rate, above in rows],
     )
+    report.table("Mixed traffic", memory)
     report.finish()
 
 
