@@ -58,13 +58,20 @@ class ModelFolder:
 def locate(model: str | Path, patterns: tuple[str, ...] = COMPANION_FILES + _WEIGHT_FILES) -> Path:
     """A local folder, or else the hub's repository of that name, downloaded."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Stays hidden when all the files are there already."""
+
+        def __init__(self, *arguments: Any, **settings: Any) -> None:
+            super().__init__(*arguments, **settings | {"delay": 1})  # type: ignore[no-untyped-call]
 
     if (path := Path(model).expanduser()).is_dir():
         return path.resolve()
     if path.exists() or not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
         raise InputError(f"{model} is not a folder. Name the folder that holds config.json, or a hub id like org/name.")
     try:
-        return Path(snapshot_download(model, allow_patterns=list(patterns)))
+        return Path(snapshot_download(model, allow_patterns=list(patterns), tqdm_class=LateBar))
     except Exception as error:  # The hub client passes on its HTTP library's errors too.
         raise InputError(
             f"{model} is not a folder, and the Hugging Face hub did not supply it ({one_line(error)}). "

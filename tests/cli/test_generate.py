@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -108,3 +109,9 @@ def test_doctor_says_what_is_in_use_and_why(cli, monkeypatch):
     assert (report["backend"], report["instructions"]) == ("cpu", "portable") and "ORBITQUANT_CPU" in report["why"]
     assert {"csrc/cpu", "binary"} <= set(report["build"]["cpu"])
     assert "cannot share an environment" in cli("doctor")[1]
+
+
+@pytest.mark.skipif(not find_spec("orbitquant._cuda"), reason="the CUDA extension is not built")
+def test_doctor_accepts_and_names_the_cuda_build(cli):
+    build = json.loads(cli("doctor", "--device", "cpu", "--json")[1])["build"]["cuda"]
+    assert {"kernel-source/common", "kernel-source/sampler", "binary"} <= set(build), build

@@ -144,7 +144,7 @@ def test_the_hub_supplies_all_that_a_song_needs_and_no_code(source, quantized, r
     vae = source.parent / "YuE2-Vae"
     repositories = {"a/source": source, "a/quantized": quantized, "a/release": release, "m-a-p/YuE2-Vae": vae}
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, **_):
         (target := tmp_path / name / "snapshots/0").mkdir(parents=True, exist_ok=True)
         for path in repositories[name].iterdir():
             if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
