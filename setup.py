@@ -48,7 +48,7 @@ class BuildNative(build_ext):
         binding_flags = [
             f"-I{pybind11.get_include()}",
             f"-I{sysconfig.get_path('include')}",
-            f'-DORBITQUANT_SOURCE_HASH="{sources["source_hashes"](ROOT, name)}"'.replace(",", r"\054"),
+            f'-DORBITQUANT_SOURCE_HASH="{sources["source_hashes"](ROOT, name)}"',
         ]
         headers = [Path(path) for path in extension.depends]
 

@@ -13,9 +13,9 @@ def source_files(root: Path, extension: str) -> list[Path]:
 
 
 def source_hashes(root: Path, extension: str) -> str:
-    """`folder:hash` for each source folder, joined by commas."""
+    """`folder:hash` for each source folder, joined by `+`, since nvcc splits a definition at its commas."""
     folders: dict[str, bytes] = {}
     for path in source_files(root, extension):
         folder = path.parent.relative_to(root).as_posix()
         folders[folder] = folders.get(folder, b"") + path.name.encode() + b"\0" + path.read_bytes()
-    return ",".join(f"{folder}:{hashlib.sha256(text).hexdigest()[:12]}" for folder, text in folders.items())
+    return "+".join(f"{folder}:{hashlib.sha256(text).hexdigest()[:12]}" for folder, text in folders.items())

@@ -33,7 +33,7 @@ def build() -> dict[str, dict[str, str]]:
             module = load_extension(name)
         except Unavailable as error:
             return {"unavailable": str(error)}
-        folders = dict(entry.split(":") for entry in module.source_hash.split(","))
+        folders = dict(entry.split(":") for entry in module.source_hash.split("+"))
         return folders | {"binary": sha256(Path(str(module.__file__)))[:12]}
 
     return {name: hashes(f"_{name}") for name in ("cpu", "cuda")}
