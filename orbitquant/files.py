@@ -35,6 +35,14 @@ def read_text(path: Path) -> str:
     return text
 
 
+def read_passage(path: Path) -> str:
+    """A prompt, lyrics or other prose. Editors differ on the blank lines at a file's ends, so those are dropped."""
+    lines = read_text(path).split("\n")
+    if not (filled := [index for index, line in enumerate(lines) if line.strip()]):
+        raise InputError(f"{path} holds no text. Name another file.")
+    return "\n".join(lines[filled[0] : filled[-1] + 1])
+
+
 def parse_json_object(text: str, origin: object) -> dict[str, Any]:
     try:
         content = json.loads(text)

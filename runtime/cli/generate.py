@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from orbitquant.errors import InputError
-from orbitquant.files import read_text
+from orbitquant.files import read_passage
 from orbitquant.runtime.cli.flags import AsJson, ModelName, load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note, print_json
 from orbitquant.runtime.cli.song import SongFlags, generate_song
@@ -43,7 +43,7 @@ def generate(
         generate_song(model, song, options, settings, cfg_scale)
         return
     if prompt_file is not None and prompt is None:
-        prompt = read_text(prompt_file).strip("\n")
+        prompt = read_passage(prompt_file)
     elif prompt is None or prompt_file is not None:
         raise InputError("give either --prompt or --prompt-file; for a song, --request or --style and --lyrics-file.")
     if raw and system is not None:

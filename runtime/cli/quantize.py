@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from orbitquant.errors import InputError
-from orbitquant.files import read_text
+from orbitquant.files import read_passage
 from orbitquant.quantized_format import STORED_RECIPES
 from orbitquant.runtime.cli.flags import Device, ModelName, Threads
 from orbitquant.runtime.cli.output import note
@@ -38,7 +38,7 @@ def quantize(
     options = LoadOptions(calibration=calibration, device=device, threads=threads)
     if calibration_file and calibration == "none":
         raise InputError("--calibration none reads no text. Drop it, or --calibration-file.")
-    text = read_text(calibration_file).strip("\n") if calibration_file else None
+    text = read_passage(calibration_file) if calibration_file else None
     target = output.expanduser().resolve()
     check_output(target, overwrite=overwrite)
     source = open_folder(model)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from orbitquant.errors import InputError
-from orbitquant.files import read_json, read_text
+from orbitquant.files import read_json, read_passage, read_text
 from orbitquant.runtime.cli.output import note, print_json
 from orbitquant.runtime.folder import open_folder
 from orbitquant.runtime.loading import load_song_source
@@ -59,8 +59,7 @@ class SongFlags:
 
     def song_request(self, seed: int | None, cfg_scale: float | None) -> SongRequest:
         keys = read_json(self.request) if self.request else {}
-        # Editors differ on whether a file ends with a line end, and that must not change the song.
-        lyrics = read_text(self.lyrics_file).rstrip("\n") if self.lyrics_file else self.lyrics
+        lyrics = read_passage(self.lyrics_file) if self.lyrics_file else self.lyrics
         flags = {
             "style": self.style,
             "lyrics": lyrics,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from orbitquant.files import read_text
+from orbitquant.files import read_passage
 from orbitquant.runtime.cli.flags import AsJson, ModelName, load_flags, with_flags
 from orbitquant.runtime.cli.output import print_json, print_table
 from orbitquant.runtime.options import LoadOptions
@@ -28,7 +28,7 @@ def verify(
     """Compare a model, on its real decode path, with its source in float32. Exits with 1 if it fails."""
     if max_kl is not None:
         check_number("max_kl", max_kl, 0, 1000)
-    text = read_text(text_file).strip("\n") if text_file else None
+    text = read_passage(text_file) if text_file else None
     with torch_threads(options.threads):
         receipt = checks.verify(model, against, text, options, max_kl)
     if as_json:

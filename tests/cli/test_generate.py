@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 import orbitquant
+from orbitquant.files import read_passage
 
 LYRICS = "[verse]\n歌 la"
 FILES = {
@@ -115,3 +116,10 @@ def test_doctor_says_what_is_in_use_and_why(cli, monkeypatch):
 def test_doctor_accepts_and_names_the_cuda_build(cli):
     build = json.loads(cli("doctor", "--device", "cpu", "--json")[1])["build"]["cuda"]
     assert {"kernel-source/common", "kernel-source/sampler", "binary"} <= set(build), build
+
+
+def test_blank_lines_around_a_passage_are_dropped_and_a_blank_file_is_refused(refusal, command, tmp_path):
+    (path := tmp_path / "prompt.txt").write_bytes(b" \r\n\r\n  a\r\n\r\nb \r\n\t\r\n")
+    assert read_passage(path) == "  a\n\nb "
+    path.write_text(" \n")
+    assert "holds no text" in refusal(*command, "--prompt-file", path)
