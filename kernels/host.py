@@ -1,5 +1,6 @@
 """How much of this machine the process may use, which in a container is less than it sees."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -41,3 +42,9 @@ def available_memory_bytes(cgroup: Path = CGROUP) -> int:
         if limit and limit[0].isdigit() and "anon" in usage:
             limits.append(int(limit[0]) - int(usage[usage.index("anon") + 1]))
     return min(limits)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed tensors that lie between live ones. Loading leaves 40% of a model's size that way."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from orbitquant.kernels.attention import Attention, AttentionLayout, PromptAttention
+from orbitquant.kernels.host import release_freed_memory
 from orbitquant.kernels.kv_append import Cache, KvAppend, Rope
 from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
@@ -51,6 +52,7 @@ class Layer:
             self._key_bias = key_part.clone() if rope.pairs else None  # Unturned, it adds the same to every score.
             key_part.zero_()
         self.projectors = {p: projector(p, loader, qkv_bias if p is spec.qkv else None) for p in spec.projections}
+        release_freed_memory()
 
     def _norm_weights(self, norm: NormSpec | None, heads: int, loader: Loader) -> Tensor | None:
         width = heads * self.spec.attention.head_size
