@@ -27,8 +27,9 @@ def plot_quality() -> None:
         for name, cells in rows.items():
             divergence, size = map(float, cells[column].removesuffix(" MB)").split(" ("))
             panel.scatter(size, divergence, color=color(name))
-            panel.annotate(name.split()[-1], (size, divergence), (6, -3), textcoords="offset points", color=color(name))
-        panel.margins(x=0.3, y=0.15)
+            offset = (6, 0 if name.endswith("Q4_0") else -8)  # It lies just above IQ4_NL.
+            panel.annotate(name.split()[-1], (size, divergence), offset, textcoords="offset points", color=color(name))
+        panel.margins(x=0.55, y=0.15)
         panel.set(title=f"SmolLM2-{model}", xlabel="MB", ylabel="mean KL" * (column == 0), ylim=(0, None))
     figure.suptitle("orbitquant (orange) and llama.cpp (grey): lower and further left is better")
     figure.savefig(DOCS / "quality.png")
