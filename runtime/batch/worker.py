@@ -1,6 +1,5 @@
 """A loaded model that turns tasks into outcomes. It never touches the output folder, which may be far away."""
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,15 +8,16 @@ from typing import Any
 
 from orbitquant.errors import InputError, NumericalError
 from orbitquant.runtime.batch.tasks import Failure, Task, TextRequest
-from orbitquant.runtime.folder import open_folder
-from orbitquant.runtime.loading import load_song_source
+from orbitquant.runtime.loading import load_model
+from orbitquant.runtime.model import Model
 from orbitquant.runtime.options import LoadOptions
 from orbitquant.runtime.placement import torch_threads
 from orbitquant.runtime.reply import Result
 from orbitquant.runtime.serve.scheduler import Event, Scheduler, Ticket
-from orbitquant.runtime.serve.text_model import load_text_model
+from orbitquant.runtime.serve.text_model import check_writes_text
+from orbitquant.runtime.song.model import SongModel
 from orbitquant.runtime.song.song import Song
-from orbitquant.runtime.song.source import SongSource, refuse_songs
+from orbitquant.runtime.song.source import refuse_songs
 
 _RESULT_KEYS = ("text", "token_ids", "prompt_tokens", "finish_reason", "seed", "backend", "fallbacks")
 
@@ -41,9 +41,8 @@ class WorkerOptions:
 
 
 class TextWorker:
-    def __init__(self, options: WorkerOptions) -> None:
+    def __init__(self, model: Model, options: WorkerOptions) -> None:
         self.capacity, self._name, self._threads = options.rows, options.model, options.loading.threads
-        model = load_text_model(options.model, options.loading)
         self._scheduler = Scheduler(model, options.rows, capture_sampling=options.capture_sampling)
         self._outcomes: list[Outcome] = []
 
@@ -75,8 +74,8 @@ class TextWorker:
 class SongWorker:
     capacity = 1
 
-    def __init__(self, source: SongSource, *, capture_sampling: bool) -> None:
-        self._model, self._capture_sampling = load_song_source(source, time.perf_counter()), capture_sampling
+    def __init__(self, model: SongModel, options: WorkerOptions) -> None:
+        self._model, self._capture_sampling = model, options.capture_sampling
 
     def work(self, tasks: Sequence[Task]) -> list[Outcome]:
         return [self._sing(task) for task in tasks]
@@ -97,9 +96,8 @@ Worker = TextWorker | SongWorker
 
 
 def load_worker(options: WorkerOptions) -> Worker:
-    if (folder := open_folder(options.model)).makes_songs or options.vae is not None:
-        return SongWorker(SongSource(folder, options.loading, options.vae), capture_sampling=options.capture_sampling)
-    return TextWorker(options)
+    model = load_model(options.model, options.loading, options.vae)
+    return SongWorker(model, options) if isinstance(model, SongModel) else TextWorker(check_writes_text(model), options)
 
 
 def run_here(worker: Worker, tasks: Iterable[Task]) -> Iterator[Outcome]:

@@ -7,7 +7,10 @@ from orbitquant.runtime.options import LoadOptions
 
 
 def load_text_model(name: str, options: LoadOptions) -> Model:
-    model = load_model(name, options)
+    return check_writes_text(load_model(name, options))
+
+
+def check_writes_text(model: Model) -> Model:
     if model.prompter.tokenizer is None:
-        raise InputError(f"{name} has no tokenizer, so it cannot write text. Add its tokenizer files.")
+        raise InputError(f"{model.prepared.name} has no tokenizer, so it cannot write text. Add its tokenizer files.")
     return model
