@@ -1,0 +1,116 @@
+"""Describes the two extensions to ninja, and chooses the CUDA targets. setup.py calls it before the package exists."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pybind11
+
+EVERY_TARGET = ("80", "86", "89", "90", "120", "90-ptx")
+OLDEST_GPU = 80
+
+COMMON_FLAGS = ["-std=c++20", "-O3", "-DNDEBUG", "-Icsrc"]
+# Fused multiply-adds would change the roundings that decide integers, so kernels ask for them one by one.
+HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
+
+
+class BuildError(Exception):
+    """The message names the cause and the way out."""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    folder: str  # For its objects, below build/. Each list of targets has its own, so switching back only links.
+    compile: Sequence[str]
+    link: Sequence[str]
+
+
+def _words_of(*command: str) -> list[str]:
+    """What a program prints, or nothing if it is absent or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    except (OSError, subprocess.CalledProcessError):
+        return []
+
+
+def cuda_targets() -> list[str]:
+    """The targets that ORBITQUANT_CUDA_ARCHS asks for, such as `89` and `90-ptx`. docs/cuda.md lists its values."""
+    asked = os.environ.get("ORBITQUANT_CUDA_ARCHS", "").replace(",", " ").replace(";", " ").split()
+    if asked == ["none"] or (asked in ([], ["native"]) and not shutil.which("nvcc")):
+        return []
+    known = [code.removeprefix("sm_") for code in _words_of("nvcc", "--list-gpu-code")]
+    usable = [number for number in known if number.isdigit() and int(number) >= OLDEST_GPU]
+    if asked == ["native"]:
+        capabilities = _words_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+        present = {number for word in capabilities if (number := word.replace(".", "")).isdigit()}
+        # The driver compiles PTX for a GPU that is newer than the toolkit.
+        return sorted({number if number in known else "90-ptx" for number in present if int(number) >= OLDEST_GPU})
+    targets = asked or [target for target in EVERY_TARGET if target.removesuffix("-ptx") in usable]
+    if not targets or any(target.removesuffix("-ptx") not in usable for target in targets):
+        raise BuildError(
+            f"the nvcc on the PATH builds for {' '.join(usable) or 'no GPU that the kernels run on'}, "
+            f"not for {' '.join(asked or EVERY_TARGET)}. Install CUDA 12 or later, or set ORBITQUANT_CUDA_ARCHS "
+            "to other targets or to none."
+        )
+    return targets
+
+
+def cpu_toolchain() -> Toolchain:
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    return Toolchain("cpu", [*compiler, *HOST_FLAGS, *COMMON_FLAGS], [*compiler, "-pthread"])
+
+
+def cuda_toolchain(targets: Sequence[str]) -> Toolchain:
+    """The kernels have two forms, before and from Hopper, so each is compiled once and assembled for its targets."""
+    nvcc = [shutil.which("nvcc") or "nvcc"]
+    for number, ptx, _ in (target.partition("-") for target in targets):
+        form = f"compute_{90 if int(number) >= 90 else 80}"
+        nvcc.append(f"-gencode=arch={form},code={form if ptx else f'sm_{number}'}")
+    flags = ["--fmad=false", "-Ikernel-source", f"-Xcompiler={','.join(HOST_FLAGS)}", *COMMON_FLAGS]
+    return Toolchain("-".join(["cuda", *targets]), [*nvcc, *flags], [*nvcc, "-Xlinker=--exclude-libs,ALL"])
+
+
+def build_module(root: Path, sources: Sequence[str], toolchain: Toolchain, source_hash: str) -> Path | None:
+    """Compiles what has changed, and links it. Returns the shared library, or None after the compiler's errors."""
+    folder = f"build/{toolchain.folder}"
+    binding_flags = [
+        f"-I{pybind11.get_include()}",
+        f"-I{sysconfig.get_path('include')}",
+        f'-DORBITQUANT_SOURCE_HASH="{source_hash}"',
+    ]
+    lines = [
+        f"builddir = {folder}",
+        "rule compile",
+        f"  command = {_command(toolchain.compile)} $flags -MMD -MF $out.d -c $in -o $out",
+        "  description = $in",
+        "  depfile = $out.d",
+        "  deps = gcc",
+        "rule link",
+        f"  command = {_command(toolchain.link)} -shared $in -o $out",
+        "  description = $out",
+        f"build {folder}/module.so: link {' '.join(f'{folder}/{source}.o' for source in sources)}",
+    ]
+    for source in sources:
+        lines.append(f"build {folder}/{source}.o: compile {source}")
+        if source.endswith("bindings.cpp"):
+            lines.append(f"  flags = {_command(binding_flags)}")
+    (root / folder).mkdir(parents=True, exist_ok=True)
+    (root / folder / "build.ninja").write_text("\n".join(lines) + "\n")
+
+    # A virtual environment that is not activated has its ninja beside its Python.
+    ninja = shutil.which("ninja") or shutil.which("ninja", path=str(Path(sys.executable).parent))
+    if ninja is None:
+        raise BuildError("ninja is not on the PATH. Run: pip install ninja")
+    jobs = os.environ.get("MAX_JOBS") or str(min(os.cpu_count() or 1, 16))
+    failed = subprocess.run([ninja, "-f", f"{folder}/build.ninja", "-j", jobs], cwd=root, check=False).returncode
+    return None if failed else root / folder / "module.so"
+
+
+def _command(words: Sequence[str]) -> str:
+    return shlex.join(words).replace("$", "$$")
