@@ -75,6 +75,7 @@ struct Mixing {
   const float* shift;  // Optional; only with Norm::layer.
   int32_t block;       // A power of two that divides the width; 1 does not rotate.
   float block_scale;   // block^(-1/2)
+  bool permutes;       // False if order[j] is j, so that a kernel need not read it.
 };
 
 // out[m, order[j]] = butterflies(level[token])[j] * (scales[token] * block_scale) * multiplier[j],

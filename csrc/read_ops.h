@@ -47,7 +47,7 @@ inline void read(py::handle source, Matrix& to) {
 }
 inline void read(py::handle source, Activations& to) { READ(values), READ(scales), READ(rows), READ(columns); }
 inline void read(py::handle source, Mixing& to) {
-  READ(order), READ(multiplier), READ(shift), READ(block), READ(block_scale);
+  READ(order), READ(multiplier), READ(shift), READ(block), READ(block_scale), READ(permutes);
 }
 inline void read(py::handle source, Cache& to) {
   READ(keys), READ(values), READ(key_scales), READ(value_scales), READ(heads), READ(capacity), READ(head_size);

@@ -36,6 +36,11 @@ class Backend(ABC):
         return ()
 
     @property
+    def prefers_selected_head(self) -> bool:
+        """Whether it is quicker to find the best tokens with a 4-bit copy of the head than to read the whole head."""
+        return False
+
+    @property
     def exact(self) -> bool:
         """Whether codes stand for their centroids, instead of the INT8 surrogates."""
         return self.dtype == torch.float32
@@ -68,6 +73,10 @@ class NativeBackend(Backend):
     """Each run of ops that have kernels becomes one native call."""
 
     layout: Layout
+
+    @property
+    def prefers_selected_head(self) -> bool:
+        return True
 
     def matrix(self, weight: Weight) -> Matrix:
         return Matrix.tiled(weight.to(self.device), self.layout, self.allocate_words)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from orbitquant.errors import FallbackWarning, one_line
 from orbitquant.kernels.attention import PromptAttention
@@ -24,21 +25,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Tuning:
-    """The choices that only a GPU can make. None changes a bit of any result.
+    """The choices that only a GPU can make. None changes a bit of any kernel's result.
 
     The defaults are estimates for an H100; `make gpu-check` times them against VARIANTS.
     """
 
     overlap_launches: bool = True  # Programmatic dependent launch, where the GPU has it.
+    # Lets the next kernel start while the previous one still runs. Two blocks of a GEMV can then land on one
+    # multiprocessor, which halves their speed.
+    release_before_wait: bool = False
     fuse_append: bool = True  # Attention does the KvAppend before it.
     fuse_quant_width: int = 8192  # Up to this width, an RmsQuant joins a post-norm before it or a one-row GEMV.
     prefetch_percent: int = 25  # Of the L2 cache, which a GEMV fills with weights ahead of their use.
     blocks_per_multiprocessor: int = 1  # Of a GEMV. With two, the next kernel has no room to start early.
+    selected_head: bool = True  # What `full_head=None` means. See Backend.prefers_selected_head.
 
 
 VARIANTS = {
     "default": Tuning(),
     "no overlap": Tuning(overlap_launches=False),
+    "release before the wait": Tuning(release_before_wait=True),
     "separate append": Tuning(fuse_append=False),
     "separate quantization": Tuning(fuse_quant_width=0),
     "fuse narrow rows only": Tuning(fuse_quant_width=4096),
@@ -46,6 +52,7 @@ VARIANTS = {
     "short prefetch": Tuning(prefetch_percent=10),
     "long prefetch": Tuning(prefetch_percent=50),
     "two blocks": Tuning(blocks_per_multiprocessor=2),
+    "full head": Tuning(selected_head=False),
 }
 
 
@@ -67,11 +74,15 @@ class CudaBackend(NativeBackend):
             with self.selected():
                 self._native.require_usable_device()
         except RuntimeError as error:
-            raise Unavailable(f"{error}; see ORBITQUANT_CUDA_ARCHS if the build lacks this GPU") from None
+            raise Unavailable(str(error)) from None
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
         return (f"many-row products run as BF16 torch ops: {self.gemm_failure}",) if self.gemm_failure else ()
+
+    @property
+    def prefers_selected_head(self) -> bool:
+        return self.tuning.selected_head
 
     def selected(self) -> AbstractContextManager[object]:
         """Our kernels and Triton's go to whichever device is current."""
@@ -89,12 +100,12 @@ class CudaBackend(NativeBackend):
     def record_native(self, ops: Sequence[Op]) -> tuple[Callable[[], object], int]:
         program = self.plan(ops)
         scratch = torch.zeros(program.scratch_bytes, dtype=torch.uint8, device=self.device)
+        return partial(self.launch, program, scratch), program.launches
 
-        def run() -> None:
-            with self.selected():
-                program.run(scratch.data_ptr(), torch.cuda.current_stream().cuda_stream)  # Capture changes the stream.
-
-        return run, program.launches
+    def launch(self, program: "_cuda.Program", scratch: Tensor, trace: Tensor | None = None) -> None:
+        with self.selected():
+            stream = torch.cuda.current_stream().cuda_stream  # Never kept, since a capture changes it.
+            program.run(scratch.data_ptr(), stream, 0 if trace is None else trace.data_ptr())
 
     def outside_kernels(self, op: Op) -> Callable[[], object]:
         if isinstance(op, Matmul) and op.weight.format is not Format.BF16:

@@ -36,7 +36,6 @@ from orbitquant.kernels.op import ROW, Op, absmax_int8
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import SAMPLER, Scoring, Status
-from orbitquant.packing import pack
 from orbitquant.rotation import Rotation
 from orbitquant.weights import GROUP_COLUMNS, Weight
 
@@ -47,6 +46,9 @@ TOLERANCE = 0.05  # Relative L2. One rounding that tips an INT8 level spreads th
 _STEPS, _WIDTH, _HEAD_SIZE, _VOCABULARY = 3, 256, 64, 2560
 _POSITIONS = (300, 5)  # Two chunks of attention, and one.
 _GEMM_ROWS, _GEMM_COLUMNS = 150, 168  # Each fills one block and part of another.
+# Rows and columns. The first needs more than the 48 KB of shared memory that a kernel has without asking, and the
+# second has more tiles than any GPU has warps for, so its blocks take a second round.
+_LARGE_PRODUCTS = ((2048, 8192), (81920, 64))
 _ORACLE = TorchBackend(torch.device("cpu"), torch.float64)
 
 
@@ -173,15 +175,17 @@ class _Inputs:
         """Its rows have a length near one half."""
         levels = torch.randint(-127, 128, (rows, columns), dtype=torch.int8, generator=self.generator)
         scales = torch.full((rows, columns // GROUP_COLUMNS), columns**-0.5 / 150)
-        weights = {
-            Format.CODEBOOK4: Weight(
-                pack(levels.view(torch.uint8) % 16, 4), columns, torch.full((rows,), 0.4), Codebook.solve(columns)
-            ),
-            Format.INT8: Weight(levels, columns, scales[:, 0]),
-            Format.INT8_GROUPS: Weight(levels, columns, scales.bfloat16()),
-            Format.BF16: Weight.dense((levels * scales[:, :1]).bfloat16()),
-        }
-        return self.backend.matrix(weights[format])
+        match format:
+            case Format.CODEBOOK4:
+                codes = levels.view(torch.uint8)[:, : columns // 2]  # Any bytes are packed codes.
+                weight = Weight(codes, columns, torch.full((rows,), 0.4), Codebook.solve(columns))
+            case Format.INT8:
+                weight = Weight(levels, columns, scales[:, 0])
+            case Format.INT8_GROUPS:
+                weight = Weight(levels, columns, scales.bfloat16())
+            case Format.BF16:
+                weight = Weight.dense((levels * scales[:, :1]).bfloat16())
+        return self.backend.matrix(weight)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device)
@@ -211,6 +215,7 @@ class _Step(_Inputs):
         history = torch.zeros(count, _STEPS, dtype=torch.int32, device=self.device)
         self.scoring = Scoring(3 * self.normal(count, _VOCABULARY), SAMPLER.tensor(samplers).to(self.device), history)
         self.logits = self.normal(count, _VOCABULARY)
+        self.products = [self.normal(count, rows) for rows, _ in _LARGE_PRODUCTS if count == 1]
         self.wanted = torch.zeros(count, self.scoring.tiles, dtype=torch.uint8, device=self.device)
 
     def replay(self, graph: bool) -> dict[str, Tensor]:
@@ -225,6 +230,7 @@ class _Step(_Inputs):
             "hidden states": self.residual,
             "logits": self.logits * self.wanted.repeat_interleave(TILE_ROWS, dim=1),
         }
+        results |= {f"products of {product.shape[1]} rows": product for product in self.products}
         return {name: tensor.cpu() for name, tensor in results.items()}
 
     def ops(self) -> Iterator[Op]:
@@ -235,6 +241,9 @@ class _Step(_Inputs):
         yield Normalize(self.normal(self.count, _WIDTH), Norm.RMS, 1e-6, self.normal(_WIDTH), None, self.residual, True)
         yield from self.layer(Format.INT8_GROUPS, torch.bfloat16, 2, AttentionLayout.ORDERED)
         yield from self.layer(Format.BF16, torch.int8, 2, AttentionLayout.SUBWARP)
+        for out, (rows, columns) in zip(self.products, _LARGE_PRODUCTS, strict=False):
+            yield (quant := self.prepare(self.normal(1, columns), torch.int8))
+            yield Matmul(quant.out, self.matrix(Format.CODEBOOK4, rows, columns), out)
         yield head
         yield Candidates(self.scoring, head.out, torch.zeros(_WIDTH, device=self.device), self.wanted, 16)
         yield Matmul(head.out, table, self.logits, wanted_tiles=self.wanted)
@@ -266,8 +275,11 @@ class _Step(_Inputs):
         yield from project(inner, self.residual)
 
     def prepare(self, x: Tensor, dtype: torch.dtype) -> RmsQuant:
-        mixing = Mixing.of(Rotation.draw(_WIDTH), torch.ones(_WIDTH), None, self.device)
-        return RmsQuant(x, Norm.RMS, 1e-6, mixing, Activations.empty(self.count, _WIDTH, dtype, self.device))
+        """A row wider than the model's arrives permuted, as a down projection's input does."""
+        width = x.shape[1]
+        mixing = Mixing.of(Rotation.draw(width), torch.ones(width), None, self.device)
+        mixing = mixing.for_permuted_input() if width > _WIDTH else mixing
+        return RmsQuant(x, Norm.RMS, 1e-6, mixing, Activations.empty(self.count, width, dtype, self.device))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from orbitquant.kernels.backend import Backend, Program
 from orbitquant.kernels.op import Op
 
 _CAPTURE_LOCK = threading.Lock()
+_REGISTERS_GENERATORS_ITSELF = (2, 14)  # From this version on torch does, and warns if it is asked to.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,7 @@ def record_replay(
         torch.cuda.current_stream().wait_stream(stream)
 
         captured = torch.cuda.CUDAGraph()
-        if generator:
+        if generator and torch.__version__ < _REGISTERS_GENERATORS_ITSELF:
             captured.register_generator_state(generator)
         with torch.cuda.graph(captured, stream=stream, capture_error_mode="thread_local"):
             program()

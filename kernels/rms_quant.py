@@ -1,6 +1,6 @@
 """Norm, rotation and quantization in one pass: everything between the residual stream and a product."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
@@ -63,14 +63,22 @@ class Mixing:
     multiplier: Tensor  # float32 [K], in that order
     shift: Tensor | None
     block: int
+    permutes: bool  # False if the order is 0, 1, 2, ...
 
     @classmethod
     def of(cls, rotation: Rotation, multiplier: Tensor, shift: Tensor | None, device: torch.device) -> "Mixing":
         def fold(vector: Tensor) -> Tensor:
             return (vector.float().cpu()[rotation.permutation] * rotation.signs).to(device)
 
-        order = rotation.order.to(device)
-        return cls(order, fold(multiplier), None if shift is None else fold(shift), rotation.block)
+        permutes = not torch.equal(rotation.permutation, torch.arange(len(rotation.permutation)))
+        order, shift = rotation.order.to(device), None if shift is None else fold(shift)
+        return cls(order, fold(multiplier), shift, rotation.block, permutes)
+
+    def for_permuted_input(self) -> "Mixing":
+        """The same mixing, for rows whose element j is channel order[j] already."""
+        return replace(
+            self, order=torch.arange(self.width, dtype=torch.int32, device=self.order.device), permutes=False
+        )
 
     @property
     def width(self) -> int:

@@ -32,8 +32,9 @@ _CODEBOOK4, _INT8_GROUPS = tl.constexpr(Format.CODEBOOK4.value), tl.constexpr(Fo
 _NONE, _SILU, _GELU = (tl.constexpr(kind.value) for kind in (Activation.NONE, Activation.SILU, Activation.GELU))
 _STORE, _ADD = tl.constexpr(Combine.STORE.value), tl.constexpr(Combine.ADD.value)
 
-# Codebook::look_up of kernel-source/orbitquant-native/products.cuh. $2 holds four bytes of codes. Triton gives
-# each of those bytes its own copy of a table word, so the four words are $3, $7, $11 and $15.
+# Looks each code up in both halves of the table, and lets its top bit choose. The GEMV's shorter lookup doubles the
+# work of the tensor cores, which are the limit here. $2 holds four bytes of codes. Triton gives each of those bytes
+# its own copy of a table word, so the four words are $3, $7, $11 and $15.
 LOOK_UP_PTX = tl.constexpr("""{
     .reg .b32 entries, halves, low, high, first, second;
     and.b32 entries, $2, 0x77777777;

@@ -12,12 +12,12 @@ from orbitquant.kernels.kv_append import Cache, KvAppend, Rope
 from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
 from orbitquant.runtime.architecture import LayerSpec, NormSpec, Projection, RopeSpec
-from orbitquant.runtime.projector import LoadedNorm, Loader, Projector, Projects, joined_bias
+from orbitquant.runtime.projector import LoadedNorm, Loader, Projects, joined_bias, load_projectors
 from orbitquant.runtime.workspace import Workspace
 
 # Given the buffers qkv, queries and out, the ops that fill the last two from the first.
 Attend = Callable[[Tensor, Tensor, Tensor], Iterable[Op]]
-MakeProjector = Callable[[Projection, Loader, Tensor | None], Projects]
+LoadProjectors = Callable[[LayerSpec, Loader, Tensor | None], dict[Projection, Projects]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def rope_table(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
 
 
 class Layer:
-    def __init__(self, spec: LayerSpec, loader: Loader, rope: Rope, projector: MakeProjector = Projector) -> None:
+    def __init__(self, spec: LayerSpec, loader: Loader, rope: Rope, load: LoadProjectors = load_projectors) -> None:
         self.spec, self.rope = spec, rope
         attention = spec.attention
         self._query_norm = self._norm_weights(attention.query_norm, attention.heads, loader)
@@ -51,7 +51,7 @@ class Layer:
             key_part = qkv_bias[attention.heads * attention.head_size :][: attention.kv_heads * attention.head_size]
             self._key_bias = key_part.clone() if rope.pairs else None  # Unturned, it adds the same to every score.
             key_part.zero_()
-        self.projectors = {p: projector(p, loader, qkv_bias if p is spec.qkv else None) for p in spec.projections}
+        self.projectors = load(spec, loader, qkv_bias)
         release_freed_memory()
 
     def _norm_weights(self, norm: NormSpec | None, heads: int, loader: Loader) -> Tensor | None:

@@ -33,11 +33,11 @@ class Prepared:
 
     @property
     def selects_logits(self) -> bool:
-        """By default only where it has been measured to pay: on the CPU kernels, if it skips most of the head."""
+        """By default on the native kernels under --fast, if it skips most of the head."""
         if self.options.full_head is not None:
             return not self.options.full_head
         large = self.folder.architecture.vocabulary >= 4 * CANDIDATE_TILES * TILE_ROWS
-        return large and self.loader.backend.name == "cpu" and self.options.profile == "fast"
+        return large and self.loader.backend.prefers_selected_head and self.options.profile == "fast"
 
     def network(self, default_length: int = LONGEST_DEFAULT_TEXT) -> Network:
         architecture = self.folder.architecture

@@ -18,7 +18,7 @@ from orbitquant.kernels.matrix import Matrix
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.rms_quant import ActivationCodebook, Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.rotation import Rotation
-from orbitquant.runtime.architecture import NormSpec, Projection
+from orbitquant.runtime.architecture import LayerSpec, NormSpec, Projection
 from orbitquant.runtime.workspace import Workspace
 from orbitquant.weights import Weight, stack
 
@@ -55,7 +55,8 @@ def rotation_and_scales(weight: Weight) -> tuple[Rotation, Tensor]:
 class Preparation:
     """The norm, then the basis and number format that some weights expect of their input."""
 
-    def __init__(self, weight: Weight, norm: LoadedNorm | None, loader: Loader) -> None:
+    def __init__(self, weight: Weight, norm: LoadedNorm | None, loader: Loader, *, permuted: bool = False) -> None:
+        """`permuted` says that the input's channels arrive in the order of the weight's rotation."""
         device, activations = loader.backend.device, loader.activations
         self._fused_norm = norm if loader.fuse_rms_quant else None
         self._separate_norm = None if loader.fuse_rms_quant else norm
@@ -64,6 +65,8 @@ class Preparation:
         if fused := self._fused_norm:
             multiplier, shift = fused.weight.cpu() / scales, None if fused.bias is None else fused.bias.cpu() / scales
         self._mixing = Mixing.of(rotation, multiplier, shift, device)
+        if permuted:
+            self._mixing = self._mixing.for_permuted_input()
 
         self._codebook = None
         self._dtype = torch.int8
@@ -104,28 +107,44 @@ class _Product:
 class Projector:
     """Modules of one kind are stacked into one matrix. A checkpoint that mixes kinds gets a product for each."""
 
-    def __init__(self, spec: Projection, loader: Loader, bias: Tensor | None = None) -> None:
-        """`bias` replaces the modules' own, side by side."""
+    def __init__(
+        self,
+        spec: Projection,
+        loader: Loader,
+        bias: Tensor | None = None,
+        *,
+        permuted_input: bool = False,
+        output_order: Tensor | None = None,
+    ) -> None:
+        """`bias` replaces the modules' own, side by side.
+
+        With `permuted_input`, element j of its input must be channel `self.input_order[j]`. The projector that makes
+        that input takes the same order as its `output_order`.
+        """
         self._backend = loader.backend
         weights = [loader.checkpoint.weight(linear) for linear in spec.linears]
         bias = joined_bias(spec, loader) if bias is None else bias
         norm = LoadedNorm(spec.norm, loader) if spec.norm else None
+        self.input_order = rotation_and_scales(weights[0])[0].permutation
 
         if all(weights[0].same_kind(weight) for weight in weights):
-            weight = stack(weights)
+            weight, order = stack(weights), output_order
             if spec.gated:
                 order = gated_row_order(spec.outputs)
+                if output_order is not None:
+                    order = torch.cat([output_order, output_order + spec.outputs])[order]
+            if order is not None:
                 weight, bias = weight.select(order), None if bias is None else bias[order]
             whole = replace(self._product(weight, bias, None, spec.activation), gated=spec.gated)
-            self._inputs = [(Preparation(weight, norm, loader), [whole])]
+            self._inputs = [(Preparation(weight, norm, loader, permuted=permuted_input), [whole])]
             return
 
         products, begin = [], 0
         for weight in weights:
             rows = slice(begin, begin := begin + weight.rows)
-            part = self._product(
-                weight, None if bias is None else bias[rows], None if spec.gated else rows, spec.activation
-            )
+            order = slice(None) if output_order is None else output_order
+            own_bias, columns = None if bias is None else bias[rows][order], None if spec.gated else rows
+            part = self._product(weight.select(order), own_bias, columns, spec.activation)
             if spec.gated and rows.start:
                 part = replace(part, activation=Activation.NONE, combine=Combine.MULTIPLY)
             products.append((weight, part))
@@ -152,6 +171,20 @@ class Projector:
                     gated=product.gated,
                     combine=product.combine or combine,
                 )
+
+
+def load_projectors(spec: LayerSpec, loader: Loader, qkv_bias: Tensor | None) -> dict[Projection, Projects]:
+    """The up projection's rows are put in the order of the down projection's rotation.
+
+    That spares every step the permutation of its widest row, and changes no bit.
+    """
+    down = Projector(spec.down, loader, permuted_input=True)
+    return {
+        spec.qkv: Projector(spec.qkv, loader, qkv_bias),
+        spec.out: Projector(spec.out, loader),
+        spec.up: Projector(spec.up, loader, output_order=down.input_order),
+        spec.down: down,
+    }
 
 
 def joined_bias(spec: Projection, loader: Loader) -> Tensor | None:

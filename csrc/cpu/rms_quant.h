@@ -68,7 +68,11 @@ inline void run(const RmsQuant& op, Worker& worker) {
 
   for (int row = worker.index; row < op.x.rows; row += worker.count) {
     const auto [u, rho] = standardize(op.x[row], width, op.norm, op.eps, buffer);
-    for (int j = 0; j < width; ++j) z[j] = u[mixing.order[j]] * mixing.multiplier[j];
+    if (mixing.permutes) {
+      for (int j = 0; j < width; ++j) z[j] = u[mixing.order[j]] * mixing.multiplier[j];
+    } else {
+      for (int j = 0; j < width; ++j) z[j] = u[j] * mixing.multiplier[j];
+    }
     for (int j = 0; mixing.shift && j < width; ++j) z[j] += mixing.shift[j];
 
     const int64_t first = int64_t{row} * padded;

@@ -14,6 +14,7 @@ namespace {
 Tuning read_tuning(py::handle source) {
   return {
       .overlap_launches = source.attr("overlap_launches").cast<bool>(),
+      .release_before_wait = source.attr("release_before_wait").cast<bool>(),
       .fuse_append = source.attr("fuse_append").cast<bool>(),
       .fuse_quant_width = source.attr("fuse_quant_width").cast<int>(),
       .prefetch_percent = source.attr("prefetch_percent").cast<int>(),
@@ -25,6 +26,12 @@ std::vector<std::string> kernel_names(const Program& program) {
   std::vector<std::string> names;
   for (const Launch& launch : program.launches()) names.push_back(launch.name);
   return names;
+}
+
+std::vector<int> block_counts(const Program& program) {
+  std::vector<int> counts;
+  for (const Launch& launch : program.launches()) counts.push_back(launch.blocks);
+  return counts;
 }
 
 size_t most_shared_bytes(const Program& program) {
@@ -48,7 +55,8 @@ PYBIND11_MODULE(ORBITQUANT_MODULE, module) {
       .def_property_readonly("shared_bytes", &most_shared_bytes)
       .def_property_readonly("launches", [](const Program& program) { return program.launches().size(); })
       .def_property_readonly("kernels", &kernel_names)
-      .def("run", &Program::run);
+      .def_property_readonly("blocks", &block_counts)
+      .def("run", &Program::run, py::arg("scratch"), py::arg("stream"), py::arg("trace") = 0);
 }
 
 }  // namespace orbitquant::gpu

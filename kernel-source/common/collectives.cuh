@@ -1,7 +1,8 @@
 // What the threads of a warp, a block or a grid work out together. Every order of summation is fixed.
 #pragma once
 
-#include "common/launch.cuh"
+#include "common/loads.cuh"
+#include "common/scope.cuh"
 
 namespace orbitquant::gpu {
 

@@ -1,6 +1,6 @@
 // How a kernel joins a plan, and what every kernel can assume of its launch.
 //
-// A kernel takes (arguments, Scratch) and follows one order: release_next_kernel(), reads of rows
+// A kernel takes (arguments, Context) and follows one order: a KernelScope, reads of rows
 // and of data that no kernel writes, wait_for_previous_kernel(), everything else. Every thread waits,
 // even one with nothing to do, because completion is only passed on link by link. Nothing that a
 // kernel writes may be read through __restrict__ or __ldg: such a load can move ahead of the wait.
@@ -23,14 +23,14 @@ struct Shape {
 };
 
 template <typename Args>
-void add_launch(Plan& plan, const std::string& name, void (*kernel)(Args, Scratch), Shape shape, const Args& args) {
+void add_launch(Plan& plan, const std::string& name, void (*kernel)(Args, Context), Shape shape, const Args& args) {
   if (shape.shared_bytes > kSharedLimit) throw std::logic_error(name + " needs more shared memory than some GPUs have");
   const bool can_overlap = platform::prepare(kernel, kSharedLimit);
-  const auto start = [=](Scratch scratch, uintptr_t stream, bool overlap) {
+  const auto start = [=](Context context, uintptr_t stream, bool overlap) {
     platform::launch(kernel, shape.grid, shape.threads, shape.shared_bytes, stream, overlap && can_overlap, args,
-                     scratch);
+                     context);
   };
-  plan.launches.push_back({name, shape.shared_bytes, start});
+  plan.launches.push_back({name, int(shape.grid.x * shape.grid.y * shape.grid.z), shape.shared_bytes, start});
 }
 
 // A misaligned load would end the whole CUDA context, so it is refused while planning.

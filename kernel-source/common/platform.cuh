@@ -18,12 +18,34 @@ namespace orbitquant::platform {
 // This holds two of our largest usual blocks. A card that has less gives all it has.
 constexpr int kSharedPerMultiprocessor = 132 * 1024;
 
+inline std::string version_name(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+// The cause of an error and, where the installation is at fault, the way out.
+inline std::string explain(cudaError_t status) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  switch (status) {
+    case cudaErrorInsufficientDriver:
+    case cudaErrorUnsupportedPtxVersion:
+      return "the kernels were built with CUDA " + version_name(CUDART_VERSION) +
+             (driver ? ", and the driver runs only up to CUDA " + version_name(driver) +
+                           "; update the driver, or install the package again with an nvcc of that version"
+                     : ", and there is no NVIDIA driver; install one");
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+      return "the build has no code for this GPU; on sm_80 or later, install the package again with "
+             "ORBITQUANT_CUDA_ARCHS=native";
+    default: return cudaGetErrorString(status);
+  }
+}
+
 // Our runtime is linked statically, so torch would never see these errors.
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  const char* reason = status == cudaErrorInsufficientDriver ? "no driver, or too old" : cudaGetErrorString(status);
-  throw std::runtime_error(std::string("CUDA could not ") + action + ": " + reason);
+  throw std::runtime_error(std::string("CUDA could not ") + action + ": " + explain(status));
 }
 
 inline int device_attribute(cudaDeviceAttr attribute) {

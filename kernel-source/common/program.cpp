@@ -81,13 +81,19 @@ Program::Program(const std::vector<Op>& ops, Tuning tuning) : plan_{tuning, curr
   }
 }
 
-void Program::run(uintptr_t scratch, uintptr_t stream) const {
-  const Scratch regions{reinterpret_cast<void*>(scratch), reinterpret_cast<void*>(scratch + plan_.zeroed_bytes)};
+void Program::run(uintptr_t scratch, uintptr_t stream, uintptr_t trace) const {
+  Context context{
+      .zeroed = reinterpret_cast<void*>(scratch),
+      .work = reinterpret_cast<void*>(scratch + plan_.zeroed_bytes),
+      .trace = reinterpret_cast<BlockTrace*>(trace),
+      .release_before_wait = plan_.tuning.release_before_wait,
+  };
   // The first launch never starts early: the kernel before it may be the one that writes its weights.
   bool overlap = false;
   for (const Launch& launch : plan_.launches) {
-    launch.start(regions, stream, overlap);
+    launch.start(context, stream, overlap);
     overlap = plan_.tuning.overlap_launches && !launch.moves_rows;
+    if (context.trace) context.trace += launch.blocks;
   }
 }
 

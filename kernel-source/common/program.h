@@ -15,6 +15,7 @@ namespace orbitquant::gpu {
 // The choices that only a GPU can make; kernels/cuda.py describes them. None changes a result.
 struct Tuning {
   bool overlap_launches;
+  bool release_before_wait;
   bool fuse_append;
   int fuse_quant_width;
   int prefetch_percent;
@@ -28,16 +29,25 @@ struct Device {
 Device current_device();
 void require_usable_device();  // Throws if there is no driver, or the build has no code that the GPU can run.
 
-// Memory that a program's launches take turns with. They touch it only after the dependency wait.
-struct Scratch {
+// Where a block ran, and when it ended.
+struct BlockTrace {
+  int64_t multiprocessor, ended_ns;
+};
+
+// What a kernel gets besides its op.
+struct Context {
+  // Scratch memory, which a program's launches take turns with. They touch it only after the dependency wait.
   void* zeroed;  // All zero before each op, which leaves it so.
   void* work;    // Holds anything.
+  BlockTrace* trace;  // Optional, one for each block.
+  bool release_before_wait;
 };
 
 struct Launch {
   std::string name;
+  int blocks;
   size_t shared_bytes;
-  std::function<void(Scratch, uintptr_t stream, bool overlap)> start;
+  std::function<void(Context, uintptr_t stream, bool overlap)> start;
   bool moves_rows = false;  // The next launch does not start early, so that any kernel may read a Row before its wait.
 };
 
@@ -76,7 +86,8 @@ class Program {
   size_t scratch_bytes() const { return plan_.zeroed_bytes + plan_.work_bytes; }
 
   // Neither allocates nor synchronizes, so it can be captured. `scratch` is zero before the first run.
-  void run(uintptr_t scratch, uintptr_t stream) const;
+  // `trace` is null, or has room for a BlockTrace for each block of each launch.
+  void run(uintptr_t scratch, uintptr_t stream, uintptr_t trace) const;
 
  private:
   Plan plan_;

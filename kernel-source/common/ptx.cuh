@@ -13,12 +13,44 @@ __device__ inline void release_next_kernel() {
 #endif
 }
 
-// Returns once the previous kernel has ended and its writes are visible. May be called again.
+// Returns once the previous kernel has ended and its writes are visible, and then releases the next.
+// May be called again.
 __device__ inline void wait_for_previous_kernel() {
 #ifdef ORBITQUANT_EMULATED
   emulator::wait_for_previous_kernel();
 #elif __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  release_next_kernel();
+}
+
+__device__ inline uint32_t multiprocessor_id() {
+#ifdef ORBITQUANT_EMULATED
+  return blockIdx.x % platform::multiprocessors();
+#else
+  uint32_t id;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(id));
+  return id;
+#endif
+}
+
+// A clock that all multiprocessors share. Its ticks are coarse, so only sums of many spans mean much.
+__device__ inline int64_t clock_ns() {
+#ifdef ORBITQUANT_EMULATED
+  return emulator::clock_ns();
+#else
+  int64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+#endif
+}
+
+// Keeps the loads that are written above this point from being moved below it. The fence is
+// always skipped, since no block is empty, but the compiler must allow for it. An empty asm statement
+// does not do this: ptxas never sees it, and moves the last load down.
+__device__ inline void pin_loads() {
+#ifndef ORBITQUANT_EMULATED
+  asm volatile("{ .reg .pred never; setp.eq.u32 never, %0, 0; @never fence.cta; }" ::"r"(blockDim.x) : "memory");
 #endif
 }
 

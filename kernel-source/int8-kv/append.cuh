@@ -6,6 +6,12 @@
 
 namespace orbitquant::gpu {
 
+// Calls use(j, load(j)) for this lane's share of a head. A head of up to 128 waits for memory once.
+template <typename Load, typename Use>
+__device__ void for_each_in_head(int size, Load load, Use use) {
+  for_each_loaded<4>(lane_index(), kWarp, size, load, use);
+}
+
 // One head's vector after its norm and RoPE. Elements are worked out on demand, from L1.
 class HeadVector {
  public:
@@ -51,8 +57,8 @@ class HeadVector {
 
   __device__ static float inverse_rms(const float* x, int count, float eps) {
     float squares = 0;
-#pragma unroll 4
-    for (int j = lane_index(); j < count; j += kWarp) squares = fmaf(x[j], x[j], squares);
+    const auto add_square = [&](int, float value) { squares = fmaf(value, value, squares); };
+    for_each_in_head(count, [&](int j) { return x[j]; }, add_square);
     return 1 / sqrtf(reduce_lanes(squares, Add{}) / count + eps);
   }
 
@@ -63,21 +69,9 @@ class HeadVector {
   int pairs_ = 0;
 };
 
-// Calls use(j, vector[j]) for each of this lane's elements. Four are read before the first is used,
-// so that a head of up to 128 waits for memory once.
 template <typename Use>
 __device__ void for_each_element(const HeadVector& vector, int size, Use use) {
-  constexpr int kBatch = 4;
-#pragma unroll 1
-  for (int first = lane_index(); first < size; first += kBatch * kWarp) {
-    float elements[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) elements[i] = vector[min(first + i * kWarp, size - 1)];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kWarp < size) use(first + i * kWarp, elements[i]);
-    }
-  }
+  for_each_in_head(size, [&](int j) { return vector[j]; }, use);
 }
 
 // Stores an active row's key or value for one head.

@@ -65,8 +65,8 @@ struct PlainHead {
   }
 };
 
-__global__ void __launch_bounds__(kPlainThreads, 1) plain_attention(const __grid_constant__ Attention op, Scratch) {
-  release_next_kernel();
+__global__ void __launch_bounds__(kPlainThreads, 1) plain_attention(const __grid_constant__ Attention op, Context context) {
+  const KernelScope scope(context);
   wait_for_previous_kernel();
   auto& block = shared<PlainShared>();
   const int size = op.cache.head_size, j = thread_index(), strands = count_strands(size);

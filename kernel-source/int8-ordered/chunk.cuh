@@ -56,6 +56,20 @@ struct KeyLane {
         keys_per_sweep(kChunkThreads / lanes) {}
 };
 
+// Sums each value over a key's lanes, in the order of reduce_lanes(). All of them go through each
+// round of shuffles together, so the shuffles overlap.
+template <int kHeads, int kCount>
+__device__ void add_up_lanes(PerHead<kHeads> (&values)[kCount], int lanes) {
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) {
+#pragma unroll
+    for (PerHead<kHeads>& per_head : values) {
+#pragma unroll
+      for (float& value : per_head.of) value += __shfl_xor_sync(kAllLanes, value, distance);
+    }
+  }
+}
+
 // Queries is ExactQueries or Int8Queries: this lane's piece of each head's query.
 template <typename Queries, int kHeads = Queries::kHeads, typename Element = typename Queries::Element>
 __device__ void score_keys(ChunkShared<kHeads>& block, CacheRows<Element> keys, int size, float scale) {
@@ -65,21 +79,24 @@ __device__ void score_keys(ChunkShared<kHeads>& block, CacheRows<Element> keys, 
   const int piece = has_piece ? lane.piece : 0;
   const Queries queries(block.queries, piece);
   for (int base = 0; base < size; base += kDepth * lane.keys_per_sweep) {
-    Packed<Element, kPiece> pieces[kDepth];
-    float scales[kDepth];
+    const auto position = [&](int i) { return base + i * lane.keys_per_sweep + lane.first_key; };
+    ScaledPiece<Element, kPiece> pieces[kDepth];
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) pieces[i] = keys.template piece<kPiece>(min(position(i), size - 1), piece);
+    pin_loads();
+    PerHead<kHeads> products[kDepth];
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const int position = min(base + i * lane.keys_per_sweep + lane.first_key, size - 1);
-      pieces[i] = keys.template piece<kPiece>(position, piece), scales[i] = keys.scale(position);
+      products[i] = queries.times(pieces[i].packed);
+#pragma unroll
+      for (float& product : products[i].of) product = has_piece ? product : 0;
     }
+    add_up_lanes(products, lane.lanes);
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      if (base + i * lane.keys_per_sweep >= size) break;
-      PerHead<kHeads> scores = queries.times(pieces[i]);
 #pragma unroll
-      for (float& score : scores.of) score = reduce_lanes(has_piece ? score : 0, Add{}, lane.lanes) * scales[i] * scale;
-      const int position = base + i * lane.keys_per_sweep + lane.first_key;
-      if (lane.piece == 0 && position < size) block.scores[position] = scores;
+      for (float& score : products[i].of) score = score * pieces[i].scale * scale;
+      if (lane.piece == 0 && position(i) < size) block.scores[position(i)] = products[i];
     }
   }
 }
@@ -92,20 +109,18 @@ __device__ void add_bias_shares(ChunkShared<kHeads>& block, const Attention& op,
   const float* angles = op.rope.table + int64_t{rope_row} * entries;
   for (int base = 0; base < size; base += lane.keys_per_sweep) {
     const int position = base + lane.first_key;
-    float parts[kHeads]{};
-#pragma unroll 8
-    for (int j = lane.piece; j < entries; j += lane.lanes) {
-      const float angle = angles[min(position, size - 1) * entries + j];
+    const auto load = [&](int j) { return angles[min(position, size - 1) * entries + j]; };
+    PerHead<kHeads> shares[1]{};
+    for_each_loaded<kBytesInFlight / sizeof(float)>(lane.piece, lane.lanes, entries, load, [&](int j, float angle) {
 #pragma unroll
       for (int head = 0; head < kHeads; ++head) {
-        parts[head] = fmaf(block.bias_coefficients[head][j], angle, parts[head]);
+        shares[0].of[head] = fmaf(block.bias_coefficients[head][j], angle, shares[0].of[head]);
       }
-    }
+    });
+    add_up_lanes(shares, lane.lanes);
+    if (lane.piece != 0 || position >= size) continue;
 #pragma unroll
-    for (int head = 0; head < kHeads; ++head) {
-      const float share = reduce_lanes(parts[head], Add{}, lane.lanes) * op.scale;
-      if (lane.piece == 0 && position < size) block.scores[position].of[head] += share;
-    }
+    for (int head = 0; head < kHeads; ++head) block.scores[position].of[head] += shares[0].of[head] * op.scale;
   }
 }
 
@@ -137,29 +152,20 @@ __device__ void weigh_values(ChunkShared<kHeads>& block, CacheRows<Element> valu
   const int strand = thread_index() / pieces_per_value, piece = thread_index() % pieces_per_value;
   float sums[kHeads][kValuePiece]{};
   PerHead<kHeads> masses{};
-  for (int first = strand; first < size && strand < strands; first += kDepth * strands) {
-    Packed<Element, kValuePiece> pieces[kDepth];
-    float scales[kDepth];
+  const auto load = [&](int position) { return values.template piece<kValuePiece>(position, piece); };
+  const auto add = [&](int position, const ScaledPiece<Element, kValuePiece>& loaded) {
+    const PerHead<kHeads> weights = block.scores[position];
+    float value[kValuePiece];
+    loaded.packed.unpack(value);
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      const int position = min(first + i * strands, size - 1);
-      pieces[i] = values.template piece<kValuePiece>(position, piece), scales[i] = values.scale(position);
+    for (int head = 0; head < kHeads; ++head) {
+      masses.of[head] += weights.of[head];
+      const float weight = weights.of[head] * loaded.scale;
+#pragma unroll
+      for (int j = 0; j < kValuePiece; ++j) sums[head][j] = fmaf(weight, value[j], sums[head][j]);
     }
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      if (first + i * strands >= size) break;
-      const PerHead<kHeads> weights = block.scores[first + i * strands];
-      float value[kValuePiece];
-      pieces[i].unpack(value);
-#pragma unroll
-      for (int head = 0; head < kHeads; ++head) {
-        masses.of[head] += weights.of[head];
-        const float weight = weights.of[head] * scales[i];
-#pragma unroll
-        for (int j = 0; j < kValuePiece; ++j) sums[head][j] = fmaf(weight, value[j], sums[head][j]);
-      }
-    }
-  }
+  };
+  if (strand < strands) for_each_loaded<kDepth>(strand, strands, size, load, add);
   __syncthreads();  // The sums take the place of the scores.
   if (strand < strands) {
     if (piece == 0) block.strand_masses[strand] = masses;

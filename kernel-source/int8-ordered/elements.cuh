@@ -7,7 +7,7 @@ namespace orbitquant::gpu {
 
 // kCount elements as they lie in the cache: INT8, or BF16 as uint16_t.
 template <typename Element, int kCount>
-struct alignas(kCount * sizeof(Element) < 16 ? 8 : 16) Packed {
+struct Packed {
   uint32_t words[kCount * sizeof(Element) / 4];
 
   __device__ void unpack(float (&values)[kCount]) const {
@@ -17,6 +17,12 @@ struct alignas(kCount * sizeof(Element) < 16 ? 8 : 16) Packed {
       else values[2 * i] = from_bf16(words[i]), values[2 * i + 1] = from_upper_bf16(words[i]);
     }
   }
+};
+
+template <typename Element, int kCount>
+struct ScaledPiece {
+  Packed<Element, kCount> packed;
+  float scale;  // 1 for BF16.
 };
 
 // The keys or the values of one chunk.
@@ -32,11 +38,12 @@ struct CacheRows {
         head_size(size) {}
 
   template <int kCount>
-  __device__ Packed<Element, kCount> piece(int position, int index) const {
-    return *reinterpret_cast<const Packed<Element, kCount>*>(elements + (position * head_size + index * kCount));
+  __device__ ScaledPiece<Element, kCount> piece(int position, int index) const {
+    // The alignment lets one instruction load up to 16 bytes.
+    struct alignas(kCount * sizeof(Element) < 16 ? 8 : 16) Aligned : Packed<Element, kCount> {};
+    const Aligned loaded = *reinterpret_cast<const Aligned*>(elements + (position * head_size + index * kCount));
+    return {loaded, sizeof(Element) == 1 ? scales[position] : 1};
   }
-
-  __device__ float scale(int position) const { return sizeof(Element) == 1 ? scales[position] : 1; }
 
   // By a warp: every scale, and the elements of the first round trip.
   __device__ void prefetch(int positions) const {

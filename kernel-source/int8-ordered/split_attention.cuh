@@ -37,10 +37,10 @@ struct Partials {
   float* data;
   int head_size;
 
-  __device__ Partials(const Attention& op, Scratch scratch, int first_head) {
+  __device__ Partials(const Attention& op, Context context, int first_head) {
     head_size = op.cache.head_size;
     const int64_t head = int64_t{own_row()} * (op.queries.columns / head_size) + first_head;
-    data = static_cast<float*>(scratch.work) + head * gridDim.z * (head_size + 2);
+    data = static_cast<float*>(context.work) + head * gridDim.z * (head_size + 2);
   }
 
   __device__ float* sums(int head, int chunk) const { return data + (head * gridDim.z + chunk) * (head_size + 2); }
@@ -75,14 +75,15 @@ __device__ void load_query(ChunkShared<kHeads>& block, const AttentionArgs& args
       if (own_chunk() == 0) op.queries[own_row()][head * size + j] = element;
     });
   } else {
-    for (int j = lane_index(); j < size; j += kWarp) query[j] = exists ? op.queries[own_row()][head * size + j] : 0;
+    const auto load = [&](int j) { return exists ? op.queries[own_row()][head * size + j] : 0; };
+    for_each_in_head(size, load, [&](int j, float element) { query[j] = element; });
   }
   if (!op.key_bias) return;
   __syncwarp();
   const float* bias = op.key_bias + batch.cache_head * size;
-  for (int j = lane_index(); j < 2 * op.rope.pairs; j += kWarp) {
-    block.bias_coefficients[warp_index()][j] = bias_coefficient(query, bias, op.rope.pairs, j);
-  }
+  const auto coefficient = [&](int j) { return bias_coefficient(query, bias, op.rope.pairs, j); };
+  for_each_in_head(2 * op.rope.pairs, coefficient,
+                   [&](int j, float value) { block.bias_coefficients[warp_index()][j] = value; });
 }
 
 // A block stores every new key and value that it is about to read, whichever row brings it. So it
@@ -108,30 +109,23 @@ __device__ void merge_chunks(ChunkShared<kHeads>& block, Partials partials, int 
     }
   }
   __syncthreads();
-  constexpr int kDepth = 16;
   for (int at = thread_index(); at < heads * partials.head_size; at += kChunkThreads) {
     const int head = at / partials.head_size, j = at % partials.head_size;
+    const auto load = [&](int chunk) { return partials.sums(head, chunk)[j]; };
     Totals totals{};
-    for (int base = 0; base < chunks; base += kDepth) {
-      float sums[kDepth];
-#pragma unroll
-      for (int i = 0; i < kDepth; ++i) sums[i] = partials.sums(head, min(base + i, chunks - 1))[j];
-#pragma unroll
-      for (int i = 0; i < kDepth; ++i) {
-        if (base + i >= chunks) break;
-        const auto [weight, mass] = block.merge_terms[head][base + i];
-        totals = {fmaf(weight, sums[i], totals.sum), fmaf(weight, mass, totals.mass)};
-      }
-    }
+    for_each_loaded<kBytesInFlight / sizeof(float)>(0, 1, chunks, load, [&](int chunk, float sum) {
+      const auto [weight, mass] = block.merge_terms[head][chunk];
+      totals = {fmaf(weight, sum, totals.sum), fmaf(weight, mass, totals.mass)};
+    });
     out[at] = totals.sum / totals.mass;
   }
 }
 
 template <typename Queries>
 __global__ void __launch_bounds__(kChunkThreads, 2)
-    split_attention(const __grid_constant__ AttentionArgs args, Scratch scratch) {
+    split_attention(const __grid_constant__ AttentionArgs args, Context context) {
   constexpr int kHeads = Queries::kHeads;
-  release_next_kernel();
+  const KernelScope scope(context);
   auto& block = shared<ChunkShared<kHeads>>();
   const Attention& op = args.op;
   const Cache& cache = op.cache;
@@ -166,7 +160,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   exponentiate(block, size);
   weigh_values(block, values, size);
 
-  const Partials partials(op, scratch, batch.first);
+  const Partials partials(op, context, batch.first);
   for (int at = thread_index(); at < batch.count * head_size; at += kChunkThreads) {
     const int head = at / head_size, j = at % head_size;
     const Totals totals = add_up_strands(block, head_size, head, j);
@@ -177,7 +171,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
     partials.sums(head, chunk)[j] = totals.sum;
     if (j == 0) partials.peak(head, chunk) = block.peak(head), partials.mass(head, chunk) = totals.mass;
   }
-  uint32_t* arrivals = static_cast<uint32_t*>(scratch.zeroed) + own_row() * gridDim.x + blockIdx.x;
+  uint32_t* arrivals = static_cast<uint32_t*>(context.zeroed) + own_row() * gridDim.x + blockIdx.x;
   if (chunks.count > 1 && block.reducer.is_last_to_arrive(arrivals, chunks.count)) {
     merge_chunks(block, partials, batch.count, chunks.count, out);
   }

@@ -6,7 +6,8 @@
 // batch size; INT32 sums are exact in any order.
 //
 // A block takes half of a multiprocessor's registers. The next kernel's block fits beside it, and
-// has its first weights in registers and more in L2 by the time this one ends.
+// has its first weights in registers and more in L2 by the time this one ends. It is released only
+// once the previous kernel has gone, so that each multiprocessor has room for one block and not two.
 #include "orbitquant-native/epilogue.cuh"
 #include "orbitquant-native/products.cuh"
 #include "rms-quant/rms_quant.cuh"
@@ -19,7 +20,7 @@ constexpr int kBusyWarps = 128 * kGemvWarps;  // Enough to give nearly all of an
 struct GemvArgs {
   Matmul op;
   RmsQuant quant;
-  bool fused;
+  Codebook codebook;
   int tiles, tiles_per_round;
   int steps;         // Of a tile.
   int split, share;  // A tile's team has `split` warps, a power of two, and each takes `share` steps.
@@ -68,7 +69,7 @@ class WeightStream {
       for (int i = 0; i < kDepth; ++i) inputs[i] = reader.read(i, i < left);
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        product.add(args_.op.weight, ring_[i], inputs[i]);
+        product.add(args_.codebook, ring_[i], inputs[i]);
         if (kDepth + i < left) ring_[i] = load(i);
       }
       reader.skip(kDepth);
@@ -142,9 +143,9 @@ __device__ void add_up_team(GemvShared& block, const GemvArgs& args, Fragment<Su
   __syncthreads();
 }
 
-template <Format kFormat>
-__global__ void __launch_bounds__(kRowThreads, 2) gemv(const __grid_constant__ GemvArgs args, Scratch) {
-  release_next_kernel();
+template <Format kFormat, bool kFused>
+__global__ void __launch_bounds__(kRowThreads, 2) gemv(const __grid_constant__ GemvArgs args, Context context) {
+  const KernelScope scope(context);
   auto& block = shared<GemvShared>();
   const Matmul& op = args.op;
   // The block's teams take tiles first, first + gridDim.x, ...
@@ -152,29 +153,31 @@ __global__ void __launch_bounds__(kRowThreads, 2) gemv(const __grid_constant__ G
 
   WeightStream<kFormat> stream(args);
   RowPair scales{};
+  constexpr bool kHoldsScales = kFormat != Format::bf16;  // Its 16 sums leave no registers to load them early.
   const auto open_if_wanted = [&](int tile) {
     if (!is_wanted(op, tile, args.tiles)) return false;
     stream.open(tile);
-    scales = read_pair(op.weight.scales, tile);
+    if (kHoldsScales) scales = read_pair(op.weight.scales, tile);
     return true;
   };
 
   // Asked for first, or the prologue would queue behind megabytes of weights.
-  if (args.fused && warp_index() == 0) prefetch_lines(args.quant.mixing.order, op.x.columns * sizeof(int32_t));
-  if (args.fused && warp_index() == 1) prefetch_lines(args.quant.mixing.multiplier, op.x.columns * sizeof(float));
+  if constexpr (kFused) prefetch_mixing(args.quant);
   if (op.bias && warp_index() == 2 && blockIdx.x == 0) prefetch_lines(op.bias, args.tiles * kTileRows * sizeof(float));
   if (op.wanted_tiles) wait_for_previous_kernel();
   bool wanted = open_if_wanted(own_tile(blockIdx.x));
-  if (args.fused) quantize_into(block, args.quant);
+  if constexpr (kFused) quantize_into(block, args.quant);
   wait_for_previous_kernel();
 
-  const Activations x{args.fused ? &block + 1 : op.x.values, args.fused ? &block.token_scale : op.x.scales, op.x.rows,
-                      op.x.columns};
+  const Activations x = kFused ? Activations{&block + 1, &block.token_scale, 1, op.x.columns} : op.x;
   for (int first = blockIdx.x; first < args.tiles;) {
     decltype(stream.multiply(x)) sums{};
     if (wanted) sums = stream.multiply(x);
     if (args.split > 1) add_up_team(block, args, sums);
-    if (wanted && place_in_team(args) == 0) write_tile(op, own_tile(first), sums, scales, x.scales);
+    if (wanted && place_in_team(args) == 0) {
+      const int tile = own_tile(first);
+      write_tile(op, tile, sums, kHoldsScales ? scales : read_pair(op.weight.scales, tile), x.scales);
+    }
     first += args.tiles_per_round;
     wanted = open_if_wanted(own_tile(first));
   }
@@ -192,12 +195,13 @@ int choose_split(int tiles, int steps) {
   return split;
 }
 
+template <bool kFused>
 auto choose_kernel(Format format) {
   switch (format) {
-    case Format::codebook4: return gemv<Format::codebook4>;
-    case Format::int8: return gemv<Format::int8>;
-    case Format::int8_groups: return gemv<Format::int8_groups>;
-    case Format::bf16: return gemv<Format::bf16>;
+    case Format::codebook4: return gemv<Format::codebook4, kFused>;
+    case Format::int8: return gemv<Format::int8, kFused>;
+    case Format::int8_groups: return gemv<Format::int8_groups, kFused>;
+    case Format::bf16: return gemv<Format::bf16, kFused>;
   }
   throw std::invalid_argument("the weight's format is unknown");
 }
@@ -223,7 +227,7 @@ void plan_gemv(Plan& plan, const Matmul& op, const RmsQuant* fused) {
   const GemvArgs args{
       .op = op,
       .quant = fused ? *fused : RmsQuant{},
-      .fused = fused != nullptr,
+      .codebook = Codebook(op.weight.codebook),
       .tiles = tiles,
       .tiles_per_round = blocks * kGemvWarps / split,
       .steps = steps,
@@ -233,7 +237,8 @@ void plan_gemv(Plan& plan, const Matmul& op, const RmsQuant* fused) {
       .prefetch_steps = op.wanted_tiles ? 4 * prefetch_steps : prefetch_steps,
   };
   const Shape shape{dim3(blocks), kRowThreads, fused ? fused_shared_bytes(*fused) : sizeof(GemvShared)};
-  add_launch(plan, fused ? "rms_quant+gemv" : "gemv", choose_kernel(op.weight.format), shape, args);
+  if (fused) add_launch(plan, "rms_quant+gemv", choose_kernel<true>(op.weight.format), shape, args);
+  else add_launch(plan, "gemv", choose_kernel<false>(op.weight.format), shape, args);
 }
 
 }  // namespace orbitquant::gpu

@@ -10,26 +10,44 @@
 
 namespace orbitquant::gpu {
 
-// Any 16 signed bytes, looked up in registers.
+// Any 16 levels from -127 to 127, looked up in registers.
+//
+// prmt reaches eight bytes, so there are two tables: `subtracted_` for codes 0-7 and `added_` for
+// codes 8-15. A code is looked up in both, and its top bit makes prmt take only the sign (0 or -1)
+// from the other half's table. The level is the difference of the two results. Tensor cores multiply
+// each on its own, which leaves 7 instructions for 8 weights.
 class Codebook {
  public:
-  __device__ explicit Codebook(const int8_t (&levels)[16]) { memcpy(words_, levels, sizeof(words_)); }
+  struct Parts {
+    uint2 added, subtracted;
+  };
 
-  // The levels of eight codes, lowest nibble first. prmt reaches eight bytes, so each code is looked
-  // up in both halves of the table, and its top bit then chooses between them: 11 instructions.
-  __device__ uint2 look_up(uint32_t codes) const {
-    const uint32_t entries = codes & 0x77777777, halves = (codes - entries) / 2 + 0x32103210;
-    return {look_up_four(entries, halves), look_up_four(entries >> 16, halves >> 16)};
+  Codebook() = default;
+
+  ORBITQUANT_SHARED explicit Codebook(const int8_t (&levels)[16]) {
+    int8_t added[8]{}, subtracted[8]{};
+    for (int code = 0; code < 8; ++code) {
+      // Each entry makes up for the other's sign. A sign can only fall, from 0 to -1, so three rounds settle both.
+      for (int round = 0; round < 3; ++round) {
+        subtracted[code] = -(added[code] < 0) - levels[code];
+        added[code] = levels[8 + code] - (subtracted[code] < 0);
+      }
+    }
+    memcpy(&added_, added, sizeof(added_));
+    memcpy(&subtracted_, subtracted, sizeof(subtracted_));
+  }
+
+  // The levels of eight codes, lowest nibble first.
+  __device__ Parts look_up(uint32_t codes) const {
+    return {look_up(added_, codes ^ 0x88888888), look_up(subtracted_, codes)};
   }
 
  private:
-  __device__ uint32_t look_up_four(uint32_t entries, uint32_t halves) const {
-    const uint32_t low = permute_bytes(words_[0], words_[1], entries);
-    const uint32_t high = permute_bytes(words_[2], words_[3], entries);
-    return permute_bytes(low, high, halves);
+  __device__ static uint2 look_up(uint2 table, uint32_t selectors) {
+    return {permute_bytes(table.x, table.y, selectors), permute_bytes(table.x, table.y, selectors >> 16)};
   }
 
-  uint32_t words_[4];
+  uint2 added_, subtracted_;
 };
 
 // A lane's share of a step: x and y from the upper row, z and w from the lower.
@@ -62,14 +80,24 @@ struct Product;
 template <>
 struct Product<Format::codebook4> {
   using Reader = TokenReader<uint4>;
-  Fragment<int32_t> sums{};
+  Fragment<int32_t> added{}, subtracted{};
 
-  __device__ void add(const Matrix& weight, Step step, uint4 token) {
-    const Codebook codebook(weight.codebook);
-    multiply_tile(codebook.look_up(step.levels.x), codebook.look_up(step.levels.z), {token.x, token.y}, sums);
-    multiply_tile(codebook.look_up(step.levels.y), codebook.look_up(step.levels.w), {token.z, token.w}, sums);
+  __device__ void add(const Codebook& codebook, Step step, uint4 token) {
+    add(codebook.look_up(step.levels.x), codebook.look_up(step.levels.z), {token.x, token.y});
+    add(codebook.look_up(step.levels.y), codebook.look_up(step.levels.w), {token.z, token.w});
   }
-  __device__ Fragment<int32_t> result() const { return sums; }
+
+  __device__ void add(Codebook::Parts upper, Codebook::Parts lower, uint2 token) {
+    multiply_tile(upper.added, lower.added, token, added);
+    multiply_tile(upper.subtracted, lower.subtracted, token, subtracted);
+  }
+
+  __device__ Fragment<int32_t> result() const {
+    Fragment<int32_t> sums;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums.at[i] = added.at[i] - subtracted.at[i];
+    return sums;
+  }
 };
 
 template <>
@@ -77,7 +105,7 @@ struct Product<Format::int8> {
   using Reader = TokenReader<uint2>;
   Fragment<int32_t> sums{};
 
-  __device__ void add(const Matrix&, Step step, uint2 token) {
+  __device__ void add(const Codebook&, Step step, uint2 token) {
     multiply_tile({step.levels.x, step.levels.y}, {step.levels.z, step.levels.w}, token, sums);
   }
   __device__ Fragment<int32_t> result() const { return sums; }
@@ -89,9 +117,9 @@ struct Product<Format::int8_groups> {
   using Reader = TokenReader<uint2>;
   Fragment<float> sums{};
 
-  __device__ void add(const Matrix& weight, Step step, uint2 token) {
+  __device__ void add(const Codebook& codebook, Step step, uint2 token) {
     Product<Format::int8> group;
-    group.add(weight, step, token);
+    group.add(codebook, step, token);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       sums.at[i] = fmaf(float(group.sums.at[i]), from_bf16(i < 2 ? step.upper_scale : step.lower_scale), sums.at[i]);
@@ -127,11 +155,12 @@ struct Product<Format::bf16> {
     return fmaf(from_upper_bf16(second_pair), x.w, fmaf(from_bf16(second_pair), x.z, sum));
   }
 
-  __device__ void add(const Matrix&, Step step, Tokens tokens) {
+  __device__ void add(const Codebook&, Step step, Tokens tokens) {
 #pragma unroll
     for (int token = 0; token < kMaxDecodeRows; ++token) {
       if (token == tokens.count) break;
-      const float4 x = tokens.first[token * tokens.stride];
+      const float4 x = *tokens.first;
+      tokens.first += tokens.stride;
       upper[token] = dot(step.levels.x, step.levels.y, x, upper[token]);
       lower[token] = dot(step.levels.z, step.levels.w, x, lower[token]);
     }

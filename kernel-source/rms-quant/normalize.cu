@@ -3,8 +3,8 @@
 
 namespace orbitquant::gpu {
 
-__global__ void __launch_bounds__(kRowThreads, 2) normalize(const __grid_constant__ Normalize op, Scratch) {
-  release_next_kernel();
+__global__ void __launch_bounds__(kRowThreads, 2) normalize(const __grid_constant__ Normalize op, Context context) {
+  const KernelScope scope(context);
   wait_for_previous_kernel();
   normalize_row(op, blockIdx.x, shared<BlockReducer>());
 }

@@ -5,12 +5,11 @@
 
 namespace orbitquant::gpu {
 
-// The sum of term(i) over the row, in float64, so that its order does not show in float32.
-template <typename Term>
-__device__ double precise_sum(int width, BlockReducer& reducer, Term term) {
+// The sum of term(x[i]) over the row, in float64, so that its order does not show in float32.
+template <typename Elements, typename Term>
+__device__ double precise_sum(Elements x, int width, BlockReducer& reducer, Term term) {
   double sum = 0;
-#pragma unroll 1
-  for (int i = thread_index(); i < width; i += kRowThreads) sum += term(i);
+  for_each_in_row(width, [&](int i) { return x[i]; }, [&](int, float value) { sum += term(value); });
   return reducer.reduce(sum, Add{});
 }
 
@@ -26,8 +25,8 @@ struct Standardizer {
 };
 
 __device__ inline Standardizer layer_norm(const float* x, int width, float eps, BlockReducer& reducer) {
-  const double mean = precise_sum(width, reducer, [&](int i) { return double{x[i]}; }) / width;
-  const double variance = precise_sum(width, reducer, [&](int i) { return square(x[i] - mean); }) / width;
+  const double mean = precise_sum(x, width, reducer, [](double value) { return value; }) / width;
+  const double variance = precise_sum(x, width, reducer, [&](double value) { return square(value - mean); }) / width;
   return {float(mean), inverse_deviation(variance, eps)};
 }
 
@@ -42,15 +41,22 @@ __device__ inline void normalize_row(const Normalize& op, int row, BlockReducer&
     standardize = layer_norm(x, width, op.eps, reducer);
   } else if (op.norm == Norm::rms) {
     float squares = 0;
-    for (int i = thread_index(); i < width; i += kRowThreads) squares = fmaf(x[i], x[i], squares);
+    const auto add_square = [&](int, float value) { squares = fmaf(value, value, squares); };
+    for_each_in_row(width, [&](int i) { return x[i]; }, add_square);
     standardize.factor = inverse_deviation(reducer.reduce(squares, Add{}) / width, op.eps);
   }
-  for (int i = thread_index(); i < width; i += kRowThreads) {
-    float value = standardize(x[i]) * op.weight[i];
-    if (op.bias) value += op.bias[i];
-    if (op.accumulate) value += out[i];
+  struct Operands {
+    float x, weight, bias, before;
+  };
+  const auto load = [&](int i) {
+    return Operands{x[i], op.weight[i], op.bias ? op.bias[i] : 0, op.accumulate ? out[i] : 0};
+  };
+  for_each_in_row(width, load, [&](int i, Operands operands) {
+    float value = standardize(operands.x) * operands.weight;
+    if (op.bias) value += operands.bias;
+    if (op.accumulate) value += operands.before;
     out[i] = value * op.out_scale;
-  }
+  });
 }
 
 }  // namespace orbitquant::gpu

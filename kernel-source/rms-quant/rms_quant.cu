@@ -10,12 +10,13 @@ __device__ inline void quantize_row(const RmsQuant& op, int row, RowBuffer z, Bl
   if (thread_index() == 0) op.out.scales[row] = scale;
 }
 
-__global__ void __launch_bounds__(kRowThreads, 2) rms_quant(const __grid_constant__ RmsQuant op, Scratch scratch) {
-  release_next_kernel();
+template <bool kInScratch>
+__global__ void __launch_bounds__(kRowThreads, kInScratch ? 1 : 2)
+    rms_quant(const __grid_constant__ RmsQuant op, Context context) {
+  const KernelScope scope(context);
   auto& block = shared<RowShared>();
-  block.with_buffer(op.out.columns, scratch, [&](RowBuffer z) {
-    for (int row = blockIdx.x; row < op.out.rows; row += gridDim.x) quantize_row(op, row, z, block.reducer);
-  });
+  const RowBuffer z = block.buffer<kInScratch>(op.out.columns, context);
+  for (int row = blockIdx.x; row < op.out.rows; row += gridDim.x) quantize_row(op, row, z, block.reducer);
 }
 
 struct NormAndQuant {
@@ -24,13 +25,12 @@ struct NormAndQuant {
 };
 
 // A block per row. The quantizer's first barrier shows the normalized row to all its threads.
-__global__ void __launch_bounds__(kRowThreads, 2) norm_and_quant(const __grid_constant__ NormAndQuant ops, Scratch) {
-  release_next_kernel();
+__global__ void __launch_bounds__(kRowThreads, 2) norm_and_quant(const __grid_constant__ NormAndQuant ops, Context context) {
+  const KernelScope scope(context);
   auto& block = shared<RowShared>();
   const int width = ops.quant.out.columns;
-  if (warp_index() == 0) prefetch_lines(ops.norm.weight, width * sizeof(float));
-  if (warp_index() == 1) prefetch_lines(ops.quant.mixing.order, width * sizeof(int32_t));
-  if (warp_index() == 2) prefetch_lines(ops.quant.mixing.multiplier, width * sizeof(float));
+  prefetch_mixing(ops.quant);
+  if (warp_index() == 2) prefetch_lines(ops.norm.weight, width * sizeof(float));
   wait_for_previous_kernel();
   normalize_row(ops.norm, blockIdx.x, block.reducer);
   quantize_row(ops.quant, blockIdx.x, RowBuffer(&block + 1, width), block.reducer);
@@ -42,7 +42,7 @@ void plan_rms_quant(Plan& plan, const RmsQuant& op, const Normalize* fused) {
   require_aligned(op.out.values, "the activations");
   const Shape shape = plan_row_blocks(plan, op.out.rows, op.out.columns);
   if (fused) add_launch(plan, "normalize+rms_quant", norm_and_quant, shape, NormAndQuant{*fused, op});
-  else add_launch(plan, "rms_quant", rms_quant, shape, op);
+  else add_launch(plan, "rms_quant", RowShared::holds(op.out.columns) ? rms_quant<false> : rms_quant<true>, shape, op);
 }
 
 }  // namespace orbitquant::gpu

@@ -15,6 +15,13 @@ ORBITQUANT_SHARED int quantized_row_bytes(const RmsQuant& op) {
 // to spare, and most GPUs are too slow at float64 to repeat that work in every block.
 inline bool needs_float64(const RmsQuant& op) { return op.norm == Norm::layer || op.quantizer == Quantizer::codebook; }
 
+// Starts the mixing's tables on their way to L2. The whole block calls it.
+__device__ inline void prefetch_mixing(const RmsQuant& op) {
+  const Mixing& mixing = op.mixing;
+  if (warp_index() == 0) prefetch_lines(mixing.multiplier, op.out.columns * sizeof(float));
+  if (warp_index() == 1 && mixing.permutes) prefetch_lines(mixing.order, op.out.columns * sizeof(int32_t));
+}
+
 template <bool kHasFloat64>
 class RowQuantizer {
  public:
@@ -31,8 +38,7 @@ class RowQuantizer {
     if (kHasFloat64 && op_.quantizer == Quantizer::codebook) {
       scale = to_codebook(x, static_cast<int8_t*>(values));
     } else {
-      z_.rotate(op_.mixing.block);
-      const Summary total = summarize(squares);
+      const Summary total = summarize({squares, z_.rotate(op_.mixing.block)});
       const float rho = op_.norm == Norm::rms ? inverse_deviation(total.squares / width_, op_.eps) : 1;
       scale = rho * (op_.quantizer == Quantizer::absmax ? to_absmax(total.peak_bits, static_cast<uint32_t*>(values))
                                                         : to_floats(static_cast<float*>(values)));
@@ -50,63 +56,57 @@ class RowQuantizer {
   // Inverting the permutation needs only constants, so it hides behind the previous kernel. It
   // leaves one coalesced read of x for after the wait, where a gather would need two round trips.
   __device__ void lay_out_multipliers() const {
-#pragma unroll 4
-    for (int j = thread_index(); j < width_; j += kRowThreads) {
-      z_[j] = __ldg(op_.mixing.multiplier + j);
-      z_.destination(__ldg(op_.mixing.order + j)) = RowBuffer::place(j);
-    }
+    struct Entry {
+      float multiplier;
+      int channel;
+    };
+    const Mixing& mixing = op_.mixing;
+    const auto load = [&](int j) {
+      return Entry{__ldg(mixing.multiplier + j), mixing.permutes ? __ldg(mixing.order + j) : 0};
+    };
+    for_each_in_row(width_, load, [&](int j, Entry entry) {
+      z_[j] = entry.multiplier;
+      if (mixing.permutes) z_.destination(entry.channel) = RowBuffer::place(j);
+    });
     if (const int j = width_ + thread_index(); j < padded_columns(width_)) {
       z_[j] = 0, z_.destination(j) = RowBuffer::place(j);
     }
     __syncthreads();
   }
 
-  // Channels 4 * quad to 4 * quad + 3, with zeros past the last.
-  __device__ float4 read_inputs(const float* x, int quad) const {
-    const int left = width_ - 4 * quad;
-    if (left >= 4 && reinterpret_cast<uintptr_t>(x) % 16 == 0) return reinterpret_cast<const float4*>(x)[quad];
-    const auto read = [&](int i) { return i < left ? x[4 * quad + i] : 0; };
-    return {read(0), read(1), read(2), read(3)};
-  }
-
   // Completes z, and returns this thread's share of the sum of x^2.
   __device__ float mix_in(const float* x) const {
-    constexpr int kBatch = 4;  // Loads in flight. The compiler would not move them past the stores to z.
     const bool centers = kHasFloat64 && op_.norm == Norm::layer;
     const Standardizer standardize = centers ? layer_norm(x, width_, op_.eps, reducer_) : Standardizer{};
     float squares = 0;
+    const auto use = [&](int quad, float4 inputs) {
+      const auto [a, b, c, d] = inputs;
+      squares = fmaf(d, d, fmaf(c, c, fmaf(b, b, fmaf(a, a, squares))));
+      const float4 factors{standardize(a), standardize(b), standardize(c), standardize(d)};
+      if (op_.mixing.permutes) z_.scale_destinations(quad, factors);
+      else z_.scale_quad(quad, factors);
+    };
+    if (width_ % 4 == 0 && reinterpret_cast<uintptr_t>(x) % 16 == 0) {
+      for_each_in_row(width_ / 4, [&](int quad) { return reinterpret_cast<const float4*>(x)[quad]; }, use);
+    } else {
+      const auto read = [&](int channel) { return channel < width_ ? x[channel] : 0; };
 #pragma unroll 1
-    for (int first = thread_index(); 4 * first < width_; first += kBatch * kRowThreads) {
-      float4 inputs[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) inputs[i] = read_inputs(x, first + i * kRowThreads);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (4 * (first + i * kRowThreads) >= width_) break;
-        const auto [a, b, c, d] = inputs[i];
-        squares = fmaf(d, d, fmaf(c, c, fmaf(b, b, fmaf(a, a, squares))));
-        z_.scale_channels(first + i * kRowThreads, {standardize(a), standardize(b), standardize(c), standardize(d)});
+      for (int quad = thread_index(); 4 * quad < width_; quad += kRowThreads) {
+        use(quad, {read(4 * quad), read(4 * quad + 1), read(4 * quad + 2), read(4 * quad + 3)});
       }
     }
     if (centers && op_.mixing.shift) {
       __syncthreads();
-      for (int j = thread_index(); j < width_; j += kRowThreads) z_[j] += op_.mixing.shift[j];
+      for_each_in_row(width_, [&](int j) { return op_.mixing.shift[j]; }, [&](int j, float shift) { z_[j] += shift; });
     }
     return squares;
   }
 
   // Both of the row's totals, for the price of one reduction.
-  __device__ Summary summarize(float own_squares) const {
-    uint32_t peak = 0;
-#pragma unroll 2
-    for (int quad = thread_index(); quad < padded_columns(width_) / 4; quad += kRowThreads) {
-      const float4 v = z_.read_quad(quad);
-      peak = max(peak, max(magnitude_bits(v.x), magnitude_bits(v.y)));
-      peak = max(peak, max(magnitude_bits(v.z), magnitude_bits(v.w)));
-    }
+  __device__ Summary summarize(Summary own) const {
     const auto pack = [](float squares, uint32_t peak) { return uint64_t{peak} << 32 | __float_as_uint(squares); };
     const auto unpack = [](uint64_t both) { return Summary{__uint_as_float(uint32_t(both)), uint32_t(both >> 32)}; };
-    return unpack(reducer_.reduce(pack(own_squares, peak), [&](uint64_t left, uint64_t right) {
+    return unpack(reducer_.reduce(pack(own.squares, own.peak_bits), [&](uint64_t left, uint64_t right) {
       const Summary a = unpack(left), b = unpack(right);
       return pack(a.squares + b.squares, max(a.peak_bits, b.peak_bits));
     }));
@@ -129,10 +129,9 @@ class RowQuantizer {
     const AbsmaxGrid grid(peak_bits);
     const auto pair = [&](float a, float b) { return permute_bytes(grid.level(a), grid.level(b), 0x0040); };
 #pragma unroll 2
-    for (int quad = thread_index(); quad < padded_columns(width_) / 4; quad += kRowThreads) {
-      const float4 v = z_.read_quad(quad);
-      const int twist = RowBuffer::twist(quad);  // The pairs are bytes 0, 1 and 4, 5.
-      words[quad] = permute_bytes(pair(v.x, v.y), pair(v.z, v.w), 0x5410 ^ 0x1111 * (twist % 2 + twist / 2 * 4));
+    for (int quad = thread_index(); quad < z_.quads(); quad += kRowThreads) {
+      const float4 v = z_.quad(quad);
+      words[quad] = permute_bytes(pair(v.x, v.y), pair(v.z, v.w), 0x5410);
     }
     return grid.scale() * op_.mixing.block_scale;
   }
@@ -140,11 +139,11 @@ class RowQuantizer {
   __device__ float to_codebook(const float* x, int8_t* values) const {
     float rho = 1;
     if (op_.norm == Norm::rms) {
-      const double squares = precise_sum(width_, reducer_, [&](int i) { return square(x[i]); });
+      const double squares = precise_sum(x, width_, reducer_, square);
       rho = inverse_deviation(squares / width_, op_.eps);
     }
     __syncthreads();
-    const float length = float(sqrt(precise_sum(width_, reducer_, [&](int j) { return square(z_[j]); })));
+    const float length = float(sqrt(precise_sum(z_, width_, reducer_, square)));
     const float divisor = length + op_.quantizer_eps / rho;
 #pragma unroll 1
     for (int j = thread_index(); j < width_; j += kRowThreads) z_[j] /= divisor;

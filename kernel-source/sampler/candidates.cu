@@ -18,8 +18,9 @@ struct CandidatesShared {
 __device__ inline float mean_logit(const Candidates& op, int row, BlockReducer& reducer) {
   const int8_t* values = static_cast<const int8_t*>(op.x.values) + row * padded_columns(op.x.columns);
   float sum = 0;
-#pragma unroll 4
-  for (int k = thread_index(); k < op.x.columns; k += kSliceThreads) sum = fmaf(values[k], op.mean_row[k], sum);
+  const auto load = [&](int k) { return float2{float(values[k]), op.mean_row[k]}; };
+  for_each_loaded<4>(thread_index(), kSliceThreads, op.x.columns, load,
+                     [&](int, float2 factors) { sum = fmaf(factors.x, factors.y, sum); });
   return reducer.reduce(sum, Add{}) * op.x.scales[row];
 }
 
@@ -27,8 +28,8 @@ __device__ inline bool leads_a_pair(const Sampler& sampler) {
   return sampler.status == Status::running && sampler.guided;
 }
 
-__global__ void __launch_bounds__(kSliceThreads, 2) candidates(const __grid_constant__ Candidates op, Scratch scratch) {
-  release_next_kernel();
+__global__ void __launch_bounds__(kSliceThreads, 2) candidates(const __grid_constant__ Candidates op, Context context) {
+  const KernelScope scope(context);
   wait_for_previous_kernel();
   auto& block = shared<CandidatesShared>();
   const int row = blockIdx.y, tiles = ceil_div(op.scoring.logits.columns, kTileRows);
@@ -46,36 +47,28 @@ __global__ void __launch_bounds__(kSliceThreads, 2) candidates(const __grid_cons
     return;
   }
 
+  const SliceLogits logits(op.scoring, sampler);
   const float own_mean = mean_logit(op, row, block.reducer);
   const float partner_mean = sampler.guided ? mean_logit(op, row + 1, block.reducer) : 0;
-  const auto logit = [&](int from_row, int column) {
-    return soft_cap(op.scoring.logits[from_row][column] + (from_row == row ? own_mean : partner_mean), op.softcap);
-  };
   const SliceScorer scorer(op.scoring, sampler, block.occurrences);
   uint32_t keys[kIdsPerThread];
 #pragma unroll
-  for (int i = 0; i < kIdsPerThread; ++i) keys[i] = key_of(scorer.score(own_column(i), logit));
-  uint32_t* tile_keys = static_cast<uint32_t*>(scratch.work) + row * tiles;
+  for (int i = 0; i < kIdsPerThread; ++i) {
+    const auto [own, partner] = logits.at[i];
+    const LogitPair completed{soft_cap(own + own_mean, op.softcap), soft_cap(partner + partner_mean, op.softcap)};
+    keys[i] = key_of(scorer.score(own_column(i), completed));
+  }
+  uint32_t* tile_keys = static_cast<uint32_t*>(context.work) + row * tiles;
 #pragma unroll
   for (int i = 0; i < kIdsPerThread; ++i) {
     const uint32_t best = reduce_lanes(keys[i], Max{}, kTileRows);
     const int tile = own_column(i) / kTileRows;
     if (lane_index() % kTileRows == 0 && tile < tiles) tile_keys[tile] = best;
   }
-  if (!block.reducer.is_last_to_arrive(static_cast<uint32_t*>(scratch.zeroed) + row, gridDim.x)) return;
+  if (!block.reducer.is_last_to_arrive(static_cast<uint32_t*>(context.zeroed) + row, gridDim.x)) return;
 
-  // Calls visit(tile, key), with several keys on their way at a time.
   const auto for_each_tile = [&](auto visit) {
-    constexpr int kDepth = 8;
-    for (int first = thread_index(); first < tiles; first += kDepth * kSliceThreads) {
-      uint32_t loaded[kDepth];
-#pragma unroll
-      for (int i = 0; i < kDepth; ++i) loaded[i] = tile_keys[min(first + i * kSliceThreads, tiles - 1)];
-#pragma unroll
-      for (int i = 0; i < kDepth; ++i) {
-        if (first + i * kSliceThreads < tiles) visit(first + i * kSliceThreads, loaded[i]);
-      }
-    }
+    for_each_loaded<16>(thread_index(), kSliceThreads, tiles, [&](int tile) { return tile_keys[tile]; }, visit);
   };
   const auto for_each_key = [&](auto visit) { for_each_tile([&](int, uint32_t key) { visit(key, 0); }); };
   const Cut cut = block.selector.find_cut(for_each_key, {}, {uint32_t(op.count), 0});

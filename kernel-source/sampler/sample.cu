@@ -29,10 +29,10 @@ struct RowScratch {
   Entry* doubtful;
   uint32_t* keys;
 
-  __device__ RowScratch(const Sample& op, Scratch scratch)
-      : tally(static_cast<Tally*>(scratch.zeroed)[blockIdx.y]) {
+  __device__ RowScratch(const Sample& op, Context context)
+      : tally(static_cast<Tally*>(context.zeroed)[blockIdx.y]) {
     const int64_t columns = op.scoring.logits.columns;
-    Entry* lists = static_cast<Entry*>(scratch.work);
+    Entry* lists = static_cast<Entry*>(context.work);
     doubtful = lists + blockIdx.y * columns;
     keys = reinterpret_cast<uint32_t*>(lists + gridDim.y * columns) + blockIdx.y * columns;
   }
@@ -92,30 +92,30 @@ struct DrawShared {
   Selector selector;
 };
 
-__global__ void __launch_bounds__(kSliceThreads, 2) score_tokens(const __grid_constant__ Sample op, Scratch scratch) {
-  release_next_kernel();
+__global__ void __launch_bounds__(kSliceThreads, 2) score_tokens(const __grid_constant__ Sample op, Context context) {
+  const KernelScope scope(context);
   wait_for_previous_kernel();
   const Sampler sampler = op.scoring.samplers[blockIdx.y];
   if (sampler.status != Status::running) return;
   auto& block = shared<ScoreShared>();
-  const RowScratch row(op, scratch);
+  const RowScratch row(op, context);
   const int columns = op.scoring.logits.columns, first_tile = blockIdx.y * ceil_div(columns, kTileRows);
 
-  const SliceScorer scorer(op.scoring, sampler, block.occurrences);
-  uint32_t keys[kIdsPerThread];
+  int wanted[kIdsPerThread];
 #pragma unroll
   for (int i = 0; i < kIdsPerThread; ++i) {
-    const int column = own_column(i);
-    const bool wanted = column < columns && (!op.wanted_tiles || op.wanted_tiles[first_tile + column / kTileRows]);
-    const auto logit = [&](int from_row, int at) { return op.scoring.logits[from_row][at]; };
-    keys[i] = key_of(wanted ? scorer.score(column, logit) : -INFINITY);
+    wanted[i] = op.wanted_tiles ? op.wanted_tiles[first_tile + min(own_column(i), columns - 1) / kTileRows] : 1;
   }
+  const SliceLogits logits(op.scoring, sampler);
+  const SliceScorer scorer(op.scoring, sampler, block.occurrences);
   Entry best = 0;
 #pragma unroll
   for (int i = 0; i < kIdsPerThread; ++i) {
-    if (own_column(i) >= columns) break;
-    row.keys[own_column(i)] = keys[i];
-    best = Max{}(best, entry_of(keys[i], own_column(i)));
+    const int column = own_column(i);
+    if (column >= columns) break;
+    const uint32_t key = key_of(wanted[i] ? scorer.score(column, logits.at[i]) : -INFINITY);
+    row.keys[column] = key;
+    best = Max{}(best, entry_of(key, column));
   }
   best = block.reducer.reduce(best, Max{});
   if (thread_index() == 0) atomicMax(&row.tally.best, best);
@@ -124,26 +124,22 @@ __global__ void __launch_bounds__(kSliceThreads, 2) score_tokens(const __grid_co
 // Calls visit(key, column, bucket) for each of this thread's tokens that could win.
 template <typename Visit>
 __device__ void for_each_contender(const Sample& op, const RowScratch& row, const Draw& draw, Visit visit) {
-  uint32_t keys[kIdsPerThread];
-#pragma unroll
-  for (int i = 0; i < kIdsPerThread; ++i) {
-    keys[i] = own_column(i) < op.scoring.logits.columns ? row.keys[own_column(i)] : kKeyOfMinusInfinity;
-  }
-#pragma unroll
-  for (int i = 0; i < kIdsPerThread; ++i) {
-    if (const int bucket = draw.bucket(keys[i]); bucket < kBuckets) visit(keys[i], own_column(i), bucket);
-  }
+  const int end = min(own_column(kIdsPerThread), op.scoring.logits.columns);
+  const auto load = [&](int column) { return row.keys[column]; };
+  for_each_loaded<kIdsPerThread>(own_column(0), kSliceThreads, end, load, [&](int column, uint32_t key) {
+    if (const int bucket = draw.bucket(key); bucket < kBuckets) visit(key, column, bucket);
+  });
 }
 
-__global__ void __launch_bounds__(kSliceThreads, 2) count_tokens(const __grid_constant__ Sample op, Scratch scratch) {
-  release_next_kernel();
+__global__ void __launch_bounds__(kSliceThreads, 2) count_tokens(const __grid_constant__ Sample op, Context context) {
+  const KernelScope scope(context);
   auto& block = shared<DrawShared>();
   Histogram& local = block.selector.histogram;
   local.clear();
   __syncthreads();
   wait_for_previous_kernel();
   const Sampler sampler = op.scoring.samplers[blockIdx.y];
-  const RowScratch row(op, scratch);
+  const RowScratch row(op, context);
   const Draw draw(op, sampler, row.tally.best);
   if (sampler.status != Status::running || !draw.is_random() || !(draw.has_top_k() || draw.has_top_p())) return;
 
@@ -200,13 +196,13 @@ __device__ inline void advance(const Sample& op, const Sampler& before, bool fin
   }
 }
 
-__global__ void __launch_bounds__(kSliceThreads, 2) draw_token(const __grid_constant__ Sample op, Scratch scratch) {
-  release_next_kernel();
+__global__ void __launch_bounds__(kSliceThreads, 2) draw_token(const __grid_constant__ Sample op, Context context) {
+  const KernelScope scope(context);
   wait_for_previous_kernel();
   const Sampler sampler = op.scoring.samplers[blockIdx.y];
   if (sampler.status != Status::running) return;
   auto& block = shared<DrawShared>();
-  const RowScratch row(op, scratch);
+  const RowScratch row(op, context);
   Tally& tally = row.tally;
   Entry winner = tally.best;
   const Draw draw(op, sampler, winner);

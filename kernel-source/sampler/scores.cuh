@@ -35,6 +35,26 @@ __device__ inline bool is_end_id(const Sampler& sampler, int id) {
   return found;
 }
 
+// A token's logit in a row, and in that row's guidance partner.
+struct LogitPair {
+  float own, partner;
+};
+
+// This thread's logits, all loaded at once. Past the last column they repeat it.
+struct SliceLogits {
+  LogitPair at[kIdsPerThread];
+
+  __device__ SliceLogits(const Scoring& scoring, const Sampler& sampler) {
+    const float *own = scoring.logits[blockIdx.y], *partner = scoring.logits[blockIdx.y + (sampler.guided != 0)];
+#pragma unroll
+    for (int i = 0; i < kIdsPerThread; ++i) {
+      const int column = min(own_column(i), scoring.logits.columns - 1);
+      at[i] = {own[column], partner[column]};
+    }
+    pin_loads();
+  }
+};
+
 // Scores the block's slice for a running row.
 class SliceScorer {
  public:
@@ -47,23 +67,19 @@ class SliceScorer {
     const int kept = min(sampler.history_length, scoring.ring_size);
     const int count = sampler.penalty_window > 0 ? min(kept, sampler.penalty_window) : kept;
     const int32_t* ring = scoring.history + int64_t{blockIdx.y} * scoring.ring_size;
-    for (int age = thread_index(); age < count; age += kSliceThreads) {
-      const int id = ring[(sampler.history_length - 1 - age) % scoring.ring_size];
+    const auto load = [&](int age) { return ring[(sampler.history_length - 1 - age) % scoring.ring_size]; };
+    for_each_loaded<kIdsPerThread>(thread_index(), kSliceThreads, count, load, [&](int, int id) {
       const uint32_t offset = id - scoring.first_id - blockIdx.x * kSliceIds;
       if (offset < kSliceIds) atomicAdd(&occurrences[offset], 1);
-    }
+    });
     __syncthreads();
   }
 
-  // logit(row, column) is only asked for an allowed id; any other scores -inf.
-  template <typename Logit>
-  __device__ float score(int column, Logit logit) const {
+  // An id that is not allowed scores -inf, whatever its logits hold.
+  __device__ float score(int column, LogitPair logits) const {
     if (!is_allowed(column)) return -INFINITY;
-    float score = logit(blockIdx.y, column);
-    if (sampler_.guided) {
-      const float negative = logit(blockIdx.y + 1, column);
-      score = negative + sampler_.guidance * (score - negative);
-    }
+    const auto [own, partner] = logits;
+    const float score = sampler_.guided ? partner + sampler_.guidance * (own - partner) : own;
     const int count = sampler_.penalty == 1 ? 0 : occurrences_[column % kSliceIds];
     if (count == 0) return score;
     const float factor = sampler_.penalty_window > 0 && count > 1 ? powf(sampler_.penalty, count) : sampler_.penalty;

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 import warnings
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import typer
@@ -19,6 +19,9 @@ from orbitquant.runtime.cli.quantize import quantize
 from orbitquant.runtime.cli.serve import serve
 from orbitquant.runtime.cli.verify import verify
 
+# Typer exports the base class of its errors under a name of its own only in recent versions.
+_UsageError: Any = typer.BadParameter.__base__
+
 app = typer.Typer(help="Run 4-bit language and song models.", add_completion=False, pretty_exceptions_enable=False)
 for command in (generate, chat, serve, batch, quantize, verify, doctor):
     app.command()(command)
@@ -30,7 +33,7 @@ def run(arguments: list[str]) -> int:
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {' '.join(str(message).split())}")
         try:
             return app(arguments or ["--help"], prog_name="orbitquant", standalone_mode=False) or 0
-        except typer.TyperException as error:
+        except _UsageError as error:
             return _complain(f"{error.format_message()} See --help.", 2)
         except InputError as error:
             return _complain(str(error), 2)

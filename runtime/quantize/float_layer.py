@@ -12,7 +12,7 @@ from orbitquant.kernels.op import Op
 from orbitquant.kernels.rms_quant import Norm
 from orbitquant.runtime.architecture import LayerSpec, Projection
 from orbitquant.runtime.layer import Attend, Layer, rope_table
-from orbitquant.runtime.projector import LoadedNorm, Loader, joined_bias
+from orbitquant.runtime.projector import LoadedNorm, Loader, Projects, joined_bias
 from orbitquant.runtime.workspace import Workspace
 
 
@@ -78,10 +78,14 @@ class _FreshBuffers(Workspace):
         return torch.empty(self.rows, width, device=self.device)
 
 
+def _load_float_projectors(spec: LayerSpec, loader: Loader, qkv_bias: Tensor | None) -> dict[Projection, Projects]:
+    return {p: FloatProjector(p, loader, qkv_bias if p is spec.qkv else None) for p in spec.projections}
+
+
 class FloatLayer(Layer):
     def __init__(self, spec: LayerSpec, loader: Loader, positions: int) -> None:
         super().__init__(
-            spec, loader, rope_table(spec.attention.rope, positions, loader.backend.device), FloatProjector
+            spec, loader, rope_table(spec.attention.rope, positions, loader.backend.device), _load_float_projectors
         )
 
     def products(self, sample: Sample) -> Iterator[Product]:

@@ -5,7 +5,9 @@ import os
 import re
 import shutil
 import subprocess
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -34,9 +36,67 @@ def resources(binary):
     return found
 
 
-def instructions(binary, target, kernels):
-    """{kernel: its opcodes, in the order of their addresses}"""
-    command = ["--dump-sass", "--gpu-architecture", target, "--function", ",".join(kernels), binary]
-    parts = re.split(r"Function : (\S+)", cuobjdump(*command))[1:]
-    opcode = re.compile(r"\*/ +(?:@!?\w+ +)?([A-Z][\w.]*)")
-    return {kernel: opcode.findall(code) for kernel, code in zip(parts[::2], parts[1::2], strict=True)}
+class Instruction(NamedTuple):
+    opcode: str
+    writes: tuple[int, ...]  # General registers, by number.
+    reads: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, opcode, operands):
+        """Wide results and tensor-core operands take runs of registers, of which the text names the first."""
+        first, _, others = operands.partition(",")
+        if re.fullmatch(r"U?P\w+", first):  # A predicate result comes before the register.
+            first, _, others = others.partition(",")
+        has_result = re.fullmatch(r" *R\d+", first) and not opcode.startswith(("ST", "RED"))
+        width = 4 if re.search(r"\.128|^IMMA", opcode) else 2 if re.search(r"\.64|\.WIDE", opcode) else 1
+        sources = [int(number) for number in re.findall(r"\bR(\d+)", others if has_result else operands)]
+        writes = range(int(first.strip()[1:]), int(first.strip()[1:]) + width) if has_result else ()
+        return cls(opcode, tuple(writes), tuple(sources))
+
+    @property
+    def loaded_bytes(self):
+        """From global memory."""
+        if not self.opcode.startswith("LDG"):
+            return 0
+        bits = re.search(r"\.[US]?(8|16|64|128)\b", self.opcode)
+        return int(bits[1]) // 8 if bits else 4
+
+    @property
+    def branches(self):
+        return self.opcode.startswith(("BRA", "BRX", "CALL", "RET", "EXIT", "BSYNC", "BAR"))
+
+
+def instructions(binary, target):
+    """{kernel: its instructions, in the order of their addresses}"""
+    parts = re.split(r"Function : (\S+)", cuobjdump("--dump-sass", "--gpu-architecture", target, binary))[1:]
+    line = re.compile(r"\*/ +(?:@!?\w+ +)?([A-Z][\w.]*) ?(.*?) *;")
+    return {
+        kernel: [Instruction.parse(*match) for match in line.findall(code)]
+        for kernel, code in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def load_batches(code, skipping="nothing"):
+    """The sizes of the global loads in each run that has no branch in it. A thread has such a run in flight at once."""
+    code = [each for each in code if skipping not in each.opcode]
+    runs = (list(run) for branches, run in groupby(code, lambda each: each.branches) if not branches)
+    return [sizes for run in runs if (sizes := [each.loaded_bytes for each in run if each.loaded_bytes])]
+
+
+def instructions_behind_weights(code):
+    """How many instructions lie between the loaded weights and the first operands of all the tensor-core products."""
+    counted = set()
+
+    def trace(register, before):
+        writer = next(index for index in reversed(range(before)) if register in code[index].writes)
+        if not code[writer].loaded_bytes and writer not in counted and writer >= loop_start:
+            counted.add(writer)
+            for source in code[writer].reads:
+                trace(source, writer)
+
+    products = [index for index, each in enumerate(code) if each.opcode.startswith("IMMA")]
+    loop_start = max(index for index in range(products[0]) if code[index].branches)
+    for index in products:
+        for register in range(code[index].reads[0], code[index].reads[0] + 4):
+            trace(register, index)
+    return len(counted)

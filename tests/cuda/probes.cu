@@ -31,8 +31,8 @@ __device__ inline uint4 apply(Probe probe, const uint4* input) {
       return {uint32_t(sums.at[0]), uint32_t(sums.at[1]), uint32_t(sums.at[2]), uint32_t(sums.at[3])};
     }
     case Probe::look_up: {
-      const uint2 levels = Codebook(*reinterpret_cast<const int8_t(*)[16]>(input)).look_up(b.x);
-      return {levels.x, levels.y, 0, 0};
+      const auto [added, subtracted] = Codebook(*reinterpret_cast<const int8_t(*)[16]>(input)).look_up(b.x);
+      return {added.x, added.y, subtracted.x, subtracted.y};
     }
     default: {
       float v[4];
@@ -42,8 +42,8 @@ __device__ inline uint4 apply(Probe probe, const uint4* input) {
   }
 }
 
-__global__ void probe_kernel(ProbeArgs args, Scratch) {
-  release_next_kernel();
+__global__ void probe_kernel(ProbeArgs args, Context context) {
+  const KernelScope scope(context);
   wait_for_previous_kernel();
   const int i = blockIdx.x * kWarp + thread_index();
   args.outputs[i] = apply(args.probe, args.inputs + 2 * i);
@@ -54,7 +54,7 @@ extern "C" [[gnu::visibility("default")]] bool launch_probe(Probe probe, const u
                                                             int warps) {
   try {
     const bool overlap = platform::prepare(probe_kernel, kSharedLimit);
-    platform::launch(probe_kernel, dim3(warps), kWarp, 0, 0, overlap, ProbeArgs{probe, inputs, outputs}, Scratch{});
+    platform::launch(probe_kernel, dim3(warps), kWarp, 0, 0, overlap, ProbeArgs{probe, inputs, outputs}, Context{});
     return true;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());

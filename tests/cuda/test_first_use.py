@@ -43,10 +43,11 @@ def test_the_kernels_pass_without_a_graph(kernels):
 
 
 def test_the_step_has_the_fused_launches_of_one_row_and_the_separate_ones_of_two(monkeypatch):
-    backend, launched = emulated_backend(), set()
-    plan = backend.plan
-    monkeypatch.setattr(backend, "plan", lambda ops: launched.update(plan(ops).kernels) or plan(ops))
+    backend, programs = emulated_backend(), []
+    monkeypatch.setattr(backend, "record_native", lambda ops: programs.append(backend.plan(ops)) or (int, 0))
     step_mismatch(backend)
+    launched = {kernel for program in programs for kernel in program.kernels}
+    assert programs[0].shared_bytes > 48 * 1024
     assert launched >= {"rms_quant+gemv", "rms_quant", "normalize+rms_quant", "normalize"}
     assert launched >= {"kv_append+ordered_attention", "kv_append+subwarp_attention"}
 
@@ -57,6 +58,7 @@ def test_the_step_has_the_fused_launches_of_one_row_and_the_separate_ones_of_two
         (Attention, lambda op: replace(op, window=256), "hidden states"),
         (Attention, lambda op: replace(op, scale=torch.nan), "hidden states"),
         (Matmul, lambda op: op if op.wanted_tiles is None else replace(op, softcap=0.5), "logits"),
+        (Matmul, lambda op: replace(op, softcap=0.1) if op.x.columns == 8192 else op, "products of 2048 rows"),
         (Candidates, lambda op: replace(op, count=17), "chosen tiles"),
         (Sample, lambda op: replace(op, noise=torch.ones(op.scoring.logits.shape[1])), "drawn tokens"),
     ],

@@ -8,6 +8,7 @@ from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.rms_quant import Norm, Normalize
 from orbitquant.kernels.sample import Sample
+from orbitquant.kernels.trace import trace_launches
 from tests.backends import ORACLE, relative_error, run
 from tests.cuda.binaries import LEAST_SHARED_BYTES
 from tests.cuda.layer import layer, quantization, same_bits
@@ -80,6 +81,15 @@ def test_the_planner_stays_within_the_least_shared_memory(tuned, width):
     backend = tuned(Tuning(fuse_quant_width=1 << 20))
     ops, _ = layer([0], sizes=(64, width, 4, 1, 512))(backend)
     assert 0 < backend.plan(ops).shared_bytes <= LEAST_SHARED_BYTES
+
+
+def test_a_trace_has_the_end_of_every_block_of_every_launch(kernels):
+    ops, _ = layer([300])(kernels)
+    traces = trace_launches(kernels, ops, replays=2)
+    assert [trace.kernel for trace in traces] == kernels.plan(ops).kernels
+    ends = torch.stack([trace.ended_ns.amax(dim=1) for trace in traces], dim=1).flatten().tolist()
+    assert ends == sorted(ends) and ends[0] < ends[-1] and all(trace.ended_ns.min() > 0 for trace in traces)
+    assert len(traces[0].multiprocessors.unique()) > 1
 
 
 def test_a_product_that_overwrites_its_input_is_not_fused(kernels):

@@ -34,7 +34,7 @@ def test_a_head_of_50257_rows_skips_the_tiles_that_nobody_wants(kernels):
     assert torch.equal(result, expected * wanted.amax(dim=0).repeat_interleave(16)[:50257])
 
 
-@pytest.mark.parametrize("width", [14336, 21504, 32768])
+@pytest.mark.parametrize("width", [4096, 14336, 16384, 21504, 32768])
 def test_rows_as_wide_as_shared_memory_and_wider(kernels, width):
     def build(backend):
         x = torch.empty(5, width, device=backend.device)

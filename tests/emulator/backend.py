@@ -59,18 +59,12 @@ class EmulatedBackend(CudaBackend):
     def launch_gemm(self, op):
         op.reference()
 
-    def record_native(self, ops):
-        program = self.plan(ops)
-        scratch = torch.zeros(program.scratch_bytes, dtype=torch.uint8)
-
-        def run():
-            scratch[program.zeroed_bytes :] = 0xFF
-            program.run(scratch.data_ptr(), 0)
-            emulator().synchronize(self.order)
-            if scratch[: program.zeroed_bytes].any():
-                raise KernelFault("a kernel did not put its counters back to zero")
-
-        return run, program.launches
+    def launch(self, program, scratch, trace=None):
+        scratch[program.zeroed_bytes :] = 0xFF
+        program.run(scratch.data_ptr(), 0, 0 if trace is None else trace.data_ptr())
+        emulator().synchronize(self.order)
+        if scratch[: program.zeroed_bytes].any():
+            raise KernelFault("a kernel did not put its counters back to zero")
 
 
 def emulated_backend(tuning=None, order=None):

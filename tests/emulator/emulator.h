@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -63,6 +64,8 @@ const T* gather(const T& value, Place place = Place::current()) {
   std::memcpy(own_exchange_slot(sizeof(T)), &value, sizeof(T));
   return static_cast<const T*>(wait_for_warp(place));
 }
+
+inline int64_t clock_ns() { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 
 inline void require_aligned(const void* pointer, size_t alignment, Place place = Place::current()) {
   if (reinterpret_cast<uintptr_t>(pointer) % alignment) fail("misaligned address", place);

@@ -14,8 +14,8 @@ struct Reversal {
   Fault fault;
 };
 
-__global__ void reverse(Reversal op, Scratch) {
-  release_next_kernel();
+__global__ void reverse(Reversal op, Context context) {
+  const KernelScope scope(context);
   auto& staged = shared<int32_t[kReversed]>();
   const int i = thread_index();
   const int32_t too_early = op.fault == Fault::read_before_wait ? op.source[i] : 0;
@@ -32,7 +32,7 @@ __global__ void reverse(Reversal op, Scratch) {
 extern "C" [[gnu::visibility("default")]] void reverse_twice(const int32_t* source, int32_t* middle, int32_t* target,
                                                              Fault fault) {
   for (const Reversal op : {Reversal{source, middle, Fault::none}, Reversal{middle, target, fault}}) {
-    platform::launch(reverse, dim3(1), kReversed, sizeof(int32_t) * kReversed, 0, true, op, Scratch{});
+    platform::launch(reverse, dim3(1), kReversed, sizeof(int32_t) * kReversed, 0, true, op, Context{});
   }
 }
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -39,6 +41,18 @@ def test_integers_equal_the_reference(backend, quantizer, rows, width, norm, rot
     values, scales = run_beside_oracle(backend, prepare(x, norm, quantizer, rotate=rotate))
     assert relative_error(*values) < 1e-6 if quantizer is Quantizer.NONE else torch.equal(*values)
     torch.testing.assert_close(*scales, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("quantizer", Quantizer)
+@given(width=st.sampled_from(WIDTHS))
+def test_a_row_that_arrives_permuted_gives_the_same_bits(backend, quantizer, width):
+    x = torch.randn(2, width, generator=torch.Generator().manual_seed(width))
+
+    def permuted(backend):
+        [op], outputs = prepare(x, Norm.NONE, quantizer)(backend)
+        return [replace(op, x=op.x[:, op.mixing.order], mixing=op.mixing.for_permuted_input())], outputs
+
+    assert all(map(torch.equal, run(backend, permuted), run(backend, prepare(x, Norm.NONE, quantizer))))
 
 
 @pytest.mark.parametrize("bits", [2, 3, 6, 8])
