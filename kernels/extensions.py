@@ -16,7 +16,7 @@ def load_extension(name: str) -> ModuleType:
     try:
         module = importlib.import_module(f"orbitquant.{name}")
     except ModuleNotFoundError:
-        remedy = "with nvcc on the PATH" if name == "_cuda" else "with a C++ compiler"
+        remedy = "with nvcc on the PATH, or pass --device cpu" if name == "_cuda" else "with a C++ compiler"
         raise Unavailable(f"the extension {name} was not built; install the package again {remedy}") from None
     except ImportError as error:
         raise Unavailable(f"the extension {name} does not load ({error}); install the package again") from None

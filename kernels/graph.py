@@ -14,7 +14,7 @@ from orbitquant.kernels.backend import Backend, Program
 from orbitquant.kernels.op import Op
 
 _CAPTURE_LOCK = threading.Lock()
-_REGISTERS_GENERATORS_ITSELF = (2, 14)  # From this version on torch does, and warns if it is asked to.
+_REGISTERS_GENERATORS_ITSELF = "2.14"  # From this version on torch does, and warns if it is asked to.
 
 
 @dataclass(frozen=True, eq=False)

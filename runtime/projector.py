@@ -142,9 +142,9 @@ class Projector:
         products, begin = [], 0
         for weight in weights:
             rows = slice(begin, begin := begin + weight.rows)
-            order = slice(None) if output_order is None else output_order
-            own_bias, columns = None if bias is None else bias[rows][order], None if spec.gated else rows
-            part = self._product(weight.select(order), own_bias, columns, spec.activation)
+            own_order = slice(None) if output_order is None else output_order
+            own_bias, columns = None if bias is None else bias[rows][own_order], None if spec.gated else rows
+            part = self._product(weight.select(own_order), own_bias, columns, spec.activation)
             if spec.gated and rows.start:
                 part = replace(part, activation=Activation.NONE, combine=Combine.MULTIPLY)
             products.append((weight, part))

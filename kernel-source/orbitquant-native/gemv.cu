@@ -7,7 +7,8 @@
 //
 // A block takes half of a multiprocessor's registers. The next kernel's block fits beside it, and
 // has its first weights in registers and more in L2 by the time this one ends. It is released only
-// once the previous kernel has gone, so that each multiprocessor has room for one block and not two.
+// once the previous kernel has gone, so that a multiprocessor that holds one of this kernel's blocks
+// has room for one of the next and not two. One that this kernel leaves empty can still take two.
 #include "orbitquant-native/epilogue.cuh"
 #include "orbitquant-native/products.cuh"
 #include "rms-quant/rms_quant.cuh"

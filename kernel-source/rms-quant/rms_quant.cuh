@@ -56,18 +56,18 @@ class RowQuantizer {
   // Inverting the permutation needs only constants, so it hides behind the previous kernel. It
   // leaves one coalesced read of x for after the wait, where a gather would need two round trips.
   __device__ void lay_out_multipliers() const {
-    struct Entry {
-      float multiplier;
-      int channel;
-    };
     const Mixing& mixing = op_.mixing;
-    const auto load = [&](int j) {
-      return Entry{__ldg(mixing.multiplier + j), mixing.permutes ? __ldg(mixing.order + j) : 0};
-    };
-    for_each_in_row(width_, load, [&](int j, Entry entry) {
-      z_[j] = entry.multiplier;
-      if (mixing.permutes) z_.destination(entry.channel) = RowBuffer::place(j);
-    });
+    // These loads are not pinned: a pin would also wait for the weights that a GEMV has asked for.
+    if (mixing.permutes) {
+#pragma unroll 4
+      for (int j = thread_index(); j < width_; j += kRowThreads) {
+        z_[j] = __ldg(mixing.multiplier + j);
+        z_.destination(__ldg(mixing.order + j)) = RowBuffer::place(j);
+      }
+    } else {
+#pragma unroll 4
+      for (int j = thread_index(); j < width_; j += kRowThreads) z_[j] = __ldg(mixing.multiplier + j);
+    }
     if (const int j = width_ + thread_index(); j < padded_columns(width_)) {
       z_[j] = 0, z_.destination(j) = RowBuffer::place(j);
     }
