@@ -1,9 +1,10 @@
 """Ways to generate text, each as a function that does one turn and gives its tokens per second."""
 
+import contextlib
 import json
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 
 from benchmarks import models
 from benchmarks.harness import Figures, seconds
+from orbitquant.kernels.op import Op
 from orbitquant.runtime.decoder import Decoder
 from orbitquant.runtime.model import Model, Stream
 from orbitquant.runtime.prompts import Settings
@@ -42,6 +44,15 @@ def ours_after(model: Model, positions: int, new_tokens: int, **changes: Any) ->
         return {"decode/s": result.timing.decode_tokens_per_s}
 
     return turn
+
+
+@contextlib.contextmanager
+def step_ops(model: Model, positions: int, steps: int) -> Iterator[Sequence[Op]]:
+    """The ops of a decode step behind a prompt. Within the block they may be run `steps` times."""
+    request = model.begin_reply(models.prompt(positions), Settings(steps + 2, seed=0, ignore_eos=True))[0].request
+    decoder = Decoder.for_request(model.network, model.prepared.decoding, request)
+    decoder.admit(request)
+    yield decoder._recorded(1)[0].program.ops
 
 
 def transformers(name: str, device: torch.device, prompt_tokens: int, new_tokens: int) -> Contender:
@@ -89,14 +100,15 @@ def with_gpu_readings(turn: Contender, device: torch.device) -> Contender:
     """On a GPU, repeats the turn for a second, since the energy counter moves only every 20 to 100 ms."""
     if device.type != "cuda":
         return turn
-    pynvml.nvmlInit()
-    gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+    try:
+        pynvml.nvmlInit()
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu)
+    except pynvml.NVMLError:  # Containers may lack the library, and MIG slices and virtual GPUs the counter.
+        return turn
 
     def measured() -> Figures:
-        try:
-            before_mj, began = pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu), time.perf_counter()
-        except pynvml.NVMLError:  # MIG slices and some virtual GPUs have no counter.
-            return turn()
+        before_mj, began = pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu), time.perf_counter()
         figures = turn()
         while time.perf_counter() - began < 1:
             figures = turn()

@@ -16,6 +16,7 @@ def main(argv: list[str] | None = None) -> None:
     flags.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model, for llama.cpp")
     flags.add_argument("--llama-python", type=Path, default=sys.executable, help="a Python with llama-cpp-python")
     flags.add_argument("--bf16", action=argparse.BooleanOptionalAction, default=True, help="also time the BF16 peers")
+    flags.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True, help="as one of them")
     flags.add_argument("--prompt", type=int, default=128, help="tokens of the short prompt")
     flags.add_argument("--long", type=int, default=4096, help="tokens of the long prompt; 0 leaves it out")
     flags.add_argument("--new", type=int, default=64, help="decode steps in a turn")
@@ -39,25 +40,29 @@ def main(argv: list[str] | None = None) -> None:
         **llama_cpp(arguments.prompt, rewind=False),
     }
     if arguments.bf16:
-        unquantized = models.load(arguments.model, LoadOptions(recipe="none", backend="torch", device=str(device)))
+        unquantized = models.load(
+            arguments.model, LoadOptions(recipe="none", backend="torch", device=str(device), max_length=length)
+        )
         name = "torch BF16, CUDA graph" if device.type == "cuda" else "torch BF16"
         field[name] = contenders.ours(unquantized, arguments.prompt, new)
+    if arguments.bf16 and arguments.transformers:
         field["Transformers BF16"] = contenders.transformers(arguments.model, device, arguments.prompt, new)
-    report.table("Short context", race(field, model, arguments.prompt + new // 2, arguments.runs))
+    report.table("Short context", race(field, model, arguments.prompt + new // 2, arguments))
     if arguments.long:
         field = {
             "orbitquant": contenders.ours_after(model, arguments.long, new),
             **llama_cpp(arguments.long, rewind=True),
         }
-        report.table("Long context", race(field, model, arguments.long + new // 2, arguments.runs))
+        report.table("Long context", race(field, model, arguments.long + new // 2, arguments))
     report.finish()
 
 
-def race(field: dict[str, Contender], model: Model, positions: int, runs: int) -> list[harness.Row]:
+def race(field: dict[str, Contender], model: Model, positions: int, arguments: argparse.Namespace) -> list[harness.Row]:
     """Our lead over a contender is our rate divided by its rate."""
     device = model.network.backend.device
     field = {name: contenders.with_gpu_readings(turn, device) for name, turn in field.items()}
-    results = harness.interleaved(field | {"reading": harness.bandwidth_probe(model.network.backend)}, runs)
+    probe = harness.bandwidth_probe(model.network.backend, arguments.sweep_mb)
+    results = harness.interleaved(field | {"reading": probe}, arguments.runs)
     ours, bandwidth = results["orbitquant"], results.pop("reading")["GB/s"]
     for name, figures in results.items():
         leads = {

@@ -28,7 +28,7 @@ from orbitquant.weights import Weight
 Row = Mapping[str, Any]
 Figures = Mapping[str, float]
 
-LARGER_THAN_CACHE_BYTES = 512 << 20
+LARGER_THAN_CACHE_MB = 512
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -36,6 +36,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     flags.add_argument("--device", default="auto", help="auto, cpu or cuda")
     flags.add_argument("--threads", type=int, default=default_threads(), help="CPU threads")
     flags.add_argument("--runs", type=int, default=5, help="interleaved runs, of which the median counts")
+    flags.add_argument("--sweep-mb", type=int, default=LARGER_THAN_CACHE_MB, help="more than any cache holds")
     flags.add_argument("--json", type=Path, help="write the JSON here instead of printing it")
     return flags
 
@@ -63,10 +64,10 @@ def interleaved(contenders: Mapping[str, Callable[[], Figures]], runs: int) -> d
     }
 
 
-def bandwidth_probe(backend: Backend) -> Callable[[], Figures]:
+def bandwidth_probe(backend: Backend, sweep_mb: int) -> Callable[[], Figures]:
     """A contender that only reads memory: the fastest of torch's sum, its matrix-vector product and our INT8 one."""
     device, width = backend.device, 4096
-    rows = (8 if device.type == "cuda" else 1) * LARGER_THAN_CACHE_BYTES // width
+    rows = (8 if device.type == "cuda" else 1) * (sweep_mb << 20) // width
     table = torch.ones(rows, width // 4, device=device)
     matrix = backend.matrix(Weight(torch.ones(rows, width, dtype=torch.int8, device=device), width, torch.ones(rows)))
     x = Activations(torch.ones(1, width, dtype=torch.int8, device=device), table[0, :1], width)

@@ -40,10 +40,11 @@ class Entry:
 
 
 class Bench:
-    def __init__(self, backend: Backend, shape: str, runs: int) -> None:
+    def __init__(self, backend: Backend, shape: str, runs: int, sweep_mb: int, lengths: Sequence[int]) -> None:
         self.backend, self.device, self.runs = backend, backend.device, runs
         self.architecture = describe(models.SHAPES[shape])
-        self._probe = harness.bandwidth_probe(backend)
+        self._probe = harness.bandwidth_probe(backend, sweep_mb)
+        self._sweep_bytes, self._lengths = sweep_mb << 20, lengths
 
     def race(self, labels: harness.Row, entries: dict[str, Entry]) -> Iterator[harness.Row]:
         def contender(entry: Entry) -> Callable[[], harness.Figures]:
@@ -75,8 +76,8 @@ class Bench:
             self.normal(outputs, width).bfloat16(),
         )
         weight = Weight(codes, width, torch.ones(outputs), Codebook.solve(width))
-        packed = [self.backend.matrix(weight) for _ in _copies(codes.nbytes)]
-        denses, int4s = [dense.clone() for _ in _copies(dense.nbytes)], [self._int4(codes) for _ in packed]
+        packed = [self.backend.matrix(weight) for _ in self._copies(codes.nbytes)]
+        denses, int4s = [dense.clone() for _ in self._copies(dense.nbytes)], [self._int4(codes) for _ in packed]
         for rows in (1, 2, 4, 8):
             x, out = self.normal(rows, width), self.normal(rows, outputs)
             (quantize := self._quantize(x, Norm.NONE)).reference()
@@ -114,12 +115,12 @@ class Bench:
         queries, out = self.normal(2, 1, spec.heads * spec.head_size)
         grouped = queries.view(1, spec.heads, 1, -1).bfloat16()
         layouts = [AttentionLayout.ORDERED, *[AttentionLayout.SUBWARP] * (self.device.type == "cuda")]
-        for positions in (512, 4096, 24576):
+        for positions in self._lengths:
             rows = make_rows([0], PromptSpan(0, positions - 1)).to(self.device)
             keys = self.normal(1, spec.kv_heads, positions, spec.head_size).bfloat16()
             parts = [(30 * keys).to(torch.int8)] * 2 + [keys.new_full(keys.shape[:3], 1 / 30, dtype=torch.float32)] * 2
             size = sum(part.nbytes for part in parts)
-            caches = [Cache(*(part.clone() for part in parts)) for _ in _copies(size)]
+            caches = [Cache(*(part.clone() for part in parts)) for _ in self._copies(size)]
             entries = {
                 f"INT8 {layout.name.lower()}": Entry(
                     [[Attention(rows, queries, cache, no_rope, spec.scale, out, layout=layout)] for cache in caches],
@@ -128,7 +129,7 @@ class Bench:
                 for layout in layouts
             }
             attend = partial(scaled_dot_product_attention, grouped, enable_gqa=True)
-            calls = [[Call(partial(attend, keys.clone(), keys.clone()))] for _ in _copies(2 * keys.nbytes)]
+            calls = [[Call(partial(attend, keys.clone(), keys.clone()))] for _ in self._copies(2 * keys.nbytes)]
             yield from self.race({"positions": positions}, entries | {"torch BF16 SDPA": Entry(calls, 2 * keys.nbytes)})
 
     def sampler(self) -> Iterator[harness.Row]:
@@ -146,9 +147,8 @@ class Bench:
         ops = {"sample": Sample(scoring, ROW.tensor(ROW.zeros(1)).to(self.device)), "torch top-k": Call(by_torch)}
         yield from self.race({}, {name: Entry([[op]] * _SMALL_OP_CALLS) for name, op in ops.items()})
 
-
-def _copies(size: int) -> range:
-    return range(min(_MOST_COPIES, -(-harness.LARGER_THAN_CACHE_BYTES // size)))
+    def _copies(self, size: int) -> range:
+        return range(min(_MOST_COPIES, -(-self._sweep_bytes // size)))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -156,9 +156,13 @@ def main(argv: list[str] | None = None) -> None:
     flags = harness.parser(__doc__)
     flags.add_argument("--model", default="llama-3.2-1b", choices=models.SHAPES, help="whose shapes to use")
     flags.add_argument("--only", nargs="+", default=list(kernels), choices=kernels, help="the kernels to time")
+    flags.add_argument("--positions", type=int, nargs="+", default=[512, 4096, 24576], help="for attention")
     arguments = flags.parse_args(argv)
     backend = harness.native_backend(arguments)
-    report, bench = harness.Report(arguments, backend), Bench(backend, arguments.model, arguments.runs)
+    report, bench = (
+        harness.Report(arguments, backend),
+        Bench(backend, arguments.model, arguments.runs, arguments.sweep_mb, arguments.positions),
+    )
     for name in arguments.only:
         report.table(name, list(kernels[name](bench)))
     report.finish()

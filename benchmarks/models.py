@@ -1,5 +1,6 @@
 """Models to time: real ones by name, or random weights in a real model's shape, which need no network."""
 
+import argparse
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,9 @@ _QWEN = _LLAMA | dict(model_type="qwen3", num_hidden_layers=28, intermediate_siz
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": _LLAMA
     | dict(model_type="llama", num_hidden_layers=16, intermediate_size=8192, num_attention_heads=32, vocab_size=128256),
+    "smollm2-360m": _LLAMA
+    | dict(model_type="llama", num_hidden_layers=32, hidden_size=960, intermediate_size=2560, vocab_size=49152)
+    | dict(num_attention_heads=15, num_key_value_heads=5),
     "qwen3-1.7b": _QWEN | dict(vocab_size=151936),
     # The stage that writes codes: Qwen3's layers, and the 32,769 rows of the head that it may draw from.
     "yue2-3b": _QWEN | dict(vocab_size=32769, tie_word_embeddings=False),
@@ -55,6 +59,17 @@ class RandomCheckpoint(Checkpoint):
 
     def tensor(self, name: str) -> Tensor:
         return torch.ones(self._shapes[name])
+
+
+def add_cases_flag(flags: argparse.ArgumentParser) -> None:
+    """--cases, as a list of models with the positions in their caches. By default those that have an aim on an H100."""
+
+    def case(text: str) -> tuple[str, int]:
+        name, _, positions = text.rpartition(":")
+        return name, int(positions)
+
+    default = [("llama-3.2-1b", 128), ("yue2-3b", 4096)]
+    flags.add_argument("--cases", type=case, nargs="+", default=default, help="each as MODEL:POSITIONS")
 
 
 def settings(name: str) -> dict[str, Any]:

@@ -48,6 +48,7 @@ def main(argv: list[str] | None = None) -> None:
     flags = harness.parser(__doc__)
     flags.add_argument("--model", default=DEFAULT_MODEL, help="a folder or a hub id")
     flags.add_argument("--new", type=int, default=128, help="tokens of each reply")
+    flags.add_argument("--visits", type=int, default=500, help="mixed requests, after which memory is read")
     arguments = flags.parse_args(argv)
     backend = harness.native_backend(arguments)
     report, new = harness.Report(arguments, backend), arguments.new
@@ -72,7 +73,10 @@ def main(argv: list[str] | None = None) -> None:
                 raise SystemExit(f"The server did not start. To see why, run: {' '.join(command)}")
             field = {f"server, {count} at once": partial(clients, int(port), count) for count in (1, MAX_DECODE_ROWS)}
             results = harness.interleaved({"generate": generate, **field}, arguments.runs)
-            memory = [memory_after_visits(int(port), server.pid, count) for count in (50, 500)]
+            memory = [
+                memory_after_visits(int(port), server.pid, count)
+                for count in (arguments.visits // 10, arguments.visits)
+            ]
         finally:
             server.terminate()
     rates = [figures["tokens/s"] for figures in results.values()]

@@ -1,84 +1,26 @@
-"""A YuE2 of full size with random weights: quantized, loaded and made to sing, with time per stage and peak memory."""
+"""A YuE2 of full size with random weights: quantized, loaded and run, with time per stage and peak memory."""
 
 import argparse
-import base64
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
 
 from benchmarks import harness
-from orbitquant.files import read_json, write_json
+from benchmarks.folders import write_song_model
+from orbitquant.files import read_json
 from orbitquant.runtime.cli.quantize import quantize
-from orbitquant.runtime.families import describe
 from orbitquant.runtime.loading import load_model
 from orbitquant.runtime.options import LoadOptions
 from orbitquant.runtime.placement import choose_device
-from orbitquant.runtime.song.protocol import FRAMES_PER_SECOND, TEXT
-from orbitquant.runtime.song.vae import VaeShape, tensor_shapes
+from orbitquant.runtime.song.protocol import FRAMES_PER_SECOND
 
-YUE2_3B = dict(
-    model_type="yue2",
-    hidden_size=2048,
-    intermediate_size=6144,
-    num_hidden_layers=28,
-    num_attention_heads=16,
-    num_key_value_heads=8,
-    head_dim=128,
-    vocab_size=184704,
-    max_position_embeddings=24576,
-    rms_norm_eps=1e-6,
-    rope_theta=1000000,
-    latent_dim=64,
-    max_latent_frames=24576,
-    timestep_shift=1.0,
-)
-_POOL_SIZE = (1 << 22) + 15  # Prime, so that no two rows of a matrix are the same.
 _SCORE_TOKENS_PER_FRAME = 4096 / 9000  # The ratio of the two stages' limits.
 
 
-def write_random_model(parent: Path, *, vae_channels: int = 64, **changes: Any) -> Path:
-    """A model with the real tensor names and a vocabulary of single bytes. Its VAE lies beside it."""
-    generator = torch.Generator().manual_seed(0)
-    pool = torch.randn(_POOL_SIZE, generator=generator)
-
-    def random(shape: tuple[int, ...], mean: float, spread: float, dtype: torch.dtype) -> Tensor:
-        """Drawing every one of 3.6 billion numbers would take longer than quantizing them."""
-        count, start = torch.Size(shape).numel(), int(torch.randint(_POOL_SIZE, (), generator=generator))
-        values = (pool.roll(start)[:count] * spread + mean).to(dtype)
-        return values.repeat(-(-count // _POOL_SIZE))[:count].view(shape)
-
-    def model_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
-        spread = shape[1] ** -0.5 if len(shape) == 2 else 0.1
-        return random(shape, name.endswith("norm.weight"), spread, torch.bfloat16)
-
-    def vae_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
-        return random(shape, 0.5 * name.endswith("weight_g"), 0.1, torch.float32)
-
-    architecture = describe(settings := YUE2_3B | changes)
-    shapes = architecture.shapes() | {f"{m.name}.weight": (m.outputs, m.inputs) for m in architecture.linears()}
-    vae = VaeShape(64, tuple(vae_channels * multiple for multiple in (32, 16, 8, 4, 2, 1, 1)))
-    vae_settings = {"model_type": "yue2_vae", "decoder_config": {"channels": vae_channels}}
-    for name, config, sizes, make in (
-        ("YuE2-3B", settings, shapes, model_tensor),
-        ("YuE2-Vae", vae_settings, tensor_shapes(vae), vae_tensor),
-    ):
-        (parent / name).mkdir()
-        write_json(parent / name / "config.json", config)
-        save_file({key: make(key, shape) for key, shape in sizes.items()}, parent / name / "model.safetensors")
-
-    tokens = (bytes([rank]) if rank < 256 else b"<%d>" % rank for rank in TEXT)
-    lines = (b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
-    (parent / "YuE2-3B/qwen.tiktoken").write_bytes(b"".join(lines))
-    return parent / "YuE2-3B"
-
-
 def write_source(folder: Path, layers: int) -> Path:
-    return write_random_model(folder, num_hidden_layers=layers)
+    return write_song_model(folder, num_hidden_layers=layers)
 
 
 def measure_quantizing(source: Path, target: Path, arguments: argparse.Namespace) -> harness.Row:

@@ -2,28 +2,57 @@
 
 import json
 
-from benchmarks import end_to_end, harness, quality, switches
+import pytest
+
+from benchmarks import end_to_end, kernels, memory, quality, serving, switches
+from benchmarks.tuning import combine_winners
+from orbitquant.kernels.cuda import Tuning
 
 
-def tables(benchmark, tmp_path, *flags):
-    benchmark.main([*map(str, flags), "--device", "cpu", "--runs", "1", "--json", str(tmp_path / "report.json")])
-    return json.loads((tmp_path / "report.json").read_text())["tables"]
+@pytest.fixture
+def tables(tmp_path, device):
+    def run(benchmark, *flags):
+        flags += "--device", device, "--runs", 1, "--sweep-mb", 1, "--json", tmp_path / "report.json"
+        benchmark.main(list(map(str, flags)))
+        return json.loads((tmp_path / "report.json").read_text())["tables"]
+
+    return run
 
 
-def test_end_to_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(harness, "LARGER_THAN_CACHE_BYTES", 1 << 20)
-    found = tables(end_to_end, tmp_path, "--model", "tiny", "--prompt", 4, "--long", 8, "--new", 32)
+def test_end_to_end(tables):
+    found = tables(end_to_end, "--model", "tiny", "--prompt", 4, "--long", 8, "--new", 32)
     assert [row["contender"] for row in found["Long context"]] == ["orbitquant", "reading memory"]
     assert "Transformers BF16" in [row["contender"] for row in found["Short context"]]
 
 
-def test_switches(tmp_path):
-    rows = tables(switches, tmp_path, "--model", "tiny", "--positions", 4, "--new", 2)["Switches"]
+def test_switches(tables):
+    rows = tables(switches, "--model", "tiny", "--positions", 4, "--new", 2)["Switches"]
     assert len(rows) == 7 and rows[0]["relative speed"] == 1
 
 
-def test_quality(tiny, tmp_path):
+def test_quality(tables, tiny, tmp_path):
     (text := tmp_path / "text.txt").write_text("A short text to measure on.")
-    flags = "--model", tiny(tokenizer=True), "--text", text, "--ways", "w8:none", "--head-steps", 1
-    found = tables(quality, tmp_path, *flags)
+    found = tables(quality, "--model", tiny(tokenizer=True), "--text", text, "--ways", "w8:none", "--head-steps", 1)
     assert 0 < found["Quality"][0]["KL"] < 0.05 and found["Selected head"][0]["runs that differ"] == 0
+
+
+def test_kernels(tables):
+    found = tables(kernels, "--model", "tiny", "--positions", 300)
+    assert list(found) == ["gemv", "rms-quant", "attention", "sampler"] and all(found.values())
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_memory(tables):
+    assert [row["profile"] for row in tables(memory, "--model", "tiny", "--new", 2)["Memory"]] == ["fast", "memory"]
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_serving(tables, tiny):
+    pytest.importorskip("fastapi")
+    found = tables(serving, "--model", tiny(tokenizer=True), "--new", 4, "--visits", 10)
+    assert len(found["Whole requests"]) == 3
+
+
+def test_the_best_tuning_takes_the_quickest_value_of_each_field():
+    times = {"default": 1, "long prefetch": 0.97, "no prefetch": 0.9, "two blocks": 0.995, "full head": 0.98}
+    assert combine_winners(times) == Tuning(prefetch_percent=0, selected_head=False)

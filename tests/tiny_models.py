@@ -5,14 +5,10 @@ import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 
-BOS, EOS = 1, 2
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}"
-)
+from benchmarks.folders import BOS, EOS, byte_tokenizer
+
 _COMMON = dict(
     vocab_size=320,
     hidden_size=64,
@@ -63,16 +59,6 @@ def build(folder, family, *, spread=0.2, tokenizer=False, **changes):
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return folder
-
-
-def byte_tokenizer():
-    """259 ids: three special ones, then a token for each byte. It adds a BOS, and so does its template."""
-    names = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    inner = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>")
-    return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATE, **special)
 
 
 def reference_model(folder):

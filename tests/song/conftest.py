@@ -3,19 +3,16 @@ import json
 import pytest
 
 import orbitquant
-from benchmarks.song import write_random_model
+from benchmarks.folders import TINY_SONG, write_song_model
 from orbitquant.runtime.cli.main import run
 from orbitquant.runtime.song import job
 from orbitquant.runtime.song.samples import SongBudget
-
-TINY = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, max_latent_frames=16, vae_channels=1)
-TINY_HEADS = dict(num_attention_heads=4, num_key_value_heads=2, head_dim=32)
 
 
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
     """A random YuE2 with its VAE beside it. It is built once, so edit only a copy."""
-    return write_random_model(tmp_path_factory.mktemp("yue2"), **TINY, **TINY_HEADS)
+    return write_song_model(tmp_path_factory.mktemp("yue2"), **TINY_SONG)
 
 
 @pytest.fixture(scope="session")

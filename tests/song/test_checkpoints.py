@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import orbitquant
-from benchmarks.song import YUE2_3B
+from benchmarks.folders import YUE2_3B
 from orbitquant import InputError, NumericalError
 from orbitquant.files import read_json, write_json
 from orbitquant.rotation import Rotation
