@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-ABSENT_EXTRA = re.compile(r"No module named '(fastapi|httpx2?|openai|ray|soundfile|tiktoken|uvicorn)'")
+ABSENT_EXTRA = re.compile(r"No module named '(fastapi|httpx2?|openai|pydantic|ray|soundfile|tiktoken|uvicorn)'")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,11 +10,14 @@ from dataclasses import replace
 
 import pytest
 
+from tests import pretend_gpu
 from tests.emulator.build import ROOT
-from tools import gpu_check
-from tools.gpu_check import Phase, Stage
+from tools import gpu_check, gpu_summaries, stages
+from tools.stages import Phase, Stage
 
 MACHINE = {"gpu": "H100", "architecture": 90, "memory_bytes": 80 << 30}
+
+MEASUREMENTS = ["main-job", "quantize-song", "llama", "yue2", "gemv", "breakdown", "tuning", "song"]
 
 SAMPLE_TESTS = """
 import pytest
@@ -45,7 +48,7 @@ def planned(tmp_path):
 
 
 def test_without_a_gpu_it_refuses_in_one_line(tmp_path):
-    command = [sys.executable, "tools/gpu_check.py", "--output", tmp_path / "report.json"]
+    command = [sys.executable, "-m", "tools.gpu_check", "--output", tmp_path / "report.json"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 2 and re.fullmatch(r"error: torch \S+ sees no CUDA device; .*\n", result.stderr)
@@ -67,17 +70,17 @@ def test_what_the_machine_lacks_is_named(monkeypatch, capsys, modules, architect
 @pytest.mark.parametrize(("code", "exit_status"), [("pass", 0), ("sys.exit(1)", 1)])
 def test_the_exit_status_follows_the_report(monkeypatch, tmp_path, code, exit_status):
     monkeypatch.setattr(gpu_check, "describe_machine", lambda: MACHINE)
-    monkeypatch.setattr(gpu_check, "plan", lambda machine, folder: [Phase(60, [python("only", code)])])
+    monkeypatch.setattr(gpu_check, "plan", lambda machine, folder, tiny: [Phase(60, [python("only", code)])])
     assert gpu_check.main(["--output", str(tmp_path / "report.json")]) == exit_status
     assert "kernel-source/sampler:" in json.loads((tmp_path / "report.json").read_text())["sources"]
 
 
 def test_a_hang_a_crash_or_a_missing_result_costs_one_stage(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_check, "GRACE_S", 0.1)
+    monkeypatch.setattr(stages, "GRACE_S", 0.1)
     hangs = python("hangs", "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)")
     crashes = python("crashes", "print('========= Invalid read', flush=True); os.kill(os.getpid(), 9)")
-    silent = python("silent", "pass", results=lambda: json.loads((tmp_path / "absent").read_text()))
-    last = python("last", "pass", results=lambda: {"so_far": json.loads((tmp_path / "report.json").read_text())})
+    silent = python("silent", "pass", results=lambda _: json.loads((tmp_path / "absent").read_text()))
+    last = python("last", "pass", results=lambda _: {"so_far": json.loads((tmp_path / "report.json").read_text())})
     report = report_of(tmp_path, Phase(0.5, [hangs]), Phase(60, [crashes, silent]), Phase(60, [last]))
 
     expected = {"hangs": "timed out", "crashes": "failed", "silent": "failed"}
@@ -87,15 +90,15 @@ def test_a_hang_a_crash_or_a_missing_result_costs_one_stage(tmp_path, monkeypatc
 
 
 def test_nothing_runs_after_a_failed_build(tmp_path):
-    build = Phase(60, [python("build", "sys.exit('a compiler error')")], essential=True)
+    build = Phase(60, [python("build", "sys.exit('a compiler error')", essential=True)])
     report = report_of(tmp_path, build, Phase(60, [python("tests", "pass")]))
     assert statuses(report) == {"build": "failed", "tests": "not run"}
     assert report["stages"]["build"]["output"] == ["a compiler error"]
 
 
 def test_a_sanitizer_that_cannot_run_is_skipped(tmp_path):
-    stages = [Stage("absent", ["/no/such/sanitizer"]), python("unable", "sys.exit('Error: Device not supported')")]
-    report = report_of(tmp_path, Phase(60, stages))
+    both = [Stage("absent", ["/no/such/sanitizer"]), python("unable", "sys.exit('Error: Device not supported')")]
+    report = report_of(tmp_path, Phase(60, both))
     assert report["passed"] and statuses(report) == {"absent": "skipped", "unable": "skipped"}
 
 
@@ -127,10 +130,24 @@ def test_an_absent_extra_skips_its_tests_and_no_other_import_error_does(tmp_path
     assert ["needs soundfile" in text for text in outcome["skipped_tests"].values()] == [True] * (status == "passed")
 
 
-def test_the_plan_fits_8_minutes_and_names_tests_that_exist(tmp_path):
-    assert gpu_check.plan(MACHINE, tmp_path)[-1].deadline_s + gpu_check.GRACE_S < 8 * 60
-    stages = planned(tmp_path)
-    assert list(stages) == ["build", "ptx", "tests", "memcheck", "racecheck", "synccheck", "tuning"]
-    assert stages["build"].variables == {"ORBITQUANT_CUDA_ARCHS": "90"}
+def test_the_plan_fits_10_minutes_and_names_tests_that_exist(tmp_path):
+    assert gpu_check.plan(MACHINE, tmp_path)[-1].deadline_s + stages.GRACE_S < 10 * 60
+    by_name = planned(tmp_path)
+    assert list(by_name) == ["build", "models", "ptx", "tests", "memcheck", "racecheck", "synccheck", *MEASUREMENTS]
+    assert by_name["build"].variables == {"ORBITQUANT_CUDA_ARCHS": "90"}
     for path, name in (test.split("::") for test in gpu_check.SANITIZED_TESTS):
         assert f"def {name}(" in (ROOT / path).read_text()
+
+
+def test_a_main_job_that_falls_back_is_a_failure():
+    result = {"backend": "torch", "fallbacks": ["wrong sums"]}
+    assert "wrong sums" in gpu_summaries.main_job(f"warning: slow\n{json.dumps(result)}\n")["problem"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not pretend_gpu.is_installed(), reason="on a real GPU the check itself does this")
+def test_every_measurement_runs_and_is_summarized(tmp_path, capsys):
+    status = gpu_check.main(["--output", str(tmp_path / "report.json"), "--tiny", "--only", "models", *MEASUREMENTS])
+    assert status == 0, (tmp_path / "report.json").read_text()
+    printed = capsys.readouterr().out
+    assert printed.count("the aim of") == 5 and "Tuning(" in printed and "of rms_quant+gemv 256 x 128" in printed

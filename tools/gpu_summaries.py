@@ -1,0 +1,64 @@
+"""What the GPU check prints of each measurement. The aims are those of docs/performance.md, for an H100."""
+
+import json
+
+from tools.stages import Json
+
+
+def _verdict(aim: str, met: bool) -> str:
+    return f"the aim of {aim} is {'met' if met else 'MISSED'}"
+
+
+def main_job(output: str) -> Json:
+    result = json.loads([line for line in output.splitlines() if line.startswith("{")][-1])
+    if result["backend"] != "cuda" or result["fallbacks"]:
+        return {"problem": f"it ran on {result['backend']}: {'; '.join(result['fallbacks'])}"}
+    tokens, launches = len(result["token_ids"]), result["launches_in_graph"]
+    return {"summary": [f"{tokens} tokens, from a graph of {launches} launches"], "timing": result["timing"]}
+
+
+def _decode_rates(tables: Json) -> tuple[float, float]:
+    """Tokens a second: ours, and those of torch's BF16 ops in a graph."""
+    rows = {row["contender"]: row for row in tables["Short context"]}
+    return rows["orbitquant"]["decode/s"], rows["torch BF16, CUDA graph"]["decode/s"]
+
+
+def llama(tables: Json) -> list[str]:
+    ours, bf16 = (1e6 / rate for rate in _decode_rates(tables))
+    return [f"{ours:.0f} us a token, against {bf16:.0f} for the BF16 graph; {_verdict('600', ours <= 600)}"]
+
+
+def yue2(tables: Json) -> list[str]:
+    ours, bf16 = _decode_rates(tables)
+    return [f"{ours:.0f} tokens a second, against {bf16:.0f} for the BF16 graph; {_verdict('1200', ours >= 1200)}"]
+
+
+def gemv(tables: Json) -> list[str]:
+    shares = {row["kernel"]: row["share of bandwidth"] for row in tables["gemv"] if row["rows"] == 1}
+    ours, bf16 = shares["codebook GEMV"], shares["torch BF16"]
+    return [f"{ours:.0%} of the bandwidth, against {bf16:.0%} in BF16; {_verdict('70%', ours >= 0.7)}"]
+
+
+def breakdown(tables: Json) -> list[str]:
+    lines = []
+    for title, rows in tables.items():
+        lines.append(title)
+        for row in rows:
+            doubled = row["blocks on a taken multiprocessor"]
+            note = "" if doubled is None else f", {doubled:.0%} of its blocks on a taken multiprocessor"
+            lines.append(f"  {row['us a step']:7.1f} us in {row['launches']:2} of {row['kernel']}{note}")
+    return lines
+
+
+def tuning(tables: Json) -> list[str]:
+    [best] = tables["Best"]
+    return [f"the best is {best['variant']!r}, at {best['relative time']:.3f} of the default's time", best["tuning"]]
+
+
+def song(tables: Json) -> list[str]:
+    rows = {row["profile"]: row for row in tables["Song"]}
+    seconds, peak = rows["fast"]["whole song, s"], rows["memory"]["peak reserved on the GPU, GB"]
+    return [
+        f"{seconds:.1f} s for {rows['fast']['audio, s']:.0f} s of audio; {_verdict('8 s', seconds <= 8)}",
+        f"{peak:.1f} GB under --memory; {_verdict('under 4 GB', peak < 4)}",
+    ]

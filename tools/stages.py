@@ -1,0 +1,141 @@
+"""Runs child processes under deadlines, and keeps a JSON report of how each ended."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parents[1]
+GRACE_S = 5  # For an interrupted pytest to write down what it has.
+TAIL_LINES = 60
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    command: Sequence[str]
+    variables: dict[str, str] = field(default_factory=dict)
+    # Given the command's output, reads its results. The key "problem" fails the stage, and "summary" is printed.
+    results: Callable[[str], Json] = lambda output: {}
+    essential: bool = False  # Nothing later can work without it.
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Stages that run side by side. Deadlines count from the start, so time that a phase leaves goes to the next."""
+
+    deadline_s: float
+    stages: Sequence[Stage]
+
+
+def read_test_results(path: Path) -> Json:
+    """From pytest's JUnit file."""
+    passed, skipped, failures = 0, {}, {}
+    for case in ElementTree.parse(path).iter("testcase"):
+        name = f"{case.get('classname')}::{case.get('name')}"
+        outcomes = {child.tag: child for child in case}
+        if (fault := outcomes.get("failure", outcomes.get("error"))) is not None:
+            failures[name] = f"{fault.get('message', '')[:300]}\n...{(fault.text or '')[-700:]}"
+        elif "skipped" in outcomes:
+            whole_file = outcomes["skipped"].get("message") == "collection skipped"  # Its reason is in the text.
+            skipped[name] = outcomes["skipped"].text if whole_file else outcomes["skipped"].get("message")
+        elif case.get("name"):  # An interrupted test has none.
+            passed += 1
+    results: Json = {"passed_tests": passed, "skipped_tests": skipped, "failed_tests": failures}
+    return results if passed or failures else results | {"problem": "no test ran"}
+
+
+@contextlib.contextmanager
+def started(stage: Stage, log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """In a process group of its own, which ends with the block: a worker left behind would disturb the timings."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"} | stage.variables
+    with log.open("wb") as file:
+        child = subprocess.Popen(
+            stage.command,
+            cwd=ROOT,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            process_group=0,
+        )
+    try:
+        yield child
+    finally:
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(child.pid, signal.SIGKILL)
+            child.wait(1)  # A process that is stuck in the driver outlasts even that.
+
+
+def wait_until(child: subprocess.Popen[bytes], deadline: float) -> int | None:
+    """The exit status, or None if time ran out."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return child.wait(deadline - time.monotonic())
+    os.killpg(child.pid, signal.SIGINT)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(GRACE_S)
+    return None
+
+
+def run_side_by_side(stages: Sequence[Stage], deadline: float) -> dict[str, Json]:
+    began, children = time.monotonic(), []
+    outcomes: dict[str, Json] = {}
+    with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as running:
+        for stage in stages:
+            try:
+                children.append((stage, running.enter_context(started(stage, Path(logs, stage.name)))))
+            except FileNotFoundError:
+                outcomes[stage.name] = {"status": "skipped", "problem": f"{stage.command[0]} is not on the PATH"}
+        for stage, child in children:
+            outcome = judge(stage, wait_until(child, deadline), Path(logs, stage.name).read_text(errors="replace"))
+            outcomes[stage.name] = outcome | {"seconds": round(time.monotonic() - began, 1)}
+    return outcomes
+
+
+def judge(stage: Stage, exit_status: int | None, output: str) -> Json:
+    if "Device not supported" in output:  # As under gVisor.
+        return {"status": "skipped", "problem": f"{stage.command[0]} does not support this device"}
+    try:
+        results = stage.results(output)
+    except (OSError, ValueError, LookupError, ElementTree.ParseError) as error:
+        results = {"problem": f"its results cannot be read: {error}"}
+    status = "timed out" if exit_status is None else "failed" if exit_status or "problem" in results else "passed"
+    outcome = {"status": status, "command": stage.command, **results}
+    if status == "passed":
+        return outcome
+    lines = output.splitlines()
+    findings = [line for line in lines if line.startswith("========= ")]  # compute-sanitizer's; the first say most.
+    return outcome | {"exit_status": exit_status, "findings": findings[:TAIL_LINES], "output": lines[-TAIL_LINES:]}
+
+
+def run_phases(phases: Sequence[Phase], header: Json, output: Path, began: float) -> bool:
+    """The report is written anew after each phase, so that one exists even if this process is killed."""
+    outcomes: dict[str, Json] = {stage.name: {"status": "not run"} for phase in phases for stage in phase.stages}
+
+    def save() -> bool:
+        passed = all(outcome["status"] in ("passed", "skipped") for outcome in outcomes.values())
+        report = {"passed": passed, "seconds": round(time.monotonic() - began, 1), **header, "stages": outcomes}
+        output.write_text(json.dumps(report, indent=1) + "\n")
+        return passed
+
+    for phase in phases:
+        save()
+        finished = run_side_by_side(phase.stages, began + phase.deadline_s)
+        outcomes |= finished
+        for name, outcome in finished.items():
+            print(f"{name:<14} {outcome['status']:<10} {outcome.get('problem', '')}".rstrip(), flush=True)
+            for line in outcome.get("summary", ()):
+                print(f"    {line}", flush=True)
+        if any(stage.essential and finished[stage.name]["status"] != "passed" for stage in phase.stages):
+            break
+    return save()
