@@ -1,13 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BUILD := $(BIN)/python setup.py --quiet build_ext --inplace
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: run test lint build gpu-check
+.PHONY: run test test-pretend-gpu lint build gpu-check
 
-run: build
+# Compiles CUDA only for a GPU that is present, which saves minutes.
+run: export ORBITQUANT_CUDA_ARCHS ?= native
+run: .venv/installed
+	$(BUILD)
 	$(BIN)/orbitquant generate --model HuggingFaceTB/SmolLM2-360M-Instruct --fast --kv int8 --prompt "Why is the sky blue?"
 
 test: build
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
+	$(MAKE) test-pretend-gpu
+
+# The tests that need a GPU, on a pretend one.
+test-pretend-gpu: build
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/tests/pretend_gpu/startup $(PYTEST) -m "gpu and not hub"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -16,11 +26,11 @@ lint: .venv/installed
 
 # Compiles only what has changed.
 build: .venv/installed
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	$(BUILD)
 
 # Uses the machine's own Python and torch, and no network.
 gpu-check:
-	$(PYTHON) tools/gpu_check.py
+	$(PYTHON) -m tools.gpu_check $(GPU_CHECK_ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

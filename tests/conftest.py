@@ -15,6 +15,16 @@ settings.load_profile("seeded")
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
+def pytest_configure():
+    """Parallel workers share the cores out. Threads that spin while they wait for one would slow them all."""
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        own = cores[int(worker.removeprefix("gw")) % len(cores) :: workers]
+        os.sched_setaffinity(0, own)
+        os.environ["OMP_NUM_THREADS"] = str(len(own))
+        torch.set_num_threads(len(own))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

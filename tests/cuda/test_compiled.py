@@ -7,14 +7,19 @@ from functools import cache
 import pytest
 
 from orbitquant.kernels.matrix import Format
-from tests.cuda.binaries import instructions, resources
+from tests import pretend_gpu
+from tests.cuda.binaries import instructions, instructions_behind_weights, load_batches, resources
 
-EXTENSION = importlib.util.find_spec("orbitquant._cuda")
-pytestmark = pytest.mark.skipif(not EXTENSION, reason="the CUDA extension was not built; it needs nvcc")
+EXTENSION = None if pretend_gpu.is_installed() else importlib.util.find_spec("orbitquant._cuda")
+pytestmark = [
+    pytest.mark.skipif(not EXTENSION, reason="the CUDA extension was not built; it needs nvcc"),
+    pytest.mark.xdist_group("compiled"),  # So that each target is disassembled once.
+]
 
 RESERVED_SHARED_BYTES = 1024  # From sm_90 on, cuobjdump counts the driver's own share of each block.
 GEMVS = {format: f"gemvILNS_6FormatE{format.value}" for format in Format}  # Parts of mangled names.
-ATTENTION = "ExactQueriesIaLi4"
+FUSED = "ELb1"
+BYTES_IN_FLIGHT = 64
 
 
 @cache
@@ -35,15 +40,14 @@ def usage(target):
 
 
 @pytest.fixture(scope="module")
-def code(target, usage):
-    """The opcodes of the GEMVs and of the widest attention kernel, by the parts of their names."""
-    names = {part: next(name for name in usage if part in name) for part in [*GEMVS.values(), ATTENTION]}
-    opcodes = instructions(EXTENSION.origin, target, names.values())
-    return {part: opcodes[name] for part, name in names.items()}
+def code(target):
+    """Gives the instructions of each kernel whose name holds the given part."""
+    kernels = instructions(EXTENSION.origin, target)
+    return lambda part: [kernels[name] for name in kernels if part in name] or pytest.fail(f"no kernel is {part}")
 
 
-def places(opcodes, pattern):
-    return [index for index, opcode in enumerate(opcodes) if re.fullmatch(pattern, opcode)]
+def places(code, pattern):
+    return [index for index, instruction in enumerate(code) if re.fullmatch(pattern, instruction.opcode)]
 
 
 def test_no_kernel_spills_or_keeps_an_array_in_local_memory(usage):
@@ -63,22 +67,50 @@ def test_a_block_leaves_half_the_registers_to_the_next_kernel(usage):
 
 @pytest.mark.parametrize("format", Format)
 def test_weights_stream_in_16_byte_loads(code, format):
-    opcodes = code[GEMVS[format]]
-    streaming = {opcode for opcode in opcodes if opcode.startswith("LDG") and ".NA" in opcode}
-    assert streaming == {"LDG.E.NA.128.CONSTANT"}
-    assert bool(places(opcodes, r"IMMA\.16832\.S8\.S8")) == (format is not Format.BF16)
+    for gemv in code(GEMVS[format]):
+        assert {gemv[index].opcode for index in places(gemv, r"LDG.*\.NA.*")} == {"LDG.E.NA.128.CONSTANT"}
+        assert bool(places(gemv, r"IMMA\.16832\.S8\.S8")) == (format is not Format.BF16)
 
 
-def test_keys_come_in_16_byte_loads_and_never_through_the_read_only_cache(code):
+def test_the_lookup_takes_at_most_8_instructions_for_8_weights(code):
+    for gemv in code(GEMVS[Format.CODEBOOK4]):
+        # A lane brings 16 weights to a product, and each weight goes through two: see Codebook in products.cuh.
+        weights = len(places(gemv, "IMMA.*")) * 16 // 2
+        assert 4 * weights / 8 <= instructions_behind_weights(gemv) <= 8 * weights / 8
+
+
+def test_attention_has_64_bytes_in_flight_for_keys_values_and_the_merge(code):
+    for kernel in code("split_attention"):
+        batches = load_batches(kernel)
+        # Only keys and values come in loads of 8 or 16 bytes.
+        of_cache = [sum(size for size in batch if size >= 8) for batch in batches if max(batch) >= 8]
+        assert len(of_cache) == 2 and min(of_cache) >= BYTES_IN_FLIGHT
+        assert sum(batches[-1]) >= BYTES_IN_FLIGHT  # The merge is the kernel's last loop.
+
+
+@pytest.mark.parametrize("part", [*(name + FUSED for name in GEMVS.values()), "rms_quant", "norm_and_quant"])
+def test_a_row_is_read_64_bytes_at_a_time(code, part):
+    assert all([16] * 4 in load_batches(kernel, skipping=".NA") for kernel in code(part))
+
+
+@pytest.mark.parametrize("part", ["embed", "normalize", "kv_append", "score_tokens", "count_tokens", "draw_token"])
+def test_no_kernel_reads_its_row_one_element_at_a_time(code, part):
+    """Every batch of for_each_loaded() ends at the fence of pin_loads(), so none may have lost a load on the way."""
+    for kernel in code(part):
+        fences = places(kernel, r"MEMBAR\.ALL\.CTA")
+        assert fences and all(len(load_batches(kernel[:fence])[-1]) >= 4 for fence in fences)
+
+
+def test_attention_never_reads_through_the_read_only_cache(code):
     """A read-only load may be moved ahead of the dependency wait, and attention reads what other kernels write."""
-    assert places(code[ATTENTION], r"LDG\.E\.128") and not places(code[ATTENTION], r"LDG.*CONSTANT")
+    assert not any(places(kernel, r"LDG.*CONSTANT") for kernel in code("split_attention"))
 
 
 def test_only_weights_are_read_ahead_of_the_dependency_wait(code, target):
-    for part, opcodes in code.items():
-        release, waits = places(opcodes, "PREEXIT"), places(opcodes, "ACQBULK")
-        assert bool(release) == bool(waits) == (int(target[3:]) >= 90)
-        if waits and part != ATTENTION:
+    for kernel in code("gemv"):
+        releases, waits = places(kernel, "PREEXIT"), places(kernel, "ACQBULK")
+        assert bool(releases) == bool(waits) == (int(target[3:]) >= 90)
+        if waits:
             # The first wait is taken only when another kernel chooses the tiles.
-            first_weight, first_input = places(opcodes, r"LDG\.E\.NA.*")[0], places(opcodes, r"LDG\.E|LD\.E.*")[0]
-            assert release[0] < first_weight < waits[1] < first_input
+            first_weight, first_input = places(kernel, r"LDG\.E\.NA.*")[0], places(kernel, r"LDG\.E(\.64|\.128)?")[0]
+            assert releases[0] < first_weight < waits[1] < first_input and waits[-1] < releases[-1]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests import pretend_gpu
 from tests.emulator.backend import Order, emulator
 from tests.emulator.build import ROOT
 
@@ -36,6 +37,8 @@ def probe(request, tmp_path_factory):
     """Takes a Probe and eight words for each thread, and gives four for each."""
     if request.param == "emulator":
         library, device, synchronize = emulator().library, "cpu", lambda: emulator().synchronize(Order.SHUFFLED)
+    elif pretend_gpu.is_installed():
+        pytest.skip("only a real GPU runs PTX")
     else:
         library = compile_probes(
             tmp_path_factory.mktemp("probes"), "sm_{}{}".format(*torch.cuda.get_device_capability())
@@ -74,9 +77,19 @@ def test_permute_bytes_with_every_selector(probe):
 
 def test_the_codebook_lookup_on_all_65536_groups_of_codes(probe):
     words = random_words(65536)  # A codebook of its own for each.
+    levels = words.view(np.int8)[:, :16]
+    levels[:, [0, 8]] = (
+        np.arange(65536, dtype=np.uint16).view(np.int8).reshape(-1, 2)
+    )  # Every pair that shares an entry.
+    levels.clip(-127, 127, out=levels)
     words.view(np.uint16)[:, 8], words.view(np.uint16)[:, 9] = np.arange(65536), np.arange(65536)[::-1]
     expected = np.take_along_axis(words.view(np.int8), nibbles(words[:, 4], 8), axis=1)
-    assert np.array_equal(probe(Probe.LOOK_UP, words).view(np.int8)[:, :8], expected)
+    parts = probe(Probe.LOOK_UP, words).view(np.int8).astype(int)
+    assert np.array_equal(parts[:, :8] - parts[:, 8:], expected)
+
+    words[:, 4] = 0x80  # Codes 0 and 8.
+    parts = probe(Probe.LOOK_UP, words).view(np.int8).astype(int)
+    assert np.array_equal(parts[:, :2] - parts[:, 8:10], levels[:, [0, 8]])
 
 
 def test_dot_bytes(probe):

@@ -7,9 +7,12 @@ import sys
 import httpx
 import pytest
 
+import orbitquant
 
-def test_the_command_serves_on_loopback_behind_its_key_until_ctrl_c(tiny, model):
-    flags = "--calibration", "none", "--name", "tiny", "--port", "0", "--threads", "1"
+
+def test_the_command_serves_on_loopback_behind_its_key_until_ctrl_c(tiny, device):
+    model = orbitquant.load(tiny(tokenizer=True), calibration="none", device=device)
+    flags = "--device", device, "--calibration", "none", "--name", "tiny", "--port", "0", "--threads", "1"
     command = [sys.executable, "-m", "orbitquant", "serve", "--model", tiny(tokenizer=True), *flags]
     environment = os.environ | {"ORBITQUANT_API_KEY": "sesame"}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:

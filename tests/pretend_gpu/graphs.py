@@ -1,0 +1,154 @@
+"""Streams and graphs. As on a GPU, a capture changes no older tensor, and a replay runs none of the host's code."""
+
+import contextlib
+import threading
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.pretend_gpu import DeviceFault
+
+_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# Its result's shape depends on data only under a boolean index, which tensors.py refuses.
+_PLAIN_INDEXING = torch.ops.aten.index.Tensor
+
+
+class Stream:
+    def __init__(self, *_, **__):
+        self.cuda_stream = id(self)
+
+    def wait_stream(self, stream):
+        pass
+
+    def record_event(self):
+        return self
+
+    def synchronize(self):
+        if self is _thread.stream:
+            refuse_in_capture("a wait for the stream")
+
+
+_DEFAULT_STREAM = Stream()
+
+
+class _ThreadState(threading.local):
+    stream = _DEFAULT_STREAM
+    capture = None
+
+
+_thread = _ThreadState()
+_captures = set()  # Of all threads.
+
+
+def current_stream(device=None):
+    return _thread.stream
+
+
+@contextlib.contextmanager
+def use_stream(stream):
+    before, _thread.stream = _thread.stream, stream
+    try:
+        yield
+    finally:
+        _thread.stream = before
+
+
+def synchronize_device(device=None):
+    if _captures:
+        raise DeviceFault("a wait for the whole device spoils a capture in any thread")
+
+
+def refuse_in_capture(what):
+    if _thread.capture:
+        raise DeviceFault(f"{what} cannot be captured in a graph")
+
+
+def launch(work, stream):
+    """Runs native kernels now, or adds them to the graph that is being captured."""
+    if stream != _thread.stream.cuda_stream:
+        raise DeviceFault("a launch went to another stream than the current one")
+    if _thread.capture:
+        _thread.capture.steps.append(work)
+    else:
+        work()
+
+
+def device_work():
+    """The context for torch calls that work on the GPU."""
+    return _Recorder(_thread.capture) if _thread.capture else contextlib.nullcontext()
+
+
+def _tensors_in(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, graph):
+        super().__init__()
+        self._graph = graph
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        graph, kwargs = self._graph, kwargs or {}
+        if _WAITING_TAGS.intersection(op.tags) and op is not _PLAIN_INDEXING:
+            refuse_in_capture(f"{op}, which waits for the device,")
+        generator = kwargs.get("generator")
+        if generator is not None and generator._cdata not in graph.generators and torch.__version__ < (2, 14):
+            raise DeviceFault("a generator must be registered with the graph that uses it")
+
+        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+        changed = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+        written = _tensors_in([given.get(name) for name in changed])
+        if written:
+            graph.steps.append(lambda: op(*args, **kwargs))
+            # The graph's own temporaries are filled, so that later ops meet no index that is out of range.
+            if all(tensor.untyped_storage() in graph.temporaries for tensor in written):
+                return op(*args, **kwargs)
+            return written[0] if len(written) == 1 else tuple(written)
+
+        result = op(*args, **kwargs)
+        inputs = {tensor.untyped_storage() for tensor in _tensors_in((args, kwargs))}
+        if not inputs.intersection(tensor.untyped_storage() for tensor in _tensors_in(result)):  # Else it is a view.
+            graph.temporaries.update(tensor.untyped_storage() for tensor in _tensors_in(result))
+            graph.steps.append(
+                lambda: list(map(torch.Tensor.copy_, _tensors_in(result), _tensors_in(op(*args, **kwargs))))
+            )
+        return result
+
+
+class Graph:
+    def __init__(self):
+        self.steps, self.generators, self.temporaries = [], set(), set()
+
+    def register_generator_state(self, generator):
+        if generator.device.type != "cuda":
+            raise DeviceFault("a graph takes only a generator on its own device")
+        self.generators.add(generator._cdata)
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        if _thread.stream is _DEFAULT_STREAM:
+            raise DeviceFault("the default stream cannot be captured")
+        _thread.capture = self
+        _captures.add(self)
+
+    def capture_end(self):
+        _thread.capture = None
+        _captures.discard(self)
+
+    def replay(self):
+        refuse_in_capture("a replay")
+        with torch._C.DisableTorchFunction():
+            for step in self.steps:
+                step()
+
+
+@contextlib.contextmanager
+def capture(graph, stream=None, **options):
+    """torch.cuda.graph"""
+    synchronize_device()
+    with use_stream(stream or Stream()):
+        graph.capture_begin(**options)
+        try:
+            yield
+        finally:
+            graph.capture_end()
