@@ -10,7 +10,7 @@ from orbitquant.kernels.cuda import VARIANTS, CudaBackend
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.trace import LaunchTrace, trace_launches
-from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.support.options import LoadOptions
 
 _PLACEMENTS = ("default", "release before the wait")  # The variants that differ in where blocks land.
 

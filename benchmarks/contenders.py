@@ -15,9 +15,9 @@ import torch
 from benchmarks import models
 from benchmarks.harness import Figures, seconds
 from orbitquant.kernels.op import Op
-from orbitquant.runtime.decoder import Decoder
-from orbitquant.runtime.model import Model, Stream
-from orbitquant.runtime.prompts import Settings
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.text.model import Model, Stream
+from orbitquant.runtime.text.prompts import Settings
 
 Contender = Callable[[], Figures]
 
@@ -36,7 +36,7 @@ def ours(model: Model, prompt_tokens: int, new_tokens: int, **changes: Any) -> C
 def ours_after(model: Model, positions: int, new_tokens: int, **changes: Any) -> Contender:
     """The same behind a long prompt, which only the first turn prefills."""
     prompt, settings = models.prompt(positions), Settings(new_tokens + 1, seed=0, ignore_eos=True, **changes)
-    options = replace(model.prepared.decoding, capture_sampling=settings.capture_sampling)
+    options = replace(model.placed.decoding, capture_sampling=settings.capture_sampling)
     decoder = Decoder.for_request(model.network, options, model.begin_reply(prompt, settings)[0].request)
 
     def turn() -> Figures:
@@ -50,7 +50,7 @@ def ours_after(model: Model, positions: int, new_tokens: int, **changes: Any) ->
 def step_ops(model: Model, positions: int, steps: int) -> Iterator[Sequence[Op]]:
     """The ops of a decode step behind a prompt. Within the block they may be run `steps` times."""
     request = model.begin_reply(models.prompt(positions), Settings(steps + 2, seed=0, ignore_eos=True))[0].request
-    decoder = Decoder.for_request(model.network, model.prepared.decoding, request)
+    decoder = Decoder.for_request(model.network, model.placed.decoding, request)
     decoder.admit(request)
     yield decoder._recorded(1)[0].program.ops
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchmarks import contenders, harness, models
 from benchmarks.contenders import Contender
-from orbitquant.runtime.model import Model
-from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.text.model import Model
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -16,15 +16,15 @@ from orbitquant.kernels.backend import Backend
 from orbitquant.kernels.graph import record_replay
 from orbitquant.kernels.kv_append import Cache, Rope
 from orbitquant.kernels.matmul import Matmul
-from orbitquant.kernels.op import ROW, Call, Op
+from orbitquant.kernels.op import ROW, Op, TorchCall
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import SAMPLER, Scoring
 from orbitquant.rotation import Rotation
+from orbitquant.runtime.engine.forward import make_rows
+from orbitquant.runtime.engine.request import Request, Sampling
 from orbitquant.runtime.families import describe
-from orbitquant.runtime.forward import make_rows
-from orbitquant.runtime.layer import PromptSpan
-from orbitquant.runtime.request import Request, Sampling
+from orbitquant.runtime.network.layer import PromptSpan
 from orbitquant.weights import Weight
 
 _SMALL_OP_CALLS = 64
@@ -84,8 +84,10 @@ class Bench:
             narrow = x.bfloat16()
             entries = {
                 "codebook GEMV": Entry([[Matmul(quantize.out, matrix, out)] for matrix in packed], packed[0].nbytes),
-                "torch BF16": Entry([[Call(partial(linear, narrow, matrix))] for matrix in denses], dense.nbytes),
-                "torch INT4": Entry([[Call(partial(product, narrow))] for product in int4s], codes.nbytes * 17 // 16),
+                "torch BF16": Entry([[TorchCall(partial(linear, narrow, matrix))] for matrix in denses], dense.nbytes),
+                "torch INT4": Entry(
+                    [[TorchCall(partial(product, narrow))] for product in int4s], codes.nbytes * 17 // 16
+                ),
             }
             yield from self.race({"rows": rows}, entries)
 
@@ -129,7 +131,7 @@ class Bench:
                 for layout in layouts
             }
             attend = partial(scaled_dot_product_attention, grouped, enable_gqa=True)
-            calls = [[Call(partial(attend, keys.clone(), keys.clone()))] for _ in self._copies(2 * keys.nbytes)]
+            calls = [[TorchCall(partial(attend, keys.clone(), keys.clone()))] for _ in self._copies(2 * keys.nbytes)]
             yield from self.race({"positions": positions}, entries | {"torch BF16 SDPA": Entry(calls, 2 * keys.nbytes)})
 
     def sampler(self) -> Iterator[harness.Row]:
@@ -144,7 +146,7 @@ class Bench:
             chances *= chances.cumsum(0) - chances <= sampling.top_p
             return ids.gather(0, (chances / torch.empty_like(chances).exponential_()).argmax(0, keepdim=True))
 
-        ops = {"sample": Sample(scoring, ROW.tensor(ROW.zeros(1)).to(self.device)), "torch top-k": Call(by_torch)}
+        ops = {"sample": Sample(scoring, ROW.tensor(ROW.zeros(1)).to(self.device)), "torch top-k": TorchCall(by_torch)}
         yield from self.race({}, {name: Entry([[op]] * _SMALL_OP_CALLS) for name, op in ops.items()})
 
     def _copies(self, size: int) -> range:

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks import harness, models
 from orbitquant.runtime.families import describe
-from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.support.options import LoadOptions
 
 
 def measure(name: str, options: LoadOptions, prompt_tokens: int, new_tokens: int) -> harness.Row:

@@ -11,15 +11,15 @@ from orbitquant.checkpoint import ACTIVATIONS, Checkpoint, Linear
 from orbitquant.kernels.candidates import CANDIDATE_TILES
 from orbitquant.kernels.layouts import TILE_ROWS
 from orbitquant.rotation import Rotation
-from orbitquant.runtime.architecture import Architecture
 from orbitquant.runtime.families import describe
-from orbitquant.runtime.folder import ModelFolder, open_folder
-from orbitquant.runtime.loading import load_model
-from orbitquant.runtime.model import Model
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.placement import place
-from orbitquant.runtime.prepared import Prepared
-from orbitquant.runtime.projector import Loader
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.load import load_model
+from orbitquant.runtime.network.projection import Loader
+from orbitquant.runtime.store.folder import ModelFolder, open_folder
+from orbitquant.runtime.store.placed_model import PlacedModel
+from orbitquant.runtime.store.placement import place
+from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.text.model import Model
 from orbitquant.tensor_files import TensorFiles
 from orbitquant.weights import Basis, Weight
 
@@ -84,7 +84,7 @@ def load(name: str, options: LoadOptions) -> Model:
     checkpoint = RandomCheckpoint(architecture, options.recipe or "w4a8")
     folder = ModelFolder(name, Path(__file__).parent, SHAPES[name], architecture, checkpoint)
     loader = Loader(checkpoint, place(options, []).backend, checkpoint.activations, options.fuse_rms_quant)
-    model = Model(Prepared(name, folder, loader, options, ()))
+    model = Model(PlacedModel(name, folder, loader, options, ()))
     model.warm_up()
     return model
 
@@ -103,4 +103,4 @@ def step_bytes(model: Model, positions: int) -> int:
 
 
 def cache_bytes(model: Model, positions: int) -> int:
-    return model.prepared.decoding.forward(model.network, 1, 1).cache_bytes(positions)
+    return model.placed.decoding.forward(model.network, 1, 1).cache_bytes(positions)

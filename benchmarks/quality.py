@@ -12,8 +12,8 @@ from torch import Tensor
 from benchmarks import harness
 from orbitquant.files import read_text
 from orbitquant.runtime.cli.quantize import quantize
-from orbitquant.runtime.loading import load_model
-from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.load import load_model
+from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
 from orbitquant.runtime.verify.metrics import TextScore, TextScorer
 from orbitquant.runtime.verify.receipt import WINDOW_TOKENS, text_windows
 

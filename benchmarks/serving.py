@@ -12,7 +12,7 @@ from http.client import HTTPConnection
 
 from benchmarks import harness, models
 from orbitquant.kernels.op import MAX_DECODE_ROWS
-from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
 
 PROMPT = "The three things that every traveller should know about the sea are"
 

@@ -11,10 +11,10 @@ from benchmarks import harness
 from benchmarks.folders import write_song_model
 from orbitquant.files import read_json
 from orbitquant.runtime.cli.quantize import quantize
-from orbitquant.runtime.loading import load_model
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.placement import choose_device
+from orbitquant.runtime.load import load_model
 from orbitquant.runtime.song.protocol import FRAMES_PER_SECOND
+from orbitquant.runtime.store.placement import choose_device
+from orbitquant.runtime.support.options import LoadOptions
 
 _SCORE_TOKENS_PER_FRAME = 4096 / 9000  # The ratio of the two stages' limits.
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks import contenders, harness, models
-from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.support.options import LoadOptions
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -18,7 +18,7 @@ def main(argv: list[str] | None = None) -> None:
     options = LoadOptions(kv="int8", backend=backend, max_length=arguments.positions + arguments.new + 1)
     default = models.load(arguments.model, options)
 
-    selects = default.prepared.selects_logits
+    selects = default.placed.selects_logits
     changes: dict[str, dict[str, Any]] = {
         "--no-graph": dict(graph=False),
         "--no-fuse-rms-quant": dict(fuse_rms_quant=False),

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from benchmarks import contenders, harness, models
 from orbitquant.kernels.cuda import VARIANTS, CudaBackend, Tuning
-from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.support.options import LoadOptions
 
 _LEAST_GAIN = 0.01  # A smaller one is taken for noise.
 

@@ -59,7 +59,7 @@ VARIANTS = {
 class CudaBackend(NativeBackend):
     """Raises extensions.Unavailable if the extension is missing or cannot run on this GPU.
 
-    It takes the kernels on trust; first_use.checked_backend does not.
+    It takes the kernels on trust; self_test.checked_backend does not.
     """
 
     name = "cuda"

@@ -1,4 +1,4 @@
-"""Prepared rows times a matrix: the GEMV for up to 8 rows, the GEMM above."""
+"""PlacedModel rows times a matrix: the GEMV for up to 8 rows, the GEMM above."""
 
 from dataclasses import dataclass
 from enum import IntEnum

@@ -24,7 +24,7 @@ class Op(ABC):
 
 
 @dataclass(frozen=True)
-class Call(Op):
+class TorchCall(Op):
     """PyTorch code that has its place in a list of ops."""
 
     function: Callable[[], object]

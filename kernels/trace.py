@@ -8,7 +8,7 @@ from torch import Tensor
 
 from orbitquant.kernels.cuda import CudaBackend
 from orbitquant.kernels.graph import record_replay
-from orbitquant.kernels.op import Call, Op
+from orbitquant.kernels.op import Op, TorchCall
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ def trace_launches(backend: CudaBackend, ops: Sequence[Op], replays: int) -> lis
     program = backend.plan(ops)
     scratch = torch.zeros(program.scratch_bytes, dtype=torch.uint8, device=backend.device)
     blocks = torch.zeros(sum(program.blocks), 2, dtype=torch.int64, device=backend.device)
-    replay = record_replay(backend, [Call(lambda: backend.launch(program, scratch, blocks))], graph=True)
+    replay = record_replay(backend, [TorchCall(lambda: backend.launch(program, scratch, blocks))], graph=True)
     records = []
     for _ in range(replays):
         replay.run()

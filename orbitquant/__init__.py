@@ -6,6 +6,6 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from orbitquant.errors import FallbackWarning, InputError, NumericalError
-from orbitquant.runtime.loading import load
+from orbitquant.runtime.load import load
 
 __all__ = ["FallbackWarning", "InputError", "NumericalError", "load"]

@@ -26,7 +26,7 @@ NEEDED_MODULES = ("torch", "transformers", "typer", "setuptools", "pybind11", "p
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 # Between them these launch every kernel, on inputs small enough for racecheck.
 SANITIZED_TESTS = (
-    "tests/cuda/test_first_use.py::test_the_kernels_pass_without_a_graph",
+    "tests/cuda/test_self_test.py::test_the_kernels_pass_without_a_graph",
     "tests/cuda/test_program.py::test_fused_equals_unfused_in_every_format",
     "tests/cuda/test_attention.py::test_ordered_has_the_bits_of_plain",
 )
@@ -85,7 +85,7 @@ def plan(machine: Json, folder: Path, *, tiny: bool = False) -> list[Phase]:
         under = ["compute-sanitizer", "--tool", tool, *options]
         return tests(tool, *SANITIZED_TESTS, under=under, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
-    cache = {"ORBITQUANT_CACHE": str(folder / "cache")}  # So that the first-use check runs, and then only once.
+    cache = {"ORBITQUANT_CACHE": str(folder / "cache")}  # So that the self-test runs, and then only once.
 
     def benchmark(name: str, summarize: Callable[[Json], list[str]], command: str, *arguments: object) -> Stage:
         report = folder / f"{name}.json"

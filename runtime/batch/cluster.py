@@ -15,7 +15,7 @@ from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.host import default_threads
 from orbitquant.runtime.batch.tasks import Task
 from orbitquant.runtime.batch.worker import Outcome, WorkerOptions, load_worker
-from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.support.options import LoadOptions
 
 _OBJECT_STORE_BYTES = 1 << 30  # Only results pass through it. Ray's default is 30% of the memory.
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.prompts import Prompt, Settings
-from orbitquant.runtime.request import check_number
-from orbitquant.runtime.serve.fields import (
+from orbitquant.runtime.engine.request import check_number
+from orbitquant.runtime.song import request as songs
+from orbitquant.runtime.song.config import GenerationConfig
+from orbitquant.runtime.text.fields import (
     MAX_REQUEST_BYTES,
     SETTING_KEYS,
     abridged,
@@ -22,9 +23,8 @@ from orbitquant.runtime.serve.fields import (
     read_settings,
     read_switch,
 )
-from orbitquant.runtime.song import request as songs
-from orbitquant.runtime.song.config import GenerationConfig
-from orbitquant.runtime.text import check_text
+from orbitquant.runtime.text.prompts import Prompt, Settings
+from orbitquant.runtime.text.tokenizer import check_text
 
 MAX_INPUT_BYTES = 1 << 30
 MAX_LINES = 1_000_000

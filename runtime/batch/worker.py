@@ -8,16 +8,16 @@ from typing import Any
 
 from orbitquant.errors import InputError, NumericalError
 from orbitquant.runtime.batch.tasks import Failure, Task, TextRequest
-from orbitquant.runtime.loading import load_model
-from orbitquant.runtime.model import Model
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.placement import torch_threads
-from orbitquant.runtime.reply import Result
+from orbitquant.runtime.load import load_model
 from orbitquant.runtime.serve.scheduler import Event, Scheduler, Ticket
 from orbitquant.runtime.serve.text_model import check_writes_text
 from orbitquant.runtime.song.model import SongModel
 from orbitquant.runtime.song.song import Song
 from orbitquant.runtime.song.source import refuse_songs
+from orbitquant.runtime.store.placement import torch_threads
+from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.text.model import Model
+from orbitquant.runtime.text.reply import Result
 
 _RESULT_KEYS = ("text", "token_ids", "prompt_tokens", "finish_reason", "seed", "backend", "fallbacks")
 
@@ -50,7 +50,7 @@ class TextWorker:
         """Take on these tasks too, and run until at least one of all that it holds has ended."""
         tokenizer = self._scheduler.model.prompter.tokenizer
         for task in tasks:
-            listener = partial(self._hear, task.line)
+            listener = partial(self._on_event, task.line)
             try:
                 if not isinstance(task.request, TextRequest):
                     refuse_songs(self._name)
@@ -64,7 +64,7 @@ class TextWorker:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
-    def _hear(self, line: int, event: Event) -> None:
+    def _on_event(self, line: int, event: Event) -> None:
         if isinstance(event, Result):
             self._outcomes.append(Finished(line, {key: getattr(event, key) for key in _RESULT_KEYS}))
         elif isinstance(event, Exception):
@@ -78,9 +78,9 @@ class SongWorker:
         self._model, self._capture_sampling = model, options.capture_sampling
 
     def work(self, tasks: Sequence[Task]) -> list[Outcome]:
-        return [self._sing(task) for task in tasks]
+        return [self._generate(task) for task in tasks]
 
-    def _sing(self, task: Task) -> Outcome:
+    def _generate(self, task: Task) -> Outcome:
         if isinstance(task.request, TextRequest):
             return Failure(task.line, "this model makes songs, not text. Give style and lyrics.")
         try:

@@ -19,15 +19,15 @@ from orbitquant.runtime.cli.flags import ModelName, load_flags, sampling_flags, 
 from orbitquant.runtime.cli.output import note
 from orbitquant.runtime.cli.serve import Rows
 from orbitquant.runtime.cli.song import AudioFormat, OdeSteps, Vae
-from orbitquant.runtime.extras import require_extra, song_library
-from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
-from orbitquant.runtime.progress import progress
-from orbitquant.runtime.prompts import Settings
-from orbitquant.runtime.request import check_choice
+from orbitquant.runtime.engine.request import check_choice
 from orbitquant.runtime.serve.scheduler import check_shareable
 from orbitquant.runtime.song.config import DEFAULT_CONFIG
 from orbitquant.runtime.song.request import SongRequest
 from orbitquant.runtime.song.storage import AUDIO_SUBTYPES
+from orbitquant.runtime.support.extras import require_extra, song_library
+from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.support.progress import progress
+from orbitquant.runtime.text.prompts import Settings
 
 _DECIDING_OPTIONS = ("recipe", "calibration", "kv", "attention", "dtype")
 

@@ -13,11 +13,11 @@ from typer import Option
 from orbitquant.errors import InputError
 from orbitquant.runtime.cli.flags import ModelName, load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note
-from orbitquant.runtime.model import Model, Stream
-from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
-from orbitquant.runtime.prompts import Settings
 from orbitquant.runtime.serve.scheduler import check_shareable, lasting_decoder
 from orbitquant.runtime.serve.text_model import load_text_model
+from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.text.model import Model, Stream
+from orbitquant.runtime.text.prompts import Settings
 
 
 @with_flags(options=load_flags, settings=sampling_flags)

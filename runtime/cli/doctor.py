@@ -6,11 +6,11 @@ import torch
 
 from orbitquant.files import cache_folder
 from orbitquant.kernels.cpu import CpuBackend, supported_instruction_sets
-from orbitquant.runtime import environment
 from orbitquant.runtime.cli.flags import AsJson, Device
 from orbitquant.runtime.cli.output import print_json, print_table
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.placement import Placement, place
+from orbitquant.runtime.store.placement import Placement, place
+from orbitquant.runtime.support import environment
+from orbitquant.runtime.support.options import LoadOptions
 
 _NAME_CLASH = "PyPI's orbitquant is another project with the same import name; the two cannot share an environment."
 
@@ -51,5 +51,5 @@ def _reasons(placement: Placement, device: str) -> list[str]:
         limit = f", and ORBITQUANT_CPU allows up to {ceiling}" if ceiling else ", fastest first"
         reasons.append(f"This CPU runs {', '.join(supported_instruction_sets())}{limit}.")
     elif not placement.fallbacks:
-        reasons.append("The CUDA kernels passed their first-use check on it.")
+        reasons.append("The CUDA kernels passed their self-test on it.")
     return reasons

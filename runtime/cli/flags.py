@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.prompts import Settings
+from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.text.prompts import Settings
 
 Command = Callable[..., None]
 

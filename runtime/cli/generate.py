@@ -12,12 +12,12 @@ from orbitquant.files import read_passage
 from orbitquant.runtime.cli.flags import AsJson, ModelName, load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note, print_json
 from orbitquant.runtime.cli.song import SongFlags, generate_song
-from orbitquant.runtime.folder import open_folder
-from orbitquant.runtime.loading import load_text_folder
-from orbitquant.runtime.model import Stream
-from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
-from orbitquant.runtime.prompts import Prompt, Settings
-from orbitquant.runtime.reply import Result
+from orbitquant.runtime.load import load_text_folder
+from orbitquant.runtime.store.folder import open_folder
+from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.text.model import Stream
+from orbitquant.runtime.text.prompts import Prompt, Settings
+from orbitquant.runtime.text.reply import Result
 
 
 @with_flags(options=load_flags, settings=sampling_flags, song=SongFlags)

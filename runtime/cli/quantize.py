@@ -10,14 +10,14 @@ from orbitquant.files import read_passage
 from orbitquant.quantized_format import STORED_RECIPES
 from orbitquant.runtime.cli.flags import Device, ModelName, Threads
 from orbitquant.runtime.cli.output import note
-from orbitquant.runtime.folder import open_folder
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.placement import torch_threads
-from orbitquant.runtime.quantize.job import Job, check_output
-from orbitquant.runtime.request import check_choice
-from orbitquant.runtime.song.job import SongJob
+from orbitquant.runtime.engine.request import check_choice
+from orbitquant.runtime.quantize.job import QuantizeJob, check_output
+from orbitquant.runtime.song.job import SongQuantizeJob
 from orbitquant.runtime.song.source import refuse_songs
 from orbitquant.runtime.song.vae_folder import local_vae, open_vae
+from orbitquant.runtime.store.folder import open_folder
+from orbitquant.runtime.store.placement import torch_threads
+from orbitquant.runtime.support.options import LoadOptions
 
 
 def quantize(
@@ -42,11 +42,11 @@ def quantize(
     target = output.expanduser().resolve()
     check_output(target, overwrite=overwrite)
     source = open_folder(model)
-    job = Job(source, recipe, calibration, options, text)
+    job = QuantizeJob(source, recipe, calibration, options, text)
     if source.makes_songs:
         if text is not None:
             raise InputError("a song model is calibrated on its own songs. Leave out --calibration-file.")
-        job = SongJob(
+        job = SongQuantizeJob(
             source, recipe, calibration, options, vae=open_vae(source, vae) if vae or local_vae(source) else None
         )
     elif vae is not None:

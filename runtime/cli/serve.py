@@ -11,11 +11,11 @@ from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.op import MAX_DECODE_ROWS
 from orbitquant.runtime.cli.flags import ModelName, load_flags, with_flags
 from orbitquant.runtime.cli.output import note
-from orbitquant.runtime.extras import require_extra
-from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
 from orbitquant.runtime.serve.engine import Engine
 from orbitquant.runtime.serve.scheduler import Scheduler
 from orbitquant.runtime.serve.text_model import load_text_model
+from orbitquant.runtime.support.extras import require_extra
+from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
 
 Rows = Annotated[int, Option(min=1, max=MAX_DECODE_ROWS, help="Requests that share a step. Each has its own cache.")]
 

@@ -10,15 +10,15 @@ from typer import Option
 from orbitquant.errors import InputError
 from orbitquant.files import read_json, read_passage, read_text
 from orbitquant.runtime.cli.output import note, print_json
-from orbitquant.runtime.folder import open_folder
-from orbitquant.runtime.loading import load_song_source
-from orbitquant.runtime.options import DEFAULT_MODEL, LoadOptions
-from orbitquant.runtime.prompts import Settings
-from orbitquant.runtime.request import check_choice
+from orbitquant.runtime.engine.request import check_choice
+from orbitquant.runtime.load import load_song_source
 from orbitquant.runtime.song.config import DEFAULT_CONFIG
 from orbitquant.runtime.song.request import SongRequest, parse_request, refuse_text_settings
 from orbitquant.runtime.song.source import SongSource, refuse_songs
 from orbitquant.runtime.song.storage import AUDIO_SUBTYPES, STAGES, SongFolder, claimed_folder
+from orbitquant.runtime.store.folder import open_folder
+from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.text.prompts import Settings
 
 
 def _flag(help: str, *names: str) -> Any:

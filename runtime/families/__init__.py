@@ -5,8 +5,8 @@ from typing import Any
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.matrix import MAX_WIDTH
-from orbitquant.runtime.architecture import Architecture
 from orbitquant.runtime.families import gemma4, gpt2, llama, olmo2, phi, phi3, qwen2, qwen3, yue2
+from orbitquant.runtime.families.architecture import Architecture
 
 FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "gemma4": gemma4.describe_multimodal,

@@ -9,7 +9,7 @@ import torch
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.matmul import Activation
-from orbitquant.runtime.architecture import RopeSpec
+from orbitquant.runtime.families.architecture import RopeSpec
 
 _MOST_LAYERS = 1024
 # Transformers runs a config without the keys that it does not know, and so do we. But these announce

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from orbitquant.runtime.architecture import Architecture, AttentionSpec, LayerSpec
 from orbitquant.runtime.families import llama
+from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, LayerSpec
 from orbitquant.runtime.families.config import parse, refuse, rope, windows
 
 _DENSE_ONLY: dict[str, object] = dict.fromkeys(
@@ -50,4 +50,4 @@ def describe_multimodal(settings: dict[str, Any]) -> Architecture:
         refuse("text_config", text, "but it must describe the text model")
     text = text | {"model_type": "gemma4_text", "tie_word_embeddings": settings.get("tie_word_embeddings", True)}
     towers = r"model\.(vision_tower|audio_tower|embed_vision|embed_audio)\..*"
-    return replace(describe(text), prefixes={"model.language_model.": "model."}, harmless=towers)
+    return replace(describe(text), prefixes={"model.language_model.": "model."}, ignored_tensors=towers)

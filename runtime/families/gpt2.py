@@ -7,7 +7,14 @@ import torch
 
 from orbitquant.checkpoint import Linear
 from orbitquant.kernels.rms_quant import Norm
-from orbitquant.runtime.architecture import Architecture, AttentionSpec, LayerSpec, NormSpec, Projection, RopeSpec
+from orbitquant.runtime.families.architecture import (
+    Architecture,
+    AttentionSpec,
+    LayerSpec,
+    NormSpec,
+    ProjectionSpec,
+    RopeSpec,
+)
 from orbitquant.runtime.families.config import activation, parse
 
 
@@ -27,10 +34,10 @@ def describe(settings: dict[str, Any]) -> Architecture:
         scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
         return LayerSpec(
             AttentionSpec(heads, heads, size, no_rope, scale),
-            qkv=Projection(linears("attn.c_attn", 3 * width, width), norm(f"h.{index}.ln_1")),
-            out=Projection(linears("attn.c_proj", width, heads * size)),
-            up=Projection(linears("mlp.c_fc", inner, width), norm(f"h.{index}.ln_2"), gelu),
-            down=Projection(linears("mlp.c_proj", width, inner)),
+            qkv=ProjectionSpec(linears("attn.c_attn", 3 * width, width), norm(f"h.{index}.ln_1")),
+            out=ProjectionSpec(linears("attn.c_proj", width, heads * size)),
+            up=ProjectionSpec(linears("mlp.c_fc", inner, width), norm(f"h.{index}.ln_2"), gelu),
+            down=ProjectionSpec(linears("mlp.c_proj", width, inner)),
         )
 
     gelu, embedding = activation(config, "activation_function"), Linear("wte", config.vocab_size, width)
@@ -38,9 +45,9 @@ def describe(settings: dict[str, Any]) -> Architecture:
     return Architecture(
         embedding,
         tuple(map(layer, range(config.n_layer))),
-        Projection((head,), norm("ln_f")),
+        ProjectionSpec((head,), norm("ln_f")),
         config.n_positions,
         position_table="wpe.weight",
         prefixes={"transformer.": ""},
-        harmless=r"h\.\d+\.attn\.(masked_)?bias",  # Old causal masks.
+        ignored_tensors=r"h\.\d+\.attn\.(masked_)?bias",  # Old causal masks.
     )

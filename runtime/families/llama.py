@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from orbitquant.checkpoint import Linear
-from orbitquant.runtime.architecture import Architecture, AttentionSpec, LayerSpec, NormSpec, Projection
+from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, LayerSpec, NormSpec, ProjectionSpec
 from orbitquant.runtime.families.config import activation, parse, rope, rope_switch
 
 
@@ -42,18 +42,18 @@ def layer(
     sizes = {"q": queries, "k": keys} | ({} if attention.keys_as_values else {"v": keys})
     return LayerSpec(
         attention,
-        qkv=Projection(
+        qkv=ProjectionSpec(
             tuple(Linear(f"{prefix}.self_attn.{name}_proj", size, width, qkv_bias) for name, size in sizes.items()),
             norm(config, index, "input_layernorm"),
         ),
-        out=Projection((Linear(f"{prefix}.self_attn.o_proj", width, queries, out_bias),)),
-        up=Projection(
+        out=ProjectionSpec((Linear(f"{prefix}.self_attn.o_proj", width, queries, out_bias),)),
+        up=ProjectionSpec(
             tuple(Linear(f"{prefix}.mlp.{name}_proj", inner, width, mlp_bias) for name in ("gate", "up")),
             norm(config, index, "post_attention_layernorm"),
             activation(config, activation_key),
             gated=True,
         ),
-        down=Projection((Linear(f"{prefix}.mlp.down_proj", width, inner, mlp_bias),)),
+        down=ProjectionSpec((Linear(f"{prefix}.mlp.down_proj", width, inner, mlp_bias),)),
     )
 
 
@@ -63,7 +63,7 @@ def architecture(config: Any, layers: Iterable[LayerSpec]) -> Architecture:
     return Architecture(
         embedding,
         tuple(layers),
-        Projection((head,), NormSpec("model.norm", config.hidden_size, config.rms_norm_eps)),
+        ProjectionSpec((head,), NormSpec("model.norm", config.hidden_size, config.rms_norm_eps)),
         config.max_position_embeddings,
         rope_switch=rope_switch(config),
     )

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from orbitquant.runtime.architecture import Architecture, LayerSpec
 from orbitquant.runtime.families import llama
+from orbitquant.runtime.families.architecture import Architecture, LayerSpec
 from orbitquant.runtime.families.config import parse
 
 

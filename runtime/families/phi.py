@@ -5,8 +5,8 @@ from typing import Any
 
 from orbitquant.checkpoint import Linear
 from orbitquant.kernels.rms_quant import Norm
-from orbitquant.runtime.architecture import Architecture, LayerSpec, NormSpec, Projection
 from orbitquant.runtime.families import llama
+from orbitquant.runtime.families.architecture import Architecture, LayerSpec, NormSpec, ProjectionSpec
 from orbitquant.runtime.families.config import activation, parse, rope_switch
 
 
@@ -26,10 +26,12 @@ def describe(settings: dict[str, Any]) -> Architecture:
         shared_norm, sizes = norm(f"model.layers.{index}.input_layernorm"), {"q": queries, "k": keys, "v": keys}
         return LayerSpec(
             attention,
-            qkv=Projection(tuple(linear(f"self_attn.{n}_proj", size, width) for n, size in sizes.items()), shared_norm),
-            out=Projection((linear("self_attn.dense", width, queries),)),
-            up=Projection((linear("mlp.fc1", inner, width),), shared_norm, activation(config)),
-            down=Projection((linear("mlp.fc2", width, inner),)),
+            qkv=ProjectionSpec(
+                tuple(linear(f"self_attn.{n}_proj", size, width) for n, size in sizes.items()), shared_norm
+            ),
+            out=ProjectionSpec((linear("self_attn.dense", width, queries),)),
+            up=ProjectionSpec((linear("mlp.fc1", inner, width),), shared_norm, activation(config)),
+            down=ProjectionSpec((linear("mlp.fc2", width, inner),)),
             parallel=True,
         )
 
@@ -37,7 +39,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
     return Architecture(
         embedding,
         tuple(map(layer, range(config.num_hidden_layers))),
-        Projection((replace(embedding, name="lm_head", bias=True),), norm("model.final_layernorm")),
+        ProjectionSpec((replace(embedding, name="lm_head", bias=True),), norm("model.final_layernorm")),
         config.max_position_embeddings,
         rope_switch=rope_switch(config),
     )

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from orbitquant.checkpoint import Linear
-from orbitquant.runtime.architecture import Architecture, LayerSpec, Projection
 from orbitquant.runtime.families import llama
+from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
 from orbitquant.runtime.families.config import parse
 
 
@@ -21,6 +21,6 @@ def describe(settings: dict[str, Any]) -> Architecture:
     return llama.architecture(config, map(layer, range(config.num_hidden_layers)))
 
 
-def _fused(projection: Projection, name: str) -> Projection:
+def _fused(projection: ProjectionSpec, name: str) -> ProjectionSpec:
     outputs = sum(linear.outputs for linear in projection.linears)
     return replace(projection, linears=(Linear(name, outputs, projection.inputs),))

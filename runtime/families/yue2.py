@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from orbitquant.runtime.architecture import Architecture, LayerSpec, NormSpec, Projection
+from orbitquant.runtime.engine.request import check_number
 from orbitquant.runtime.families import qwen3
+from orbitquant.runtime.families.architecture import Architecture, LayerSpec, NormSpec, ProjectionSpec
 from orbitquant.runtime.families.config import refuse
-from orbitquant.runtime.request import check_number
 from orbitquant.runtime.song.protocol import CODES, CONTEXT
 
 TIME_FEATURES = 256
@@ -41,7 +41,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
         tokens,
         extra_layers=tuple(map(_acoustic_layer, tokens.layers)),
         extra_shapes=shapes,
-        harmless=r"vae\.decoder\..*",  # The VAE that `quantize` packs with the model accounts for its own.
+        ignored_tensors=r"vae\.decoder\..*",  # The VAE that `quantize` packs with the model accounts for its own.
     )
 
 
@@ -54,7 +54,7 @@ def _acoustic_layer(layer: LayerSpec) -> LayerSpec:
     def norm(spec: NormSpec | None) -> NormSpec | None:
         return spec and replace(spec, name=_acoustic_name(spec.name))
 
-    def projection(spec: Projection) -> Projection:
+    def projection(spec: ProjectionSpec) -> ProjectionSpec:
         linears = tuple(replace(linear, name=_acoustic_name(linear.name)) for linear in spec.linears)
         return replace(spec, linears=linears, norm=norm(spec.norm))
 

@@ -11,12 +11,12 @@ from orbitquant.error_feedback import hessian_of, round_with_feedback
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.op import Op
 from orbitquant.rounding import channel_scales
-from orbitquant.runtime.architecture import Architecture, LayerSpec, Projection
-from orbitquant.runtime.forward import make_rows
-from orbitquant.runtime.layer import Attend, Layer, PromptSpan
-from orbitquant.runtime.network import Embedding
-from orbitquant.runtime.projector import LoadedNorm, Loader
-from orbitquant.runtime.quantize.float_layer import FloatLayer, Product, Sample, normalized
+from orbitquant.runtime.engine.forward import make_rows
+from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
+from orbitquant.runtime.network.layer import Attend, Layer, PromptSpan
+from orbitquant.runtime.network.network import Embedding
+from orbitquant.runtime.network.projection import LoadedNorm, Loader
+from orbitquant.runtime.quantize.float_layer import CalibrationSequence, FloatLayer, Product, normalized
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.quantize.sensitivity import Sensitivity
 from orbitquant.weights import Weight
@@ -39,7 +39,7 @@ class Calibration:
         self.loader = Loader(nearest.source, TorchBackend(nearest.device, torch.float32), ACTIVATIONS["none"])
         self.sensitivity = Sensitivity()  # Until it is measured, all tokens and matrices count alike.
 
-    def embed(self, sequences: Sequence[Sequence[int]]) -> list[Sample]:
+    def embed(self, sequences: Sequence[Sequence[int]]) -> list[CalibrationSequence]:
         architecture, device = self._architecture, self._nearest.device
         table = self._nearest.source.weight(architecture.embedding)
         samples = []
@@ -48,33 +48,33 @@ class Calibration:
             rows = make_rows(range(len(ids)), span := PromptSpan(0, 0)).to(device)
             residual = torch.empty(len(ids), architecture.width, device=device)
             own_rows.op(rows, residual).reference()
-            samples.append(Sample(residual, partial(_attend_causally, rows, span)))
+            samples.append(CalibrationSequence(residual, partial(_attend_causally, rows, span)))
         return samples
 
-    def layer(self, spec: LayerSpec, samples: Sequence[Sample], positions: int) -> Weights:
+    def layer(self, spec: LayerSpec, samples: Sequence[CalibrationSequence], positions: int) -> Weights:
         """Quantize a layer and advance the samples through it. No sample reaches past `positions`."""
         layer, weights = FloatLayer(spec, self.loader, positions), Weights()
         for products in zip(*map(layer.products, samples), strict=True):
             if self._feedback:
                 weights |= self._round_with_feedback(products)
             else:
-                weights |= self._round_scaled(products[0].projector.spec, (product.inputs for product in products))
+                weights |= self._round_scaled(products[0].projection.spec, (product.inputs for product in products))
         return weights
 
-    def head(self, samples: Sequence[Sample]) -> Weights:
+    def head(self, samples: Sequence[CalibrationSequence]) -> Weights:
         head = self._architecture.head
         norm = LoadedNorm(head.norm, self.loader) if head.norm else None
         return self._round_scaled(head, (normalized(sample.residual, norm) for sample in samples))
 
-    def _round_scaled(self, projection: Projection, inputs: Iterable[Tensor]) -> Weights:
+    def _round_scaled(self, projection: ProjectionSpec, inputs: Iterable[Tensor]) -> Weights:
         energies = torch.stack([x.square().sum(dim=0) for x in inputs]).sum(dim=0)
         basis = self._nearest.basis(projection.inputs, channel_scales(energies))
         return {linear: self._nearest.weight(linear, basis) for linear in projection.linears}
 
     def _round_with_feedback(self, products: Sequence[Product]) -> Weights:
         """The products then run on the result, so later ones are calibrated on the inputs that they will really get."""
-        projector, nearest = products[0].projector, self._nearest
-        spec, fine = projector.spec, self.sensitivity.dearest
+        projection, nearest = products[0].projection, self._nearest
+        spec, fine = projection.spec, self.sensitivity.most_sensitive
         weights = {linear: nearest.int8(linear) for linear in spec.linears if linear in fine}
         if coarse := [linear for linear in spec.linears if linear not in fine]:
             hessian = hessian_of(self.sensitivity.weighted(spec, [product.inputs for product in products]))
@@ -84,5 +84,5 @@ class Calibration:
             for linear in coarse:
                 weights[linear] = stacked.select(slice(begin, begin := begin + linear.outputs))
         rounded = torch.cat([weights[linear].dequantize() for linear in spec.linears])
-        projector.matrix = nearest.basis(spec.inputs).original_weights(rounded).to(projector.matrix.dtype)
+        projection.matrix = nearest.basis(spec.inputs).original_weights(rounded).to(projection.matrix.dtype)
         return weights

@@ -10,21 +10,21 @@ from torch.nn import functional
 from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.rms_quant import Norm
-from orbitquant.runtime.architecture import LayerSpec, Projection
-from orbitquant.runtime.layer import Attend, Layer, rope_table
-from orbitquant.runtime.projector import LoadedNorm, Loader, Projects, joined_bias
-from orbitquant.runtime.workspace import Workspace
+from orbitquant.runtime.families.architecture import LayerSpec, ProjectionSpec
+from orbitquant.runtime.network.layer import Attend, Layer, rope_table
+from orbitquant.runtime.network.projection import LoadedNorm, Loader, ProjectionLike, joined_bias
+from orbitquant.runtime.network.workspace import Workspace
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class CalibrationSequence:
     """One sequence between two layers."""
 
     residual: Tensor  # [tokens, width]; a layer advances it in place.
     attend: Callable[[Layer], Attend]
 
-    def copy(self) -> "Sample":
-        return Sample(self.residual.clone(), self.attend)
+    def copy(self) -> "CalibrationSequence":
+        return CalibrationSequence(self.residual.clone(), self.attend)
 
 
 def product_dtype(device: torch.device) -> torch.dtype:
@@ -42,8 +42,8 @@ def normalized(x: Tensor, norm: LoadedNorm | None) -> Tensor:
     return functional.rms_norm(x, [spec.width], norm.weight, spec.eps)
 
 
-class FloatProjector:
-    def __init__(self, spec: Projection, loader: Loader, bias: Tensor | None = None) -> None:
+class FloatProjection:
+    def __init__(self, spec: ProjectionSpec, loader: Loader, bias: Tensor | None = None) -> None:
         self.spec, self.bias = spec, joined_bias(spec, loader) if bias is None else bias
         matrix, device = torch.cat([loader.checkpoint.weight(m).data for m in spec.linears]), loader.backend.device
         self.matrix = matrix.to(device, product_dtype(device))
@@ -56,14 +56,14 @@ class FloatProjector:
 
 @dataclass(eq=False)
 class Product(Op):
-    projector: FloatProjector
+    projection: FloatProjection
     inputs: Tensor
     out: Tensor
     combine: Combine
     outputs: Tensor | None = None  # Ahead of the activation; kept only for their gradient.
 
     def reference(self) -> None:
-        spec, matrix, bias = self.projector.spec, self.projector.matrix, self.projector.bias
+        spec, matrix, bias = self.projection.spec, self.projection.matrix, self.projection.bias
         y = functional.linear(self.inputs.to(matrix.dtype), matrix).float()
         y = y if bias is None else y + bias
         self.outputs = y if y.requires_grad else None
@@ -78,17 +78,19 @@ class _FreshBuffers(Workspace):
         return torch.empty(self.rows, width, device=self.device)
 
 
-def _load_float_projectors(spec: LayerSpec, loader: Loader, qkv_bias: Tensor | None) -> dict[Projection, Projects]:
-    return {p: FloatProjector(p, loader, qkv_bias if p is spec.qkv else None) for p in spec.projections}
+def _load_float_projections(
+    spec: LayerSpec, loader: Loader, qkv_bias: Tensor | None
+) -> dict[ProjectionSpec, ProjectionLike]:
+    return {p: FloatProjection(p, loader, qkv_bias if p is spec.qkv else None) for p in spec.projections}
 
 
 class FloatLayer(Layer):
     def __init__(self, spec: LayerSpec, loader: Loader, positions: int) -> None:
         super().__init__(
-            spec, loader, rope_table(spec.attention.rope, positions, loader.backend.device), _load_float_projectors
+            spec, loader, rope_table(spec.attention.rope, positions, loader.backend.device), _load_float_projections
         )
 
-    def products(self, sample: Sample) -> Iterator[Product]:
+    def products(self, sample: CalibrationSequence) -> Iterator[Product]:
         """Advance the sample, pausing ahead of each product."""
         for op in self.ops(
             sample.residual, _FreshBuffers(len(sample.residual), sample.residual.device), sample.attend(self)

@@ -11,17 +11,17 @@ from orbitquant.checkpoint import Linear
 from orbitquant.errors import InputError, one_line
 from orbitquant.files import remembered_sha256, staged_folder
 from orbitquant.quantized_format import MANIFEST, CheckpointWriter, read_manifest
-from orbitquant.runtime.folder import ModelFolder
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.placement import choose_device, missing_kernels, place
-from orbitquant.runtime.progress import progress
-from orbitquant.runtime.projector import Loader
-from orbitquant.runtime.prompts import Prompter
+from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.calibration import Calibration
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.quantize.samples import BUDGETS, sample_text, split_text
 from orbitquant.runtime.quantize.sensitivity import measure_sensitivity
+from orbitquant.runtime.store.folder import ModelFolder
+from orbitquant.runtime.store.placement import choose_device, missing_kernels, place
+from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.support.progress import progress
+from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.weights import Weight
 
 
@@ -41,7 +41,7 @@ def check_output(target: Path, *, overwrite: bool) -> None:
 
 
 @dataclass(frozen=True)
-class Job:
+class QuantizeJob:
     source: ModelFolder
     recipe: str
     calibration: str

@@ -7,7 +7,7 @@ from orbitquant.checkpoint import ACTIVATIONS, Checkpoint, Linear
 from orbitquant.errors import InputError
 from orbitquant.rotation import Rotation
 from orbitquant.rounding import round_to_codebook, round_to_int8
-from orbitquant.runtime.architecture import Architecture
+from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.weights import Basis, Weight
 
 

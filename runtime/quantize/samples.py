@@ -7,11 +7,11 @@ import torch
 
 from orbitquant.errors import InputError
 from orbitquant.kernels.op import MAX_DECODE_ROWS
-from orbitquant.runtime.decoder import DecodeOptions, Decoder
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.progress import progress
-from orbitquant.runtime.prompts import Prompter
-from orbitquant.runtime.request import Request, Sampling, draw_key
+from orbitquant.runtime.engine.decoder import DecodeOptions, Decoder
+from orbitquant.runtime.engine.request import Request, Sampling, draw_key
+from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.support.progress import progress
+from orbitquant.runtime.text.prompts import Prompter
 
 _UNFILTERED = Sampling(temperature=1.0, top_k=0, top_p=1.0)
 _LEAST_OWN_TOKENS = 256

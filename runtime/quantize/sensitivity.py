@@ -13,10 +13,10 @@ from torch import Tensor
 
 from orbitquant.checkpoint import Linear
 from orbitquant.rounding import channel_scales
-from orbitquant.runtime.architecture import Architecture, Projection
-from orbitquant.runtime.projector import Loader
-from orbitquant.runtime.quantize.float_layer import FloatLayer, FloatProjector, Sample
-from orbitquant.runtime.workspace import Workspace
+from orbitquant.runtime.families.architecture import Architecture, ProjectionSpec
+from orbitquant.runtime.network.projection import Loader
+from orbitquant.runtime.network.workspace import Workspace
+from orbitquant.runtime.quantize.float_layer import CalibrationSequence, FloatLayer, FloatProjection
 
 # Of the layers' weights, kept at 8 bits. That makes 4.3 bits a weight, below the 4.5 of llama.cpp's smallest types.
 _INT8_SHARE = 0.08
@@ -24,17 +24,19 @@ _INT8_SHARE = 0.08
 
 @dataclass
 class Sensitivity:
-    tokens: dict[Projection, list[Tensor]] = field(default_factory=dict)  # For each sample, how much each token counts.
+    tokens: dict[ProjectionSpec, list[Tensor]] = field(
+        default_factory=dict
+    )  # For each sample, how much each token counts.
     costs: dict[Linear, float] = field(default_factory=dict)  # Proportional to what rounding each would add.
 
-    def weighted(self, projection: Projection, inputs: list[Tensor]) -> Iterable[Tensor]:
+    def weighted(self, projection: ProjectionSpec, inputs: list[Tensor]) -> Iterable[Tensor]:
         """A token enters a Hessian with the root of its count, since one gradient is a noisy estimate."""
         if projection not in self.tokens:
             return inputs
         return (x * counts[:, None] ** 0.25 for x, counts in zip(inputs, self.tokens[projection], strict=True))
 
     @cached_property
-    def dearest(self) -> set[Linear]:
+    def most_sensitive(self) -> set[Linear]:
         """The matrices that are worth 8 bits: those that cost most per weight."""
         sizes = {linear: linear.outputs * linear.inputs for linear in self.costs}
         room, chosen = _INT8_SHARE * sum(sizes.values()), set()
@@ -46,7 +48,7 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    architecture: Architecture, loader: Loader, samples: Sequence[Sample], advance: Callable[[int], None]
+    architecture: Architecture, loader: Loader, samples: Sequence[CalibrationSequence], advance: Callable[[int], None]
 ) -> Sensitivity:
     """`samples` are embedded, and stay as they are. Advances twice for each layer."""
     positions, device = max(len(sample.residual) for sample in samples), loader.backend.device
@@ -61,16 +63,16 @@ def measure_sensitivity(
     sensitivity, gradients = Sensitivity(), _final_gradients(architecture, loader, samples)
     for spec in reversed(architecture.layers):
         layer = FloatLayer(spec, loader, positions)
-        tallies: dict[Projection, _Tally] = {}
+        tallies: dict[ProjectionSpec, _Tally] = {}
         for index, entry in enumerate(entries.pop()):
             with torch.enable_grad():
                 start = entry.to(device, torch.float32).requires_grad_()
-                products = list(layer.products(sample := Sample(start.clone(), samples[index].attend)))
+                products = list(layer.products(sample := CalibrationSequence(start.clone(), samples[index].attend)))
                 watched = [start, *(product.outputs for product in products if product.outputs is not None)]
                 gradients[index], *own = torch.autograd.grad(sample.residual, watched, gradients[index])
             for product, gradient in zip(products, own, strict=True):
-                if (projection := product.projector.spec) not in tallies:
-                    tallies[projection] = _Tally(product.projector)
+                if (projection := product.projection.spec) not in tallies:
+                    tallies[projection] = _Tally(product.projection)
                 tallies[projection].add(product.inputs.detach(), gradient)
         for projection, tally in tallies.items():
             sensitivity.tokens[projection] = tally.tokens
@@ -79,8 +81,10 @@ def measure_sensitivity(
     return sensitivity
 
 
-def _final_gradients(architecture: Architecture, loader: Loader, samples: Sequence[Sample]) -> list[Tensor]:
-    head, generator = FloatProjector(architecture.head, loader), torch.Generator(loader.backend.device).manual_seed(0)
+def _final_gradients(
+    architecture: Architecture, loader: Loader, samples: Sequence[CalibrationSequence]
+) -> list[Tensor]:
+    head, generator = FloatProjection(architecture.head, loader), torch.Generator(loader.backend.device).manual_seed(0)
     gradients: list[Tensor] = []
     for sample in samples:
         with torch.enable_grad():
@@ -99,8 +103,8 @@ def _final_gradients(architecture: Architecture, loader: Loader, samples: Sequen
 class _Tally:
     """One projection's sums over the samples."""
 
-    def __init__(self, projector: FloatProjector) -> None:
-        self._linears, squares = projector.spec.linears, projector.matrix.float().square()
+    def __init__(self, projection: FloatProjection) -> None:
+        self._linears, squares = projection.spec.linears, projection.matrix.float().square()
         self._sizes = [linear.outputs for linear in self._linears]
         self._row_energies = squares.sum(dim=1)  # A row's rounding error grows with its norm.
         self._column_energies = torch.stack([part.sum(dim=0) for part in squares.split(self._sizes)])

@@ -15,11 +15,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from orbitquant.errors import InputError, NumericalError, one_line
-from orbitquant.runtime.reply import Reply, Result
 from orbitquant.runtime.serve.engine import Engine
-from orbitquant.runtime.serve.fields import MAX_REQUEST_BYTES, FieldError, abridged
-from orbitquant.runtime.serve.protocol import ApiError, Call, Json, check_model, read_call
+from orbitquant.runtime.serve.protocol import ApiError, ApiRequest, Json, check_model, read_call
 from orbitquant.runtime.serve.scheduler import Event, Ticket
+from orbitquant.runtime.text.fields import MAX_REQUEST_BYTES, FieldError, abridged
+from orbitquant.runtime.text.reply import Reply, Result
 
 BODY_TIMEOUT_S = 60
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -88,14 +88,14 @@ class Completions:
         finally:
             self.open_requests -= 1
 
-    def _prepare(self, body: bytes, chat: bool) -> tuple[Call, Reply]:
+    def _prepare(self, body: bytes, chat: bool) -> tuple[ApiRequest, Reply]:
         try:
             call = read_call(body, self._name, chat=chat)
             return call, self._engine.scheduler.prepare(call.prompt, call.settings)
         except InputError as error:
             raise ApiError(400, abridged(error), param=error.field if isinstance(error, FieldError) else None) from None
 
-    async def _answer(self, call: Call, reply: Reply, request: Request, send: Send) -> None:
+    async def _answer(self, call: ApiRequest, reply: Reply, request: Request, send: Send) -> None:
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
 
         def listener(event: Event) -> None:
@@ -151,7 +151,7 @@ def _outcome(event: Event) -> Result:
     raise ApiError(503 if isinstance(event, InputError) else 500, one_line(event))
 
 
-def _stream(call: Call, events: asyncio.Queue[Event]) -> Response:
+def _stream(call: ApiRequest, events: asyncio.Queue[Event]) -> Response:
     async def lines() -> AsyncIterator[str]:
         yield _data(*call.opening_chunks())
         while isinstance(event := await events.get(), str):

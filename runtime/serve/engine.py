@@ -4,8 +4,8 @@ import threading
 from queue import SimpleQueue
 from typing import Self
 
-from orbitquant.runtime.placement import torch_threads
 from orbitquant.runtime.serve.scheduler import Scheduler, Ticket
+from orbitquant.runtime.store.placement import torch_threads
 
 
 class Engine:
@@ -28,7 +28,7 @@ class Engine:
         self._inbox.put(ticket)
 
     def _run(self) -> None:
-        with torch_threads(self.scheduler.model.prepared.options.threads):
+        with torch_threads(self.scheduler.model.placed.options.threads):
             while True:
                 if self.scheduler.busy and self._inbox.empty():
                     self.scheduler.step()

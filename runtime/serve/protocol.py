@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.prompts import Prompt, Settings
-from orbitquant.runtime.reply import Result
-from orbitquant.runtime.request import check_integer
-from orbitquant.runtime.serve.fields import (
+from orbitquant.runtime.engine.request import check_integer
+from orbitquant.runtime.text.fields import (
     SETTING_KEYS,
     FieldError,
     check_keys,
@@ -19,6 +17,8 @@ from orbitquant.runtime.serve.fields import (
     read_settings,
     read_switch,
 )
+from orbitquant.runtime.text.prompts import Prompt, Settings
+from orbitquant.runtime.text.reply import Result
 
 Json = dict[str, Any]
 
@@ -58,7 +58,7 @@ class ApiError(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class ApiRequest:
     """A checked request, and the shapes of its answer."""
 
     model: str
@@ -108,7 +108,7 @@ def check_model(asked: object, served: str) -> None:
         raise ApiError(404, message, "model_not_found", "model")
 
 
-def read_call(body: bytes, model: str, *, chat: bool) -> Call:
+def read_call(body: bytes, model: str, *, chat: bool) -> ApiRequest:
     fields = {key: value for key, value in parse_request(body, "the body").items() if not _asks_nothing(key, value)}
     check_keys(fields, (*(("messages", "max_completion_tokens") if chat else ("prompt",)), *_COMMON_KEYS))
     check_model(fields.get("model", model), model)
@@ -120,7 +120,7 @@ def read_call(body: bytes, model: str, *, chat: bool) -> Call:
     if not isinstance(options, dict):
         raise FieldError("stream_options", 'stream_options must be an object, such as {"include_usage": true}.')
     check_keys(options, ("include_usage", "include_obfuscation"))
-    return Call(model, chat, prompt, settings, stream, read_switch(options, "include_usage"))
+    return ApiRequest(model, chat, prompt, settings, stream, read_switch(options, "include_usage"))
 
 
 def _asks_nothing(key: str, value: object) -> bool:

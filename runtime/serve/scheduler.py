@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from orbitquant.errors import InputError, NumericalError
 from orbitquant.kernels.op import MAX_DECODE_ROWS
-from orbitquant.runtime.decoder import FIRST_CAPACITY, Decoder, Sequence
-from orbitquant.runtime.model import Model
-from orbitquant.runtime.prompts import Prompt, Settings
-from orbitquant.runtime.reply import Reply, Result
+from orbitquant.runtime.engine.decoder import FIRST_CAPACITY, Decoder, Sequence
+from orbitquant.runtime.text.model import Model
+from orbitquant.runtime.text.prompts import Prompt, Settings
+from orbitquant.runtime.text.reply import Reply, Result
 
 Event = str | Result | Exception  # Pieces of text, then one of the other two.
 
@@ -28,7 +28,7 @@ def check_shareable(settings: Settings) -> None:
 
 def lasting_decoder(model: Model, rows: int, *, capture_sampling: bool = True) -> Decoder:
     """One that fits any request that the model accepts."""
-    options = replace(model.prepared.decoding, capture_sampling=capture_sampling)
+    options = replace(model.placed.decoding, capture_sampling=capture_sampling)
     ids = range(max([model.prompter.text_ids[-1], *model.prompter.end_ids]) + 1)
     try:
         return Decoder(model.network, options, rows=rows, positions=model.network.max_length - 1, ids=ids)
@@ -83,7 +83,7 @@ class Scheduler:
             self._decoder = None
 
     def _has_grown(self) -> bool:
-        grows = self.model.prepared.decoding.grow_cache
+        grows = self.model.placed.decoding.grow_cache
         return grows and self._decoder is not None and self._decoder.forward.capacity > FIRST_CAPACITY
 
     def _drop_cancelled(self) -> None:

@@ -11,15 +11,15 @@ from torch.nn.functional import linear, pad, rms_norm, silu
 from orbitquant.kernels.attention import sdpa
 from orbitquant.kernels.graph import synchronize
 from orbitquant.kernels.kv_append import Cache
-from orbitquant.kernels.op import Call, Op
+from orbitquant.kernels.op import Op, TorchCall
+from orbitquant.runtime.engine.forward import make_rows
 from orbitquant.runtime.families.yue2 import POSITION_TABLE, TIME_FEATURES
-from orbitquant.runtime.folder import ModelFolder
-from orbitquant.runtime.forward import make_rows
-from orbitquant.runtime.layer import Layer, PromptSpan, rope_table
-from orbitquant.runtime.projector import LoadedNorm, Loader
+from orbitquant.runtime.network.layer import Layer, PromptSpan, rope_table
+from orbitquant.runtime.network.projection import LoadedNorm, Loader
+from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.runtime.song.conditioning import Conditioning
 from orbitquant.runtime.song.protocol import CONTEXT
-from orbitquant.runtime.workspace import Workspace
+from orbitquant.runtime.store.folder import ModelFolder
 
 BORDER_ROWS = 2  # A row of zeros stands before the first frame and after the last.
 _LARGEST_TIME_LOGIT = 20
@@ -108,9 +108,9 @@ class Flow:
         def attend(layer: Layer, keys: Tensor, values: Tensor, qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
             return [
                 layer.append(rows, qkv, cache, queries),
-                Call(partial(cache.keys[0, :, :tokens].copy_, keys)),
-                Call(partial(cache.values[0, :, :tokens].copy_, values)),
-                Call(partial(attend_to_all, queries, cache, layer.spec.attention.scale, out)),
+                TorchCall(partial(cache.keys[0, :, :tokens].copy_, keys)),
+                TorchCall(partial(cache.values[0, :, :tokens].copy_, values)),
+                TorchCall(partial(attend_to_all, queries, cache, layer.spec.attention.scale, out)),
             ]
 
         ops: list[Op] = []

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from orbitquant.errors import InputError
 from orbitquant.kernels.attention import AttentionLayout
-from orbitquant.runtime.forward import Forward
-from orbitquant.runtime.layer import PromptSpan
-from orbitquant.runtime.network import Network
+from orbitquant.runtime.engine.forward import Forward
+from orbitquant.runtime.network.layer import PromptSpan
+from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.song.protocol import CODES, CONTEXT, MUSIC_END
 
 Conditioning = list[tuple[Tensor, Tensor]]  # For each layer, keys and values [heads, tokens, head_size].

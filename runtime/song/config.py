@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.request import check_choice, check_integer, check_number
+from orbitquant.runtime.engine.request import check_choice, check_integer, check_number
 from orbitquant.runtime.song.protocol import CONTEXT, VERSION
 
 _FIXED = {"ode_method": "midpoint", "context": CONTEXT, "version": VERSION}

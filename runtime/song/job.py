@@ -12,15 +12,13 @@ from torch import Tensor
 from orbitquant.checkpoint import Linear
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.kv_append import Cache
-from orbitquant.kernels.op import Call, Op
-from orbitquant.runtime.layer import Attend, Layer, PromptSpan
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.placement import choose_device, missing_kernels, place
-from orbitquant.runtime.progress import progress
-from orbitquant.runtime.projector import Loader
+from orbitquant.kernels.op import Op, TorchCall
+from orbitquant.runtime.network.layer import Attend, Layer, PromptSpan
+from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.calibration import Calibration
-from orbitquant.runtime.quantize.float_layer import Sample
-from orbitquant.runtime.quantize.job import Job
+from orbitquant.runtime.quantize.float_layer import CalibrationSequence
+from orbitquant.runtime.quantize.job import QuantizeJob
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.song.acoustic import (
     AcousticNetwork,
@@ -35,6 +33,8 @@ from orbitquant.runtime.song.protocol import CONTEXT
 from orbitquant.runtime.song.samples import OwnSong, SongBudget, sample_songs
 from orbitquant.runtime.song.tokenizer import SongTokenizer
 from orbitquant.runtime.song.vae_folder import VaeFolder
+from orbitquant.runtime.store.placement import choose_device, missing_kernels, place
+from orbitquant.runtime.support.progress import progress
 from orbitquant.weights import Weight
 
 # Error feedback needs more rows than a matrix has columns, in both sets.
@@ -58,11 +58,11 @@ class _Passage:
     def __init__(self, tokens: Tensor, frames: Tensor) -> None:
         self._tokens, self._frames, self.positions = tokens, frames, len(tokens) + len(frames)
 
-    def tokens(self) -> Sample:
-        return Sample(self._tokens, self._attend_causally)
+    def tokens(self) -> CalibrationSequence:
+        return CalibrationSequence(self._tokens, self._attend_causally)
 
-    def frames(self) -> Sample:
-        return Sample(self._frames, self._attend_to_all)
+    def frames(self) -> CalibrationSequence:
+        return CalibrationSequence(self._frames, self._attend_to_all)
 
     def _attend_causally(self, layer: Layer) -> Attend:
         def attend(qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
@@ -76,13 +76,16 @@ class _Passage:
         def attend(qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
             rows, cache = rows_from(len(self._tokens), len(qkv), qkv.device), self._cache
             scale = layer.spec.attention.scale
-            return [layer.append(rows, qkv, cache, queries), Call(lambda: attend_to_all(queries, cache, scale, out))]
+            return [
+                layer.append(rows, qkv, cache, queries),
+                TorchCall(lambda: attend_to_all(queries, cache, scale, out)),
+            ]
 
         return attend
 
 
 @dataclass(frozen=True)
-class SongJob(Job):
+class SongQuantizeJob(QuantizeJob):
     vae: VaeFolder | None = None  # To pack with the model.
 
     def write(self, target: Path, *, overwrite: bool = False) -> None:

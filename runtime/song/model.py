@@ -7,13 +7,9 @@ from typing import Any, NoReturn
 
 from orbitquant.errors import NumericalError
 from orbitquant.kernels.op import MAX_DECODE_ROWS
-from orbitquant.runtime.decoder import Decoder
-from orbitquant.runtime.model import Model
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.placement import torch_threads
-from orbitquant.runtime.prepared import Prepared
-from orbitquant.runtime.prompts import Prompt, Settings
-from orbitquant.runtime.request import Request, Sampling
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.request import Request, Sampling
+from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.song.config import DEFAULT_CONFIG
 from orbitquant.runtime.song.protocol import CODES
 from orbitquant.runtime.song.request import parse_request
@@ -22,19 +18,23 @@ from orbitquant.runtime.song.source import SongSource, refuse_text
 from orbitquant.runtime.song.stages import Stages
 from orbitquant.runtime.song.storage import STAGES, SongFolder
 from orbitquant.runtime.song.weights import StageWeights
+from orbitquant.runtime.store.placed_model import PlacedModel
+from orbitquant.runtime.store.placement import torch_threads
+from orbitquant.runtime.text.model import Model
+from orbitquant.runtime.text.prompts import Prompt, Settings
 
 
 class SongModel(Model):
-    def __init__(self, prepared: Prepared, source: SongSource) -> None:
-        super().__init__(prepared)
-        self.source, self.weights = source, StageWeights(prepared, source)
+    def __init__(self, placed: PlacedModel, source: SongSource) -> None:
+        super().__init__(placed)
+        self.source, self.weights = source, StageWeights(placed, source)
 
     @property
     def network(self) -> Network:
         return self.weights.tokens()
 
     def begin_reply(self, prompt: Prompt, settings: Settings) -> NoReturn:
-        refuse_text(self.prepared.name)
+        refuse_text(self.placed.name)
 
     def generate_song(
         self,
@@ -61,20 +61,20 @@ class SongModel(Model):
         quiet: bool = True,
     ) -> None:
         """Run the stages that a song lacks, and save each in `folder` as it ends."""
-        prepared, backend = self.prepared, self.prepared.loader.backend
-        decoding = replace(prepared.decoding, capture_sampling=capture_sampling)
+        placed, backend = self.placed, self.placed.loader.backend
+        decoding = replace(placed.decoding, capture_sampling=capture_sampling)
         stages = Stages(song, self.source, self.weights, decoding, backend.device, quiet)
-        song.runtime |= {key: getattr(prepared.options, key) for key in ("profile", "kv", "attention", "dtype")}
+        song.runtime |= {key: getattr(placed.options, key) for key in ("profile", "kv", "attention", "dtype")}
         began, loaded = time.perf_counter() - song.timing.get("e2e_seconds", 0.0), self.weights.load_s
         try:
             if folder:
                 folder.save(song)
             for stage in STAGES[len(song.finished) : STAGES.index(last_stage) + 1]:
-                with torch_threads(prepared.options.threads):
+                with torch_threads(placed.options.threads):
                     stages.run(stage)
                 song.timing["load"] = self.load_s + self.weights.load_s - loaded
                 song.timing["e2e_seconds"] = time.perf_counter() - began
-                song.runtime |= {"backend": backend.name, "fallbacks": prepared.fallbacks}
+                song.runtime |= {"backend": backend.name, "fallbacks": placed.fallbacks}
                 if folder:
                     folder.save(song, stage)
         except BaseException as error:
@@ -84,11 +84,11 @@ class SongModel(Model):
 
     def warm_up(self) -> None:
         """Load the transformer, and start the threads or compile a GPU's kernels. The memory profile holds nothing."""
-        if self.prepared.options.profile == "memory":
+        if self.placed.options.profile == "memory":
             return
         network = self.weights.tokens()
         self.weights.acoustic()
         rows = 2 * MAX_DECODE_ROWS if network.backend.device.type == "cuda" else 1
         request = Request([0] * rows, Sampling(temperature=0), 2, CODES)
         with contextlib.suppress(NumericalError):  # A real request will report it.
-            list(Decoder.for_request(network, self.prepared.decoding, request).generate(request))
+            list(Decoder.for_request(network, self.placed.decoding, request).generate(request))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.request import Request, Sampling
+from orbitquant.runtime.engine.request import Request, Sampling
 from orbitquant.runtime.song.config import StageSampling
 from orbitquant.runtime.song.protocol import (
     ABC_END,

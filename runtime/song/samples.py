@@ -5,9 +5,9 @@ from itertools import cycle, islice
 
 import torch
 
-from orbitquant.runtime.network import Network
+from orbitquant.runtime.engine.request import Request, draw_key
+from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.quantize.samples import complete
-from orbitquant.runtime.request import Request, draw_key
 from orbitquant.runtime.song.config import DEFAULT_CONFIG, GenerationConfig
 from orbitquant.runtime.song.prompts import SongPrompts
 from orbitquant.runtime.song.protocol import MUSIC_END

@@ -6,9 +6,7 @@ from typing import NoReturn
 
 from orbitquant.errors import InputError
 from orbitquant.files import remembered_sha256
-from orbitquant.runtime.folder import ModelFolder
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.request import check_choice
+from orbitquant.runtime.engine.request import check_choice
 from orbitquant.runtime.song.conditioning import chunks
 from orbitquant.runtime.song.prompts import SongPrompts
 from orbitquant.runtime.song.protocol import CONTEXT
@@ -16,6 +14,8 @@ from orbitquant.runtime.song.request import SongRequest
 from orbitquant.runtime.song.song import Song
 from orbitquant.runtime.song.tokenizer import VOCABULARY_FILE, SongTokenizer
 from orbitquant.runtime.song.vae_folder import VaeFolder, open_vae
+from orbitquant.runtime.store.folder import ModelFolder
+from orbitquant.runtime.support.options import LoadOptions
 
 SONG_MODEL = "m-a-p/YuE2-3B"
 

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from orbitquant.errors import InputError, NumericalError
-from orbitquant.runtime.decoder import DecodeOptions, Decoder
-from orbitquant.runtime.forward import Forward
-from orbitquant.runtime.progress import progress
-from orbitquant.runtime.request import Request, draw_key, seeded_generator
+from orbitquant.runtime.engine.decoder import DecodeOptions, Decoder
+from orbitquant.runtime.engine.forward import Forward
+from orbitquant.runtime.engine.request import Request, draw_key, seeded_generator
 from orbitquant.runtime.song.acoustic import Flow, draw_noise
 from orbitquant.runtime.song.conditioning import Conditioning, chunk_tokens, chunks, condition, condition_from_cache
 from orbitquant.runtime.song.protocol import CODES
 from orbitquant.runtime.song.song import Song
 from orbitquant.runtime.song.source import SongSource
 from orbitquant.runtime.song.weights import StageWeights
+from orbitquant.runtime.support.progress import progress
 
 _LEAN_CORE_FRAMES = 512
 

@@ -19,8 +19,8 @@ import numpy as np
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.files import read_json, sha256, staged_folder
-from orbitquant.runtime.extras import song_library
-from orbitquant.runtime.request import check_choice
+from orbitquant.runtime.engine.request import check_choice
+from orbitquant.runtime.support.extras import song_library
 from orbitquant.tensor_files import files_within
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from orbitquant.errors import InputError
 from orbitquant.files import read_text
-from orbitquant.runtime.extras import song_library
 from orbitquant.runtime.song.protocol import ABC_END, ABC_START, TEXT
+from orbitquant.runtime.support.extras import song_library
 
 VOCABULARY_FILE = "qwen.tiktoken"
 _PIECES = (

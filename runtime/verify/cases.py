@@ -7,11 +7,11 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from orbitquant.runtime.decoder import FIRST_CAPACITY, DecodeOptions, Decoder
-from orbitquant.runtime.forward import LONGEST_UNCHUNKED_PROMPT, Forward
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.request import Request, Sampling
-from orbitquant.runtime.teacher_forcing import checked_finite, forced_logits, logit_blocks
+from orbitquant.runtime.engine.decoder import FIRST_CAPACITY, DecodeOptions, Decoder
+from orbitquant.runtime.engine.forward import LONGEST_UNCHUNKED_PROMPT, Forward
+from orbitquant.runtime.engine.request import Request, Sampling
+from orbitquant.runtime.engine.teacher_forcing import checked_finite, forced_logits, logit_blocks
+from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.verify.metrics import Decision, decisions, divergences, least_cosine
 
 STEPS = 32

@@ -14,19 +14,19 @@ from orbitquant.errors import InputError, NumericalError
 from orbitquant.files import sha256
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.quantized_format import DamagedCheckpoint, QuantizedCheckpoint
-from orbitquant.runtime import environment
-from orbitquant.runtime.decoder import DecodeOptions
-from orbitquant.runtime.folder import ModelFolder, open_folder
-from orbitquant.runtime.loading import prepare
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.prepared import Prepared
-from orbitquant.runtime.progress import progress
-from orbitquant.runtime.projector import Loader
-from orbitquant.runtime.prompts import Prompter
+from orbitquant.runtime.engine.decoder import DecodeOptions
+from orbitquant.runtime.load import prepare
+from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.samples import Budget, sample_text
 from orbitquant.runtime.song.samples import sample_songs
 from orbitquant.runtime.song.tokenizer import SongTokenizer
+from orbitquant.runtime.store.folder import ModelFolder, open_folder
+from orbitquant.runtime.store.placed_model import PlacedModel
+from orbitquant.runtime.support import environment
+from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.support.progress import progress
+from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.runtime.verify.cases import PROMPT_TOKENS, CaseResult, Runner, run_case
 from orbitquant.runtime.verify.metrics import STRICT_TOLERANCE, TextScore, TextScorer
 from orbitquant.runtime.verify.songs import SONGS, AcousticScore, Side, score_acoustics
@@ -71,19 +71,19 @@ def verify(model: str, against: str | None, text: str | None, options: LoadOptio
         source = _open_source(given, against)
         if given.makes_songs and text is not None:
             raise InputError("a song model is measured on its own songs. Leave out --text-file.")
-        prepared = prepare(given, options)
-        receipt.model, receipt.source = _identity(prepared.folder), _identity(source)
-        receipt.arithmetic = _arithmetic(prepared)
+        placed = prepare(given, options)
+        receipt.model, receipt.source = _identity(placed.folder), _identity(source)
+        receipt.arithmetic = _arithmetic(placed)
         receipt.limits = {
-            "mean_kl": _usual_kl_limit(prepared) if max_kl is None else max_kl,
+            "mean_kl": _usual_kl_limit(placed) if max_kl is None else max_kl,
             "tensor_error": MOST_TENSOR_ERROR,
             "strict_tolerance": STRICT_TOLERANCE,
         }
         if given.makes_songs:
-            receipt.limits["velocity_error"] = _usual_velocity_limit(prepared)
+            receipt.limits["velocity_error"] = _usual_velocity_limit(placed)
             receipt.does_not_establish += (NOT_ESTABLISHED_FOR_SONGS,)
-        receipt.failures += _changed_files(prepared.folder, receipt.model["files"])
-        _measure(receipt, prepared, source, text)
+        receipt.failures += _changed_files(placed.folder, receipt.model["files"])
+        _measure(receipt, placed, source, text)
         receipt.failures += _exceeded_limits(receipt)
     except (DamagedCheckpoint, NumericalError) as error:
         receipt.failures.append(str(error))
@@ -120,40 +120,40 @@ def _changed_files(folder: ModelFolder, digests: dict[str, str]) -> list[str]:
     ]
 
 
-def _arithmetic(prepared: Prepared) -> dict[str, Any]:
-    decoding, loader = prepared.decoding, prepared.loader
+def _arithmetic(placed: PlacedModel) -> dict[str, Any]:
+    decoding, loader = placed.decoding, placed.loader
     return environment.hardware(loader.backend) | {
         "weights": loader.checkpoint.recipe,
         "activations": asdict(loader.activations),
         "cache": str(decoding.cache_dtype).removeprefix("torch."),
-        "attention": prepared.options.attention,
-        "selected_head": prepared.selects_logits,
-        "fallbacks": prepared.fallbacks,
+        "attention": placed.options.attention,
+        "selected_head": placed.selects_logits,
+        "fallbacks": placed.fallbacks,
         "reference": "float32 torch ops",
     }
 
 
-def _usual_kl_limit(prepared: Prepared) -> float:
+def _usual_kl_limit(placed: PlacedModel) -> float:
     """Above what an intact small model shows with such numbers; docs/quality.md has those figures."""
-    recipe, activations = prepared.loader.checkpoint.recipe, prepared.loader.activations
+    recipe, activations = placed.loader.checkpoint.recipe, placed.loader.activations
     coarse_activations = activations.quantizer == "codebook" and activations.bits < 8
     if coarse_activations or recipe.startswith(("w2", "w3")):
         return 1.5
     return 0.5 if recipe.startswith("w4") else 0.05
 
 
-def _usual_velocity_limit(prepared: Prepared) -> float:
+def _usual_velocity_limit(placed: PlacedModel) -> float:
     """Loose, since only random weights have been measured. A stage that gives zeros is 1 off."""
-    return 0.1 if prepared.loader.checkpoint.recipe.startswith(("w8", "none")) else 0.6
+    return 0.1 if placed.loader.checkpoint.recipe.startswith(("w8", "none")) else 0.6
 
 
-def _measure(receipt: Receipt, prepared: Prepared, source: ModelFolder, text: str | None) -> None:
-    subject = Runner(prepared.network(), prepared.decoding)
+def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: str | None) -> None:
+    subject = Runner(placed.network(), placed.decoding)
     context = min(subject.network.max_length, source.architecture.rope_switch or subject.network.max_length)
-    exact = Loader(source.checkpoint, TorchBackend(prepared.loader.backend.device, torch.float32), ACTIVATIONS["none"])
+    exact = Loader(source.checkpoint, TorchBackend(placed.loader.backend.device, torch.float32), ACTIVATIONS["none"])
     reference = Runner(Network(source.architecture, exact, context), DecodeOptions(torch.float32))
 
-    errors = {name: error if math.isfinite(error) else 1e30 for name, error in tensor_errors(prepared.folder, source)}
+    errors = {name: error if math.isfinite(error) else 1e30 for name, error in tensor_errors(placed.folder, source)}
     worst = max(errors, key=errors.__getitem__)
     receipt.worst_tensor = {"name": worst, "error": errors[worst]}
 
@@ -161,7 +161,7 @@ def _measure(receipt: Receipt, prepared: Prepared, source: ModelFolder, text: st
     if source.makes_songs:
         receipt.text_origin = "songs sampled from the source"
         songs = sample_songs(reference.network, SongTokenizer(source.path), SONGS)
-        sides = Side(prepared.folder, prepared.loader, subject.network), Side(source, exact, reference.network)
+        sides = Side(placed.folder, placed.loader, subject.network), Side(source, exact, reference.network)
         receipt.acoustics, windows = score_acoustics(*sides, songs), [song.tokens for song in songs]
     elif text is None:
         receipt.text_origin = "sampled from the source"

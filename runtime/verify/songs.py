@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from orbitquant.errors import NumericalError
-from orbitquant.runtime.folder import ModelFolder
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.progress import progress
-from orbitquant.runtime.projector import Loader
+from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.song.acoustic import AcousticNetwork, Flow, draw_noise
 from orbitquant.runtime.song.conditioning import condition
 from orbitquant.runtime.song.samples import OwnSong, SongBudget
+from orbitquant.runtime.store.folder import ModelFolder
+from orbitquant.runtime.support.progress import progress
 
 SONGS = SongBudget(songs=3, score_tokens=32, frames=64, seed=1)  # One in each cot mode; not calibration's seed.
 _STEPS = 2

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from orbitquant.runtime.folder import ModelFolder
+from orbitquant.runtime.store.folder import ModelFolder
 
 _CHUNK_ROWS = 4096
 _TINY = 1e-30

@@ -12,7 +12,7 @@ import pytest
 
 from orbitquant import InputError
 from orbitquant.runtime.batch.cluster import share_out
-from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.support.options import LoadOptions
 from tests.batch.conftest import results, stamps
 from tests.serve.conftest import wait_until
 

@@ -7,7 +7,7 @@ import pytest
 
 from orbitquant.runtime.batch import tasks
 from orbitquant.runtime.batch.results import open_results
-from orbitquant.runtime.serve.fields import MAX_REQUEST_BYTES
+from orbitquant.runtime.text.fields import MAX_REQUEST_BYTES
 from tests.batch.conftest import results, stamps
 from tests.tiny_models import edited_copy
 

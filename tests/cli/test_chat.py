@@ -4,8 +4,8 @@ import signal
 import pytest
 
 import orbitquant
-from orbitquant.runtime.forward import Forward
-from orbitquant.runtime.reply import Reply
+from orbitquant.runtime.engine.forward import Forward
+from orbitquant.runtime.text.reply import Reply
 from tests.tiny_models import edited_copy
 
 SETTINGS = dict(seed=1, max_new_tokens=12, ignore_eos=True)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import orbitquant
 from orbitquant.files import sha256
 from orbitquant.quantized_format import MANIFEST
-from orbitquant.runtime.forward import Forward
+from orbitquant.runtime.engine.forward import Forward
 from orbitquant.runtime.verify.metrics import TextScorer, decisions
 
 WEIGHTS = "weights-00001.safetensors"
@@ -22,7 +22,7 @@ def source(tiny):
 
 @pytest.fixture
 def folder(source, tmp_path):
-    return shutil.copytree(orbitquant.load(source).prepared.folder.path, tmp_path / "model")
+    return shutil.copytree(orbitquant.load(source).placed.folder.path, tmp_path / "model")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import torch
 
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.graph import record_replay, synchronize
-from orbitquant.kernels.op import Call
+from orbitquant.kernels.op import TorchCall
 
 GPU = TorchBackend(torch.device("cuda", 0))
 
@@ -29,7 +29,7 @@ def test_the_collector_rests_during_a_capture_and_is_put_back(monkeypatch, colle
     (gc.enable if collecting else gc.disable)()
     try:
         with pytest.raises(RuntimeError, match="not capturable") if fails else contextlib.nullcontext():
-            record_replay(GPU, [Call(work)], graph=True)
+            record_replay(GPU, [TorchCall(work)], graph=True)
         assert seen == [False, False] and gc.isenabled() == collecting
     finally:
         gc.enable()
@@ -37,7 +37,7 @@ def test_the_collector_rests_during_a_capture_and_is_put_back(monkeypatch, colle
 
 def count_to_three(*other_ops):
     total = torch.zeros(1, device=GPU.device)
-    replay = record_replay(GPU, [Call(lambda: total.add_(1)), *other_ops], graph=True, state=[total])
+    replay = record_replay(GPU, [TorchCall(lambda: total.add_(1)), *other_ops], graph=True, state=[total])
     for _ in range(3):
         replay.run()
     synchronize(GPU.device)
@@ -47,7 +47,7 @@ def count_to_three(*other_ops):
 @pytest.mark.gpu
 def test_a_graph_that_turns_to_garbage_does_not_spoil_a_capture():
     spare = torch.zeros(1, device=GPU.device)
-    graphs = [record_replay(GPU, [Call(spare.zero_)], graph=True) for _ in range(2)]
+    graphs = [record_replay(GPU, [TorchCall(spare.zero_)], graph=True) for _ in range(2)]
 
     def litter():
         cycle = [graphs.pop()]
@@ -55,7 +55,7 @@ def test_a_graph_that_turns_to_garbage_does_not_spoil_a_capture():
         del cycle
         return [[] for _ in range(10_000)]  # Enough new objects to start a collection.
 
-    assert count_to_three(Call(litter)) == 3
+    assert count_to_three(TorchCall(litter)) == 3
 
 
 @pytest.mark.gpu

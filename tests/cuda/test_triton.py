@@ -12,9 +12,9 @@ pytest.importorskip("triton")
 
 from orbitquant.errors import FallbackWarning
 from orbitquant.kernels.cuda import CudaBackend
-from orbitquant.kernels.first_use import gemm_mismatch
 from orbitquant.kernels.matmul import Activation, Combine, Matmul, gated_row_order
 from orbitquant.kernels.matrix import Format
+from orbitquant.kernels.self_test import gemm_mismatch
 from orbitquant.packing import pack
 from orbitquant.weights import Weight
 from tests.backends import ORACLE, relative_error, run, run_beside_oracle
@@ -100,11 +100,11 @@ def test_a_range_of_the_weight_s_rows(gemm, format):
     assert relative_error(*run_beside_oracle(gemm, build)[0]) < 1e-5
 
 
-def test_the_first_use_check_passes(gemm):
+def test_the_self_test_check_passes(gemm):
     assert gemm_mismatch(gemm) is None
 
 
-def test_the_first_use_check_notices_one_wrong_level():
+def test_the_self_test_check_notices_one_wrong_level():
     class Faulty(InterpretedBackend):
         def launch_gemm(self, op):
             first, *others = op.weight.codebook

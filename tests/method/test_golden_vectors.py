@@ -13,7 +13,7 @@ from orbitquant.kernels.rms_quant import ActivationCodebook, Activations, Mixing
 from orbitquant.packing import pack, unpack
 from orbitquant.rotation import Rotation
 from orbitquant.rounding import round_to_codebook, round_to_int8
-from orbitquant.runtime.projector import padded_bias
+from orbitquant.runtime.network.projection import padded_bias
 from orbitquant.weights import Basis
 from tests.backends import relative_error
 

@@ -40,7 +40,7 @@ def install():
     torch.cuda.CUDAGraph, torch.cuda.graph = graphs.Graph, graphs.capture
     torch.Generator = Generator
 
-    del extension.__file__  # It answers with the emulator's binary, by which first-use verdicts are then kept.
+    del extension.__file__  # It answers with the emulator's binary, by which self-test verdicts are then kept.
     sys.modules["orbitquant._cuda"] = extension
     CudaBackend.launch_gemm = extension.launch_gemm
 

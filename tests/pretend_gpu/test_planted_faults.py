@@ -8,7 +8,7 @@ import torch
 import orbitquant
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.graph import record_replay, synchronize
-from orbitquant.kernels.op import Call
+from orbitquant.kernels.op import TorchCall
 from orbitquant.kernels.rms_quant import Mixing
 from orbitquant.kernels.sample import Sample
 from tests.backends import named_backend
@@ -21,7 +21,7 @@ GPU = torch.device("cuda", 0)
 
 
 def captured(work, **options):
-    return record_replay(TorchBackend(GPU), [Call(work)], graph=True, **options)
+    return record_replay(TorchBackend(GPU), [TorchCall(work)], graph=True, **options)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from orbitquant.codebook import Codebook
 from orbitquant.packing import pack
 from orbitquant.rotation import Rotation
 from orbitquant.rounding import round_to_codebook
-from orbitquant.runtime.folder import open_folder
+from orbitquant.runtime.store.folder import open_folder
 from orbitquant.weights import Basis
 from tests.backends import ORACLE, named_backend, relative_error
 from tests.tiny_models import edited_copy, random_ids, reference_logits, reference_model
@@ -45,7 +45,7 @@ def test_golden_logits(golden, folder, options, name, tolerance):
 
 
 def test_w4a4_without_calibration_has_the_codes_of_the_pypi_package(golden):
-    ours = orbitquant.load(golden / "source", recipe="w4a4", calibration="none").prepared.folder
+    ours = orbitquant.load(golden / "source", recipe="w4a4", calibration="none").placed.folder
     theirs = open_folder(golden / "quantized")
     quantized = list(filter(theirs.checkpoint.is_quantized, theirs.architecture.linears()))
     assert len(quantized) == 14
@@ -140,8 +140,8 @@ def test_odd_widths_and_vocabularies_run_on_the_kernels(tiny):
         hidden_size=288, intermediate_size=203, num_attention_heads=2, head_dim=80, vocab_size=50257, spread=0.05
     )
     model = orbitquant.load(folder, calibration="none", backend="native")
-    assert all(map(model.prepared.folder.checkpoint.is_quantized, model.network.architecture.linears()))
-    dequantized = orbitquant.load(model.prepared.folder.path, recipe="none", **EXACT)
+    assert all(map(model.placed.folder.checkpoint.is_quantized, model.network.architecture.linears()))
+    dequantized = orbitquant.load(model.placed.folder.path, recipe="none", **EXACT)
     assert relative_error(model.logits(IDS, prefill=9), dequantized.logits(IDS)) < 0.05
 
 
@@ -161,16 +161,16 @@ def test_no_code_or_pickle_in_a_folder_is_run(tiny, tmp_path):
 
 def test_the_first_use_cache_is_reused_until_the_source_changes(tiny, tmp_path, capfd):
     folder = edited_copy(tiny(), tmp_path / "model")
-    first = orbitquant.load(folder).prepared.folder.path
+    first = orbitquant.load(folder).placed.folder.path
     assert "Quantizing" in capfd.readouterr().err
-    assert orbitquant.load(folder).prepared.folder.path == first and capfd.readouterr().err == ""
-    assert orbitquant.load(folder, calibration="none").prepared.folder.path != first
+    assert orbitquant.load(folder).placed.folder.path == first and capfd.readouterr().err == ""
+    assert orbitquant.load(folder, calibration="none").placed.folder.path != first
 
     changed = edited_copy(folder, tmp_path / "changed", tensors=lambda t: t[f"{UP}.weight"].neg_())
     shutil.copyfile(changed / "model.safetensors", folder / "model.safetensors")
-    assert orbitquant.load(folder).prepared.folder.path != first
+    assert orbitquant.load(folder).placed.folder.path != first
 
 
 def test_w8_on_fewer_bits_is_refused(tiny):
     with pytest.raises(InputError, match="cannot run as w8"):
-        orbitquant.load(orbitquant.load(tiny()).prepared.folder.path, recipe="w8")
+        orbitquant.load(orbitquant.load(tiny()).placed.folder.path, recipe="w8")

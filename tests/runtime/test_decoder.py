@@ -9,8 +9,8 @@ import torch
 import orbitquant
 from orbitquant import InputError, NumericalError
 from orbitquant.kernels.scoring import Status
-from orbitquant.runtime.decoder import Decoder
-from orbitquant.runtime.prompts import Settings
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.text.prompts import Settings
 from tests.backends import named_backend, relative_error
 from tests.tiny_models import EOS, edited_copy, random_ids, reference_logits, reference_model
 
@@ -56,7 +56,7 @@ def test_the_callers_generator_ends_where_an_uncaptured_run_leaves_it(load, mode
         return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if device == "cuda" else [])]
 
     before, queued = global_states(), load()
-    queued.prepared.__dict__["decoding"] = replace(queued.prepared.decoding, queue_depth=4)
+    queued.placed.__dict__["decoding"] = replace(queued.placed.decoding, queue_depth=4)
     expected = state_after(load(graph=False, profile="memory"), capture_sampling=False, top_k=0)
     assert torch.equal(state_after(model, top_k=0), expected) and torch.equal(state_after(queued, top_k=0), expected)
     assert not torch.equal(expected, torch.Generator(device).manual_seed(0).get_state())
@@ -149,7 +149,7 @@ def request(model, prompt=PROMPT, **settings):
 
 
 def shared_decoder(model, **changes):
-    options = replace(model.prepared.decoding, **changes)
+    options = replace(model.placed.decoding, **changes)
     return Decoder(model.network, options, rows=8, positions=700, ids=range(320))
 
 
@@ -213,7 +213,7 @@ def test_the_context_ends_a_text_and_refuses_a_longer_prompt(tiny, load):
 
 
 def test_a_cache_too_large_for_memory_is_refused(model, monkeypatch):
-    monkeypatch.setattr("orbitquant.runtime.forward._free_bytes", lambda device: 10_000)
+    monkeypatch.setattr("orbitquant.runtime.engine.forward._free_bytes", lambda device: 10_000)
     with pytest.raises(InputError, match="a cache of 1008 positions"):
         model.generate(PROMPT, max_new_tokens=1000)
 

@@ -12,8 +12,8 @@ import orbitquant
 from orbitquant import FallbackWarning, InputError
 from orbitquant.kernels import cpu, extensions, host
 from orbitquant.kernels.extensions import Unavailable
-from orbitquant.runtime import placement
-from orbitquant.runtime.options import LoadOptions
+from orbitquant.runtime.store import placement
+from orbitquant.runtime.support.options import LoadOptions
 
 
 def run_python(code, *arguments):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import orbitquant
-from orbitquant.runtime.folder import locate
-from orbitquant.runtime.text import Detokenizer
+from orbitquant.runtime.store.folder import locate
+from orbitquant.runtime.text.tokenizer import Detokenizer
 from orbitquant.runtime.verify.metrics import divergences
 from tests.backends import relative_error
 from tests.tiny_models import reference_model

@@ -6,12 +6,12 @@ import torch
 from benchmarks.models import RandomCheckpoint
 from orbitquant.kernels.attention import AttentionLayout
 from orbitquant.kernels.cpu import CpuBackend
+from orbitquant.runtime.engine.forward import make_rows
 from orbitquant.runtime.families import describe
-from orbitquant.runtime.forward import make_rows
-from orbitquant.runtime.layer import Layer, PromptSpan, rope_table
-from orbitquant.runtime.placement import missing_kernels
-from orbitquant.runtime.projector import Loader
-from orbitquant.runtime.workspace import Workspace
+from orbitquant.runtime.network.layer import Layer, PromptSpan, rope_table
+from orbitquant.runtime.network.projection import Loader
+from orbitquant.runtime.network.workspace import Workspace
+from orbitquant.runtime.store.placement import missing_kernels
 from tests.backends import named_backend, relative_error
 
 

@@ -3,10 +3,10 @@ import torch
 
 import orbitquant
 from orbitquant import InputError, NumericalError
-from orbitquant.runtime import forward
-from orbitquant.runtime.decoder import FIRST_CAPACITY, Decoder
-from orbitquant.runtime.prompts import Settings
+from orbitquant.runtime.engine import forward
+from orbitquant.runtime.engine.decoder import FIRST_CAPACITY, Decoder
 from orbitquant.runtime.serve.scheduler import Scheduler, Ticket
+from orbitquant.runtime.text.prompts import Settings
 from tests.tiny_models import edited_copy, random_ids
 
 LONG = dict(seed=1, max_new_tokens=30, ignore_eos=True)
@@ -50,7 +50,7 @@ def drain(scheduler):
 @pytest.mark.parametrize("queue_depth", [1, 4])
 def test_each_request_gets_what_it_would_alone(tiny, device, family, options, queue_depth):
     model = orbitquant.load(tiny(family, tokenizer=True), calibration="none", device=device, threads=1, **options)
-    object.__setattr__(model.prepared.decoding, "queue_depth", queue_depth)
+    object.__setattr__(model.placed.decoding, "queue_depth", queue_depth)
     requests = [
         (random_ids(250 if i == 9 else 3 + 2 * i, i), dict(seed=i, max_new_tokens=1 + 7 * i % 40, **VARIED[i % 6]))
         for i in range(18)

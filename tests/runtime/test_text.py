@@ -7,7 +7,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import orbitquant
 from orbitquant import InputError
-from orbitquant.runtime.text import Detokenizer, StopFilter, Tokenizer
+from orbitquant.runtime.text.tokenizer import Detokenizer, StopFilter, Tokenizer
 from tests.tiny_models import BOS, edited_copy
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -33,9 +33,7 @@ def test_a_prompt_has_one_bos_and_the_ids_of_transformers(folder, recipe):
     chat, raw = (model.prompter.encode(prompt, 100) for prompt in (MESSAGES, "Hi"))
     assert chat == reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert raw == reference("Hi")["input_ids"] and chat.count(BOS) == raw.count(BOS) == 1
-    assert {"chat_template.jinja", "generation_config.json"} <= {
-        path.name for path in model.prepared.folder.companions()
-    }
+    assert {"chat_template.jinja", "generation_config.json"} <= {path.name for path in model.placed.folder.companions()}
 
 
 @given(st.text(st.sampled_from("🦩歌 é\na")))

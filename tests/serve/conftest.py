@@ -9,7 +9,7 @@ import pytest
 import uvicorn
 
 import orbitquant
-from orbitquant.runtime.decoder import Decoder
+from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.serve.app import create_app
 from orbitquant.runtime.serve.engine import Engine
 from orbitquant.runtime.serve.scheduler import Scheduler

@@ -7,7 +7,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from orbitquant.runtime.decoder import Decoder
+from orbitquant.runtime.engine.decoder import Decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 

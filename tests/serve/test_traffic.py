@@ -11,9 +11,9 @@ import httpx
 import openai
 import pytest
 
-from orbitquant.runtime.reply import Reply
 from orbitquant.runtime.serve import app
-from orbitquant.runtime.serve.fields import MAX_REQUEST_BYTES
+from orbitquant.runtime.text.fields import MAX_REQUEST_BYTES
+from orbitquant.runtime.text.reply import Reply
 from tests.serve.conftest import MAX_QUEUE, serving, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.

@@ -17,11 +17,11 @@ from orbitquant.files import read_json, write_json
 from orbitquant.rotation import Rotation
 from orbitquant.rounding import round_to_codebook
 from orbitquant.runtime.families import describe
-from orbitquant.runtime.folder import open_folder
 from orbitquant.runtime.song.acoustic import Flow, draw_noise
 from orbitquant.runtime.song.conditioning import chunk_tokens, condition
 from orbitquant.runtime.song.samples import SongBudget
 from orbitquant.runtime.song.vae import VaeShape, tensor_shapes
+from orbitquant.runtime.store.folder import open_folder
 from orbitquant.runtime.verify import cases, receipt
 from orbitquant.upstream import RELEASE_MANIFEST
 from orbitquant.weights import Basis

@@ -14,13 +14,13 @@ import orbitquant
 from orbitquant.kernels.op import ROW
 from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import SAMPLER, Scoring
-from orbitquant.runtime.layer import PromptSpan
+from orbitquant.runtime.network.layer import PromptSpan
+from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.runtime.song import stages
 from orbitquant.runtime.song.acoustic import Flow, draw_noise
 from orbitquant.runtime.song.conditioning import chunk_tokens, chunks, condition
 from orbitquant.runtime.song.request import parse_request
 from orbitquant.runtime.song.tokenizer import SongTokenizer
-from orbitquant.runtime.workspace import Workspace
 from tests.backends import relative_error
 from tests.song.golden import finish_checkpoint, hashed
 
@@ -99,7 +99,7 @@ def test_logits(model, arrays, branch):
 
 def test_logits_far_into_the_context(model, golden, arrays):
     ids, network = (hashed(5000, golden["formula"]["salts"]["long"]) % 184704).tolist(), model.network
-    hidden = model.prepared.decoding.forward(network, 1, len(ids)).prefill(ids, PromptSpan(0, 0), chunk=len(ids))
+    hidden = model.placed.decoding.forward(network, 1, len(ids)).prefill(ids, PromptSpan(0, 0), chunk=len(ids))
     hidden = hidden[arrays["ar.long.positions"].long()]
     logits = torch.empty(len(hidden), 184704)
     network.backend.record(list(network.head.ops(hidden, logits, Workspace(len(hidden), hidden.device))))()

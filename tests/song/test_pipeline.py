@@ -12,15 +12,15 @@ from torch.nn.attention import SDPBackend
 import orbitquant
 from orbitquant.kernels.kv_append import Cache
 from orbitquant.kernels.matmul import Matmul
-from orbitquant.runtime.decoder import Decoder
-from orbitquant.runtime.forward import make_rows
-from orbitquant.runtime.layer import PromptSpan
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.forward import make_rows
+from orbitquant.runtime.network.layer import PromptSpan
+from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.runtime.song import stages
 from orbitquant.runtime.song.acoustic import Flow, LatentAdapter, attend_to_all, draw_noise
 from orbitquant.runtime.song.conditioning import chunk_tokens, chunks, condition
 from orbitquant.runtime.song.protocol import ABC_END, CODES, MUSIC_END
 from orbitquant.runtime.song.weights import StageWeights
-from orbitquant.runtime.workspace import Workspace
 from tests.backends import ORACLE, named_backend, relative_error
 
 
@@ -31,7 +31,7 @@ def same_tokens(first, second):
 def forced(model, tokens, frames):
     """The logits of the first codes after a decode step, then a velocity."""
     network, device = model.network, model.network.backend.device
-    forward, work = model.prepared.decoding.forward(network, 1, len(tokens)), Workspace(1, device)
+    forward, work = model.placed.decoding.forward(network, 1, len(tokens)), Workspace(1, device)
     forward.prefill(tokens[:-1], PromptSpan(0, 0))
     forward.rows.copy_(make_rows(tokens[-1:], PromptSpan(0, len(tokens) - 1)))
     logits = work.floats("logits", 512)
@@ -97,7 +97,7 @@ def test_the_memory_profile_holds_one_stage_at_a_time_and_gives_the_same_song(qu
             assert not any(held() for _, held in loads)
             part = load()
             loads.append(
-                (name, weakref.ref(part.layers[0].projectors[part.layers[0].spec.up] if name != "vae" else part))
+                (name, weakref.ref(part.layers[0].projections[part.layers[0].spec.up] if name != "vae" else part))
             )
             return part
 
@@ -126,7 +126,7 @@ def test_attention_fits_a_kernel_that_stores_no_scores(device, monkeypatch):
 
 
 def test_time_is_shifted_and_positions_stop_at_the_end_of_their_table(model):
-    folder, loader = model.prepared.folder, model.prepared.loader
+    folder, loader = model.placed.folder, model.placed.loader
     plain = LatentAdapter(folder, loader)
     shifted = LatentAdapter(replace(folder, settings=folder.settings | {"timestep_shift": 3}), loader)
     latents, positions = torch.zeros(20, 64), plain.positions(20)

@@ -7,8 +7,8 @@ from typing import Any
 
 from orbitquant.errors import InputError
 from orbitquant.files import parse_json_object
-from orbitquant.runtime.prompts import Settings
-from orbitquant.runtime.text import check_text
+from orbitquant.runtime.text.prompts import Settings
+from orbitquant.runtime.text.tokenizer import check_text
 
 MAX_REQUEST_BYTES = 4 << 20
 MAX_NESTING = 32

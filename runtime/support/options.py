@@ -9,8 +9,8 @@ from orbitquant.checkpoint import RECIPES
 from orbitquant.errors import InputError
 from orbitquant.kernels.attention import AttentionLayout
 from orbitquant.kernels.backend import Backend
-from orbitquant.runtime.decoder import DecodeOptions
-from orbitquant.runtime.request import check_choice, check_integer
+from orbitquant.runtime.engine.decoder import DecodeOptions
+from orbitquant.runtime.engine.request import check_choice, check_integer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CALIBRATIONS = ("none", "quick", "full")

@@ -1,4 +1,4 @@
-"""The first-use check must pass good kernels, catch bad ones, and survive whatever its child does."""
+"""The self-test must pass good kernels, catch bad ones, and survive whatever its child does."""
 
 import os
 import sys
@@ -10,21 +10,21 @@ import pytest
 import torch
 
 from orbitquant.errors import FallbackWarning
-from orbitquant.kernels import first_use
+from orbitquant.kernels import self_test
 from orbitquant.kernels.attention import Attention
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.candidates import Candidates
 from orbitquant.kernels.extensions import Unavailable
-from orbitquant.kernels.first_use import checked_backend, first_use_failure, remembered_failure, step_mismatch
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.sample import Sample
+from orbitquant.kernels.self_test import checked_backend, remembered_failure, step_failure, step_mismatch
 from tests.emulator.backend import emulated_backend
 
 
 @pytest.fixture(autouse=True)
 def verdicts(tmp_path, monkeypatch):
     monkeypatch.setenv("ORBITQUANT_CACHE", str(tmp_path))
-    return tmp_path / "first-use"
+    return tmp_path / "self-test"
 
 
 def python(code):
@@ -74,7 +74,7 @@ def test_a_wrong_op_is_caught(kind, damage, named):
 def test_a_verdict_is_kept_for_its_own_setup(verdicts):
     assert remembered_failure(["build", "GPU"], PASSES) is None
     assert remembered_failure(["build", "GPU"], FAILS) is None
-    assert remembered_failure(["build", "other GPU"], FAILS) == "the first-use check failed: wrong sums"
+    assert remembered_failure(["build", "other GPU"], FAILS) == "the self-test failed: wrong sums"
     assert f"wrong sums (delete {verdicts}" in remembered_failure(["build", "other GPU"], PASSES)
     assert [path.suffix for path in verdicts.iterdir()] == [".json"] * 2
 
@@ -82,7 +82,7 @@ def test_a_verdict_is_kept_for_its_own_setup(verdicts):
 def test_only_a_failure_expires(verdicts):
     remembered_failure(["good"], PASSES), remembered_failure(["bad"], FAILS)
     for path in verdicts.iterdir():
-        os.utime(path, (0, time.time() - first_use.FAILURE_KEPT_S - 1))
+        os.utime(path, (0, time.time() - self_test.FAILURE_KEPT_S - 1))
     assert remembered_failure(["good"], FAILS) is None
     assert remembered_failure(["bad"], PASSES) is None
 
@@ -121,28 +121,28 @@ def test_a_missing_extension_needs_no_child(monkeypatch, verdicts):
     def missing(name):
         raise Unavailable("not built")
 
-    monkeypatch.setattr(first_use, "load_extension", missing)
-    assert first_use_failure(torch.device("cuda", 0)) == "not built"
+    monkeypatch.setattr(self_test, "load_extension", missing)
+    assert step_failure(torch.device("cuda", 0)) == "not built"
     assert not verdicts.exists()
 
 
 def test_the_real_child_reports_a_gpu_that_it_cannot_use(monkeypatch, tmp_path):
     (tmp_path / "binary").write_text("a build")
-    monkeypatch.setattr(first_use, "load_extension", lambda name: SimpleNamespace(__file__=tmp_path / "binary"))
+    monkeypatch.setattr(self_test, "load_extension", lambda name: SimpleNamespace(__file__=tmp_path / "binary"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    failure = first_use_failure(torch.device("cuda", 0))
-    assert failure.startswith("the first-use check failed") and "cuda" in failure.lower() and "\n" not in failure
+    failure = step_failure(torch.device("cuda", 0))
+    assert failure.startswith("the self-test failed") and "cuda" in failure.lower() and "\n" not in failure
 
 
 def test_failed_kernels_are_refused_and_a_failed_gemm_is_done_without(monkeypatch):
     device = torch.device("cuda", 0)
-    monkeypatch.setattr(first_use, "CudaBackend", lambda device: emulated_backend())
-    monkeypatch.setattr(first_use, "first_use_failure", lambda device: "wrong sums")
+    monkeypatch.setattr(self_test, "CudaBackend", lambda device: emulated_backend())
+    monkeypatch.setattr(self_test, "step_failure", lambda device: "wrong sums")
     with pytest.raises(Unavailable, match="wrong sums"):
         checked_backend(device)
 
-    monkeypatch.setattr(first_use, "first_use_failure", lambda device: None)
+    monkeypatch.setattr(self_test, "step_failure", lambda device: None)
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.warns(FallbackWarning, match="Triton cannot be imported"):
         [cause] = checked_backend(device).fallbacks

@@ -12,9 +12,9 @@ from torch import Tensor
 from orbitquant.errors import InputError
 from orbitquant.files import read_json
 from orbitquant.kernels.scoring import MAX_END_IDS
-from orbitquant.runtime.folder import ModelFolder
-from orbitquant.runtime.request import Request, Sampling, check_choice, check_integer
-from orbitquant.runtime.text import Messages, StopFilter, Tokenizer
+from orbitquant.runtime.engine.request import Request, Sampling, check_choice, check_integer
+from orbitquant.runtime.store.folder import ModelFolder
+from orbitquant.runtime.text.tokenizer import Messages, StopFilter, Tokenizer
 
 Prompt = str | Messages | Sequence[int] | Tensor
 

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from orbitquant.runtime.request import Request
-from orbitquant.runtime.text import Detokenizer, StopFilter
+from orbitquant.runtime.engine.request import Request
+from orbitquant.runtime.text.tokenizer import Detokenizer, StopFilter
 
 
 @dataclass(frozen=True)

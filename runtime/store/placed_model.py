@@ -5,17 +5,17 @@ from functools import cached_property
 
 from orbitquant.kernels.candidates import CANDIDATE_TILES
 from orbitquant.kernels.layouts import TILE_ROWS
-from orbitquant.runtime.decoder import DecodeOptions
-from orbitquant.runtime.folder import ModelFolder
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.projector import Loader
+from orbitquant.runtime.engine.decoder import DecodeOptions
+from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.network.projection import Loader
+from orbitquant.runtime.store.folder import ModelFolder
+from orbitquant.runtime.support.options import LoadOptions
 
 LONGEST_DEFAULT_TEXT = 8192
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PlacedModel:
     name: str  # As the user knows it; `folder` may be its quantized copy in the cache.
     folder: ModelFolder
     loader: Loader

@@ -57,7 +57,7 @@ def checked_backend(device: torch.device) -> CudaBackend:
 
     Call it before anything is put on the GPU: in exclusive compute mode a child needs it to itself.
     """
-    if failure := first_use_failure(device):
+    if failure := step_failure(device):
         raise Unavailable(failure)
     failure = gemm_failure(device)
     backend = CudaBackend(device)
@@ -66,7 +66,7 @@ def checked_backend(device: torch.device) -> CudaBackend:
     return backend
 
 
-def first_use_failure(device: torch.device) -> str | None:
+def step_failure(device: torch.device) -> str | None:
     """None if the CUDA kernels work on this GPU, else the cause in one line."""
     try:
         binary = Path(str(load_extension("_cuda").__file__))
@@ -102,7 +102,7 @@ def driver_version() -> str:
 
 def remembered_failure(setup: Sequence[str], command: Sequence[str], timeout_s: float = TIMEOUT_S) -> str | None:
     """Why `command` fails, found out once for each `setup`. Processes that start together each run it."""
-    path = cache_folder() / "first-use" / f"{hashlib.sha256(json.dumps(setup).encode()).hexdigest()[:32]}.json"
+    path = cache_folder() / "self-test" / f"{hashlib.sha256(json.dumps(setup).encode()).hexdigest()[:32]}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         known = json.loads(path.read_text())["failure"]
         if known is None:
@@ -127,15 +127,15 @@ def _run_child(command: Sequence[str], timeout_s: float) -> str | None:
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s, check=False
         )
     except subprocess.TimeoutExpired:
-        return f"the first-use check did not finish in {timeout_s:g} s"
+        return f"the self-test did not finish in {timeout_s:g} s"
     except OSError as error:
-        return f"the first-use check could not start: {one_line(error)}"
+        return f"the self-test could not start: {one_line(error)}"
     if child.returncode == 0:
         return None
     if child.returncode < 0:
-        return f"the first-use check crashed with signal {-child.returncode}"
+        return f"the self-test crashed with signal {-child.returncode}"
     lines = child.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {child.returncode}"]
-    return f"the first-use check failed: {lines[-1][:300]}"
+    return f"the self-test failed: {lines[-1][:300]}"
 
 
 def step_mismatch(backend: Backend, *, graph: bool = True) -> str | None:

@@ -11,11 +11,11 @@ from orbitquant.errors import InputError
 from orbitquant.kernels.backend import Backend, TorchBackend
 from orbitquant.kernels.cpu import CpuBackend
 from orbitquant.kernels.extensions import Unavailable
-from orbitquant.kernels.first_use import checked_backend
 from orbitquant.kernels.host import default_threads
 from orbitquant.kernels.kv_append import MAX_HEAD_SIZE
-from orbitquant.runtime.architecture import Architecture
-from orbitquant.runtime.options import LoadOptions
+from orbitquant.kernels.self_test import checked_backend
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.support.options import LoadOptions
 
 
 @dataclass(frozen=True)

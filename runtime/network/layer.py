@@ -11,13 +11,13 @@ from orbitquant.kernels.host import release_freed_memory
 from orbitquant.kernels.kv_append import Cache, KvAppend, Rope
 from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
-from orbitquant.runtime.architecture import LayerSpec, NormSpec, Projection, RopeSpec
-from orbitquant.runtime.projector import LoadedNorm, Loader, Projects, joined_bias, load_projectors
-from orbitquant.runtime.workspace import Workspace
+from orbitquant.runtime.families.architecture import LayerSpec, NormSpec, ProjectionSpec, RopeSpec
+from orbitquant.runtime.network.projection import LoadedNorm, Loader, ProjectionLike, joined_bias, load_projections
+from orbitquant.runtime.network.workspace import Workspace
 
 # Given the buffers qkv, queries and out, the ops that fill the last two from the first.
 Attend = Callable[[Tensor, Tensor, Tensor], Iterable[Op]]
-LoadProjectors = Callable[[LayerSpec, Loader, Tensor | None], dict[Projection, Projects]]
+LoadProjections = Callable[[LayerSpec, Loader, Tensor | None], dict[ProjectionSpec, ProjectionLike]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def rope_table(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
 
 
 class Layer:
-    def __init__(self, spec: LayerSpec, loader: Loader, rope: Rope, load: LoadProjectors = load_projectors) -> None:
+    def __init__(self, spec: LayerSpec, loader: Loader, rope: Rope, load: LoadProjections = load_projections) -> None:
         self.spec, self.rope = spec, rope
         attention = spec.attention
         self._query_norm = self._norm_weights(attention.query_norm, attention.heads, loader)
@@ -51,7 +51,7 @@ class Layer:
             key_part = qkv_bias[attention.heads * attention.head_size :][: attention.kv_heads * attention.head_size]
             self._key_bias = key_part.clone() if rope.pairs else None  # Unturned, it adds the same to every score.
             key_part.zero_()
-        self.projectors = load(spec, loader, qkv_bias)
+        self.projections = load(spec, loader, qkv_bias)
         release_freed_memory()
 
     def _norm_weights(self, norm: NormSpec | None, heads: int, loader: Loader) -> Tensor | None:
@@ -64,27 +64,27 @@ class Layer:
 
     def ops(self, residual: Tensor, work: Workspace, attend: Attend) -> Iterator[Op]:
         """Advance the residual stream [M, width] in place."""
-        spec, projectors = self.spec, self.projectors
+        spec, projections = self.spec, self.projections
         qkv, inner = work.floats("qkv", spec.qkv.outputs), work.floats("inner", spec.up.outputs)
         queries, attended = work.floats("queries", spec.out.inputs), work.floats("attended", spec.out.inputs)
 
-        yield from projectors[spec.qkv].ops(residual, qkv, work)
+        yield from projections[spec.qkv].ops(residual, qkv, work)
         yield from attend(qkv, queries, attended)
         if spec.parallel:
-            yield from projectors[spec.up].ops(residual, inner, work)
+            yield from projections[spec.up].ops(residual, inner, work)
         yield from self._add_to(residual, spec.out, attended, work)
         if not spec.parallel:
-            yield from projectors[spec.up].ops(residual, inner, work)
+            yield from projections[spec.up].ops(residual, inner, work)
         yield from self._add_to(residual, spec.down, inner, work, self._scalar)
 
     def _add_to(
-        self, residual: Tensor, projection: Projection, x: Tensor, work: Workspace, scale: float = 1.0
+        self, residual: Tensor, projection: ProjectionSpec, x: Tensor, work: Workspace, scale: float = 1.0
     ) -> Iterator[Op]:
         if projection.post_norm is None:
-            yield from self.projectors[projection].ops(x, residual, work, Combine.ADD)
+            yield from self.projections[projection].ops(x, residual, work, Combine.ADD)
             return
         result = work.floats("sublayer", projection.outputs)
-        yield from self.projectors[projection].ops(x, result, work)
+        yield from self.projections[projection].ops(x, result, work)
         yield self._post_norms[projection].op(result, residual, accumulate=True, out_scale=scale)
 
     def append(self, rows: Tensor, qkv: Tensor, cache: Cache, queries: Tensor) -> KvAppend:

@@ -13,9 +13,9 @@ from orbitquant.kernels.matrix import Matrix
 from orbitquant.kernels.op import Op, round_up
 from orbitquant.kernels.scoring import Scoring
 from orbitquant.rounding import coarsen
-from orbitquant.runtime.architecture import Architecture
-from orbitquant.runtime.projector import LoadedNorm, Loader, Preparation, joined_bias, padded_bias
-from orbitquant.runtime.workspace import Workspace
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.network.projection import InputQuantizer, LoadedNorm, Loader, joined_bias, padded_bias
+from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.weights import Weight
 
 
@@ -30,7 +30,7 @@ class Head:
 
     def __init__(self, architecture: Architecture, weight: Weight, loader: Loader, *, selective: bool) -> None:
         spec, backend = architecture.head, loader.backend
-        self._preparation = Preparation(weight, LoadedNorm(spec.norm, loader) if spec.norm else None, loader)
+        self._quantizer = InputQuantizer(weight, LoadedNorm(spec.norm, loader) if spec.norm else None, loader)
         self.matrix = backend.matrix(weight)
         self._bias = padded_bias(joined_bias(spec, loader))
         self._softcap = architecture.softcap
@@ -42,14 +42,14 @@ class Head:
 
     def ops(self, x: Tensor, logits: Tensor, work: Workspace, first_id: int = 0) -> Iterator[Op]:
         """Every logit from first_id on, for as many columns as `logits` has."""
-        yield from self._preparation.ops(x, work)
+        yield from self._quantizer.ops(x, work)
         yield self._product(self.matrix, logits, first_id, work, self._softcap)
 
     def selective_ops(self, x: Tensor, scoring: Scoring, wanted_tiles: Tensor, work: Workspace) -> Iterator[Op]:
         """Exact logits in each row's wanted tiles only."""
         assert self.coarse is not None
-        logits, first_id, prepared = scoring.logits, scoring.first_id, self._preparation.output(work)
-        yield from self._preparation.ops(x, work)
+        logits, first_id, prepared = scoring.logits, scoring.first_id, self._quantizer.output(work)
+        yield from self._quantizer.ops(x, work)
         yield self._product(self.coarse.matrix, logits, first_id, work)
         yield Candidates(scoring, prepared, self.coarse.mean_row, wanted_tiles, CANDIDATE_TILES, self._softcap)
         yield self._product(self.matrix, logits, first_id, work, self._softcap, wanted_tiles)
@@ -65,5 +65,5 @@ class Head:
     ) -> Matmul:
         end = first_id + logits.shape[1]
         bias = None if self._bias is None else self._bias[first_id : round_up(end, TILE_ROWS)]
-        x = self._preparation.output(work)
+        x = self._quantizer.output(work)
         return Matmul(x, matrix.row_range(first_id, end), logits, bias, softcap, wanted_tiles=wanted)

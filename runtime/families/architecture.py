@@ -25,7 +25,7 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
-class Projection:
+class ProjectionSpec:
     """Modules that read one input. Their outputs stand side by side."""
 
     linears: tuple[Linear, ...]
@@ -74,15 +74,15 @@ class AttentionSpec:
 @dataclass(frozen=True)
 class LayerSpec:
     attention: AttentionSpec
-    qkv: Projection
-    out: Projection
-    up: Projection
-    down: Projection
+    qkv: ProjectionSpec
+    out: ProjectionSpec
+    up: ProjectionSpec
+    down: ProjectionSpec
     parallel: bool = False  # The MLP reads the layer's input instead of attention's output.
     scalar: str | None = None  # A tensor [1] that multiplies the layer's output; needs down.post_norm.
 
     @property
-    def projections(self) -> tuple[Projection, ...]:
+    def projections(self) -> tuple[ProjectionSpec, ...]:
         """In the order in which they run."""
         return (self.qkv, self.up, self.out, self.down) if self.parallel else (self.qkv, self.out, self.up, self.down)
 
@@ -97,14 +97,14 @@ class LayerSpec:
 class Architecture:
     embedding: Linear  # [vocabulary, width]
     layers: tuple[LayerSpec, ...]
-    head: Projection  # A tied head names the embedding.
+    head: ProjectionSpec  # A tied head names the embedding.
     context: int
     embedding_scale: float = 1.0
     position_table: str | None = None  # A tensor [context, width] of learned positions.
     softcap: float = 0.0
     rope_switch: int | None = None
     prefixes: dict[str, str] = field(default_factory=dict)  # Other spellings of tensor names, to ours.
-    harmless: str = r".*\.rotary_emb\.inv_freq"  # Matches the tensors that may be left unread.
+    ignored_tensors: str = r".*\.rotary_emb\.inv_freq"  # Matches the tensors that may be left unread.
     # Run by something other than the decode step, but stored and quantized with it.
     extra_layers: tuple[LayerSpec, ...] = ()
     extra_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)

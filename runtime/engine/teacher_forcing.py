@@ -7,11 +7,11 @@ from torch import Tensor
 
 from orbitquant.errors import NumericalError
 from orbitquant.kernels.graph import record_replay, synchronize
-from orbitquant.runtime.decoder import DecodeOptions
-from orbitquant.runtime.forward import PREFILL_CHUNK, Forward, make_rows
-from orbitquant.runtime.layer import PromptSpan
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.workspace import Workspace
+from orbitquant.runtime.engine.decoder import DecodeOptions
+from orbitquant.runtime.engine.forward import PREFILL_CHUNK, Forward, make_rows
+from orbitquant.runtime.network.layer import PromptSpan
+from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.network.workspace import Workspace
 
 
 def forced_logits(network: Network, options: DecodeOptions, ids: Sequence[int], prefill: int) -> Tensor:

@@ -7,10 +7,10 @@ import re
 from orbitquant.errors import InputError
 from orbitquant.files import cache_folder, remembered_sha256
 from orbitquant.quantized_format import FORMAT_VERSION
-from orbitquant.runtime.folder import ModelFolder, open_folder
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.quantize.job import Job
-from orbitquant.runtime.song.job import SongJob
+from orbitquant.runtime.quantize.job import QuantizeJob
+from orbitquant.runtime.song.job import SongQuantizeJob
+from orbitquant.runtime.store.folder import ModelFolder, open_folder
+from orbitquant.runtime.support.options import LoadOptions
 
 
 def quantized_on_first_use(source: ModelFolder, recipe: str, calibration: str, options: LoadOptions) -> ModelFolder:
@@ -25,7 +25,7 @@ def quantized_on_first_use(source: ModelFolder, recipe: str, calibration: str, o
         except OSError as error:
             raise InputError(f"cannot make {target.parent}: {error.strerror}. Set ORBITQUANT_CACHE.") from None
         try:
-            (SongJob if source.makes_songs else Job)(source, recipe, calibration, options).write(target)
+            (SongQuantizeJob if source.makes_songs else QuantizeJob)(source, recipe, calibration, options).write(target)
         except InputError:
             if not target.exists():  # Else another process was quicker.
                 raise

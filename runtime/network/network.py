@@ -5,10 +5,10 @@ from torch import Tensor
 from orbitquant.kernels.embed import Embed
 from orbitquant.kernels.matrix import Matrix
 from orbitquant.kernels.rms_quant import Mixing
-from orbitquant.runtime.architecture import Architecture
-from orbitquant.runtime.head import Head
-from orbitquant.runtime.layer import Layer, rope_table
-from orbitquant.runtime.projector import Loader, Projector, rotation_and_scales
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.network.head import Head
+from orbitquant.runtime.network.layer import Layer, rope_table
+from orbitquant.runtime.network.projection import Loader, Projection, rotation_and_scales
 from orbitquant.weights import Weight
 
 
@@ -43,8 +43,8 @@ class Network:
 
     @property
     def layer_bytes(self) -> int:
-        projectors = (projector for layer in self.layers for projector in layer.projectors.values())
-        return sum(projector.nbytes for projector in projectors if isinstance(projector, Projector))
+        projections = (projection for layer in self.layers for projection in layer.projections.values())
+        return sum(projection.nbytes for projection in projections if isinstance(projection, Projection))
 
     def rope_offset(self, length: int) -> int:
         """Which RoPE table a sequence of this length takes."""

@@ -13,14 +13,14 @@ from orbitquant.errors import NumericalError
 from orbitquant.kernels.attention import AttentionLayout
 from orbitquant.kernels.graph import Replay, Snapshot, record_replay, synchronize
 from orbitquant.kernels.layouts import TILE_ROWS
-from orbitquant.kernels.op import ROW, Call, Op
+from orbitquant.kernels.op import ROW, Op, TorchCall
 from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import SAMPLER, Scoring, Status
-from orbitquant.runtime.forward import Forward
-from orbitquant.runtime.layer import PromptSpan
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.request import Request
-from orbitquant.runtime.workspace import Workspace
+from orbitquant.runtime.engine.forward import Forward
+from orbitquant.runtime.engine.request import Request
+from orbitquant.runtime.network.layer import PromptSpan
+from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.network.workspace import Workspace
 
 FIRST_CAPACITY = 256
 
@@ -242,7 +242,7 @@ class Decoder:
         sample = Sample(scoring, self.forward.rows[rows], wanted, self._noise)
         if self._noise is None:
             return head_ops, [sample]
-        return head_ops, [Call(partial(self._noise.exponential_, generator=self._generator)), sample]
+        return head_ops, [TorchCall(partial(self._noise.exponential_, generator=self._generator)), sample]
 
     def _recorded(self, rows: int) -> list[Replay]:
         """The step for the first so many rows."""

@@ -10,15 +10,15 @@ from typing import TypeVar
 from orbitquant.checkpoint import ACTIVATIONS, ActivationFormat
 from orbitquant.errors import FallbackWarning, InputError
 from orbitquant.kernels.backend import Backend
-from orbitquant.runtime.folder import ModelFolder, open_folder
-from orbitquant.runtime.model import Model
-from orbitquant.runtime.options import LoadOptions
-from orbitquant.runtime.placement import missing_kernels, place, torch_threads
-from orbitquant.runtime.prepared import Prepared
-from orbitquant.runtime.projector import Loader
-from orbitquant.runtime.quantize.first_use import quantized_on_first_use
+from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.song.model import SongModel
 from orbitquant.runtime.song.source import SongSource, refuse_text
+from orbitquant.runtime.store.cache import quantized_on_first_use
+from orbitquant.runtime.store.folder import ModelFolder, open_folder
+from orbitquant.runtime.store.placed_model import PlacedModel
+from orbitquant.runtime.store.placement import missing_kernels, place, torch_threads
+from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.text.model import Model
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 
@@ -81,7 +81,9 @@ def load_song_source(source: SongSource, began: float) -> SongModel:
     return _ready(partial(SongModel, source=source), source.folder, source.options, began)
 
 
-def _ready(make: Callable[[Prepared], AnyModel], folder: ModelFolder, options: LoadOptions, began: float) -> AnyModel:
+def _ready(
+    make: Callable[[PlacedModel], AnyModel], folder: ModelFolder, options: LoadOptions, began: float
+) -> AnyModel:
     with torch_threads(options.threads):
         model = make(prepare(folder, options))
         model.warm_up()
@@ -89,7 +91,7 @@ def _ready(make: Callable[[Prepared], AnyModel], folder: ModelFolder, options: L
     return model
 
 
-def prepare(source: ModelFolder, options: LoadOptions) -> Prepared:
+def prepare(source: ModelFolder, options: LoadOptions) -> PlacedModel:
     """Settle the back end and the weights, quantizing them if need be. Every refusal comes before that."""
     context = source.architecture.context
     if options.max_length is not None and options.max_length > context:
@@ -104,7 +106,7 @@ def prepare(source: ModelFolder, options: LoadOptions) -> Prepared:
     if activations and not source.quantized:
         folder = quantized_on_first_use(source, options.recipe or "w4a8", options.calibration, options)
     loader = Loader(folder.checkpoint, placement.backend, activations or ACTIVATIONS["none"], options.fuse_rms_quant)
-    return Prepared(source.name, folder, loader, options, placement.fallbacks)
+    return PlacedModel(source.name, folder, loader, options, placement.fallbacks)
 
 
 def _activations(source: ModelFolder, recipe: str | None) -> ActivationFormat | None:

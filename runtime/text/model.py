@@ -11,17 +11,17 @@ from torch import Tensor
 
 from orbitquant.errors import InputError, NumericalError
 from orbitquant.kernels.op import MAX_DECODE_ROWS
-from orbitquant.runtime.decoder import Decoder
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.placement import torch_threads
-from orbitquant.runtime.prepared import Prepared
-from orbitquant.runtime.prompts import Prompt, Prompter, Settings, is_chat
-from orbitquant.runtime.reply import Reply, Result
-from orbitquant.runtime.request import check_integer, draw_key, seeded_generator
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.request import check_integer, draw_key, seeded_generator
+from orbitquant.runtime.engine.teacher_forcing import forced_logits
+from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.song.song import Song
 from orbitquant.runtime.song.source import refuse_songs
-from orbitquant.runtime.teacher_forcing import forced_logits
-from orbitquant.runtime.text import Detokenizer, StopFilter
+from orbitquant.runtime.store.placed_model import PlacedModel
+from orbitquant.runtime.store.placement import torch_threads
+from orbitquant.runtime.text.prompts import Prompt, Prompter, Settings, is_chat
+from orbitquant.runtime.text.reply import Reply, Result
+from orbitquant.runtime.text.tokenizer import Detokenizer, StopFilter
 
 
 class Stream(Iterator[str]):
@@ -51,9 +51,9 @@ class Stream(Iterator[str]):
 class Model:
     """Holds weights and no state: each request has a decoder of its own."""
 
-    def __init__(self, prepared: Prepared) -> None:
-        self.prepared = prepared
-        self.prompter = Prompter(prepared.folder)
+    def __init__(self, placed: PlacedModel) -> None:
+        self.placed = placed
+        self.prompter = Prompter(placed.folder)
         self.load_s = 0.0
 
     @property
@@ -63,7 +63,7 @@ class Model:
     @cached_property
     def _network(self) -> Network:
         """On first use, since a song model holds its own only as long as its profile allows."""
-        return self.prepared.network()
+        return self.placed.network()
 
     def generate(self, prompt: Prompt, **settings: Any) -> Result:
         """Continue a string or a list of ids, or answer a list of messages. `Settings` lists the keywords."""
@@ -75,18 +75,18 @@ class Model:
 
     def generate_song(self, **request_keys: Any) -> Song:
         """Only a song model has one to give: see SongModel."""
-        refuse_songs(self.prepared.name)
+        refuse_songs(self.placed.name)
 
     def logits(self, ids: Sequence[int] | Tensor, *, prefill: int = 1) -> Tensor:
         """float32 [len(ids), vocabulary], teacher-forced: `prefill` ids at once, the rest by decode steps."""
         tokens = self.prompter.encode(ids, self.network.max_length, "ids")
         check_integer("prefill", prefill, 1, len(tokens))
         with self._threads():
-            return forced_logits(self.network, self.prepared.decoding, tokens, prefill)
+            return forced_logits(self.network, self.placed.decoding, tokens, prefill)
 
     def start(self, prompt: Prompt, settings: Settings) -> Stream:
         reply, generator = self.begin_reply(prompt, settings)
-        options = replace(self.prepared.decoding, capture_sampling=settings.capture_sampling)
+        options = replace(self.placed.decoding, capture_sampling=settings.capture_sampling)
         return Stream(self.run(reply, Decoder.for_request(self.network, options, reply.request, generator)))
 
     def begin_reply(self, prompt: Prompt, settings: Settings) -> tuple[Reply, torch.Generator | None]:
@@ -126,7 +126,7 @@ class Model:
             finish_reason=reply.finish_reason,
             seed=reply.seed,
             backend=self.network.backend.name,
-            fallbacks=self.prepared.fallbacks,
+            fallbacks=self.placed.fallbacks,
             launches_in_graph=decoder.launches_in_graph,
             timing=reply.timing(self.load_s),
         )
@@ -140,4 +140,4 @@ class Model:
 
     def _threads(self) -> contextlib.AbstractContextManager[None]:
         on_torch = self.network.backend.name == "torch"
-        return torch_threads(self.prepared.options.threads) if on_torch else contextlib.nullcontext()
+        return torch_threads(self.placed.options.threads) if on_torch else contextlib.nullcontext()

@@ -12,9 +12,9 @@ from orbitquant.kernels.attention import AttentionLayout
 from orbitquant.kernels.host import available_memory_bytes
 from orbitquant.kernels.kv_append import Cache
 from orbitquant.kernels.op import ROW, Op
-from orbitquant.runtime.layer import Layer, PromptSpan
-from orbitquant.runtime.network import Network
-from orbitquant.runtime.workspace import Workspace
+from orbitquant.runtime.network.layer import Layer, PromptSpan
+from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.network.workspace import Workspace
 
 PREFILL_CHUNK = 512
 LONGEST_UNCHUNKED_PROMPT = 1024

@@ -11,8 +11,8 @@ from orbitquant.checkpoint import Checkpoint
 from orbitquant.errors import InputError, one_line
 from orbitquant.files import read_json, remembered_sha256
 from orbitquant.quantized_format import MANIFEST, QuantizedCheckpoint
-from orbitquant.runtime.architecture import Architecture
 from orbitquant.runtime.families import describe
+from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.tensor_files import TensorFiles, transformers_files
 from orbitquant.upstream import RELEASE_MANIFEST, UpstreamCheckpoint, open_release
 
@@ -140,7 +140,7 @@ def _account(architecture: Architecture, checkpoint: Checkpoint) -> None:
                 "lm_head.weight differs from the embedding it is tied to. Set tie_word_embeddings to false."
             )
         used.add("lm_head.weight")
-    if unknown := sorted(name for name in files.names - used if not re.fullmatch(architecture.harmless, name)):
+    if unknown := sorted(name for name in files.names - used if not re.fullmatch(architecture.ignored_tensors, name)):
         raise InputError(
             f"{files.paths[0].parent} holds {len(unknown)} tensor(s) that its config does not explain, "
             f"such as {unknown[0]}. Use the checkpoint with its own config."

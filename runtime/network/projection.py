@@ -1,4 +1,4 @@
-"""A Projection on a back end: prepare the input once, then multiply."""
+"""A ProjectionSpec on a back end: prepare the input once, then multiply."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,8 +18,8 @@ from orbitquant.kernels.matrix import Matrix
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.rms_quant import ActivationCodebook, Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.rotation import Rotation
-from orbitquant.runtime.architecture import LayerSpec, NormSpec, Projection
-from orbitquant.runtime.workspace import Workspace
+from orbitquant.runtime.families.architecture import LayerSpec, NormSpec, ProjectionSpec
+from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.weights import Weight, stack
 
 
@@ -52,7 +52,7 @@ def rotation_and_scales(weight: Weight) -> tuple[Rotation, Tensor]:
     return basis.rotation if basis else Rotation.identity(weight.columns), scales
 
 
-class Preparation:
+class InputQuantizer:
     """The norm, then the basis and number format that some weights expect of their input."""
 
     def __init__(self, weight: Weight, norm: LoadedNorm | None, loader: Loader, *, permuted: bool = False) -> None:
@@ -88,8 +88,8 @@ class Preparation:
         yield RmsQuant(x, kind, eps, self._mixing, self.output(work), self._codebook)
 
 
-class Projects(Protocol):
-    """What a layer asks of a projector. Calibration puts observers in their place."""
+class ProjectionLike(Protocol):
+    """What a layer asks of a projection. Calibration puts observers in their place."""
 
     def ops(self, x: Tensor, out: Tensor, work: Workspace, combine: Combine = ...) -> Iterator[Op]: ...
 
@@ -104,12 +104,12 @@ class _Product:
     combine: Combine | None = None
 
 
-class Projector:
+class Projection:
     """Modules of one kind are stacked into one matrix. A checkpoint that mixes kinds gets a product for each."""
 
     def __init__(
         self,
-        spec: Projection,
+        spec: ProjectionSpec,
         loader: Loader,
         bias: Tensor | None = None,
         *,
@@ -118,7 +118,7 @@ class Projector:
     ) -> None:
         """`bias` replaces the modules' own, side by side.
 
-        With `permuted_input`, element j of its input must be channel `self.input_order[j]`. The projector that makes
+        With `permuted_input`, element j of its input must be channel `self.input_order[j]`. The projection that makes
         that input takes the same order as its `output_order`.
         """
         self._backend = loader.backend
@@ -136,7 +136,7 @@ class Projector:
             if order is not None:
                 weight, bias = weight.select(order), None if bias is None else bias[order]
             whole = replace(self._product(weight, bias, None, spec.activation), gated=spec.gated)
-            self._inputs = [(Preparation(weight, norm, loader, permuted=permuted_input), [whole])]
+            self._inputs = [(InputQuantizer(weight, norm, loader, permuted=permuted_input), [whole])]
             return
 
         products, begin = [], 0
@@ -149,7 +149,7 @@ class Projector:
                 part = replace(part, activation=Activation.NONE, combine=Combine.MULTIPLY)
             products.append((weight, part))
         runs = (list(run) for _, run in groupby(products, lambda pair: (pair[0].basis, pair[0].codebook is None)))
-        self._inputs = [(Preparation(run[0][0], norm, loader), [part for _, part in run]) for run in runs]
+        self._inputs = [(InputQuantizer(run[0][0], norm, loader), [part for _, part in run]) for run in runs]
 
     def _product(self, weight: Weight, bias: Tensor | None, columns: slice | None, activation: Activation) -> _Product:
         return _Product(self._backend.matrix(weight), padded_bias(bias), columns, activation)
@@ -159,11 +159,11 @@ class Projector:
         return sum(product.matrix.nbytes for _, products in self._inputs for product in products)
 
     def ops(self, x: Tensor, out: Tensor, work: Workspace, combine: Combine = Combine.STORE) -> Iterator[Op]:
-        for preparation, products in self._inputs:
-            yield from preparation.ops(x, work)
+        for quantizer, products in self._inputs:
+            yield from quantizer.ops(x, work)
             for product in products:
                 yield Matmul(
-                    preparation.output(work),
+                    quantizer.output(work),
                     product.matrix,
                     out if product.columns is None else out[:, product.columns],
                     product.bias,
@@ -173,21 +173,21 @@ class Projector:
                 )
 
 
-def load_projectors(spec: LayerSpec, loader: Loader, qkv_bias: Tensor | None) -> dict[Projection, Projects]:
+def load_projections(spec: LayerSpec, loader: Loader, qkv_bias: Tensor | None) -> dict[ProjectionSpec, ProjectionLike]:
     """The up projection's rows are put in the order of the down projection's rotation.
 
     That spares every step the permutation of its widest row, and changes no bit.
     """
-    down = Projector(spec.down, loader, permuted_input=True)
+    down = Projection(spec.down, loader, permuted_input=True)
     return {
-        spec.qkv: Projector(spec.qkv, loader, qkv_bias),
-        spec.out: Projector(spec.out, loader),
-        spec.up: Projector(spec.up, loader, output_order=down.input_order),
+        spec.qkv: Projection(spec.qkv, loader, qkv_bias),
+        spec.out: Projection(spec.out, loader),
+        spec.up: Projection(spec.up, loader, output_order=down.input_order),
         spec.down: down,
     }
 
 
-def joined_bias(spec: Projection, loader: Loader) -> Tensor | None:
+def joined_bias(spec: ProjectionSpec, loader: Loader) -> Tensor | None:
     biases = [loader.vector(f"{linear.name}.bias") for linear in spec.linears if linear.bias]
     return torch.cat(biases) if biases else None
 

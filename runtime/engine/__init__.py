@@ -1,0 +1,1 @@
+"""Runs requests on a network: the scheduler, the decode step and the paged cache."""

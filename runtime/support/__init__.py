@@ -1,0 +1,1 @@
+"""Options, progress bars, optional libraries and facts about the machine."""
