@@ -1,6 +1,7 @@
 """Ways to generate text, each as a function that does one turn and gives its tokens per second."""
 
 import contextlib
+import copy
 import json
 import subprocess
 import time
@@ -15,44 +16,58 @@ import torch
 from benchmarks import models
 from benchmarks.harness import Figures, seconds
 from orbitquant.kernels.op import Op
-from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.text.model import Model, Stream
-from orbitquant.runtime.text.prompts import Settings
+from orbitquant.runtime.engine.decoder import reach_for
+from orbitquant.runtime.engine.generation import Generation
+from orbitquant.runtime.engine.scheduler import Scheduler
+from orbitquant.runtime.support.options import Settings
+from orbitquant.runtime.text.model import TextModel
 
 Contender = Callable[[], Figures]
 
 
-def ours(model: Model, prompt_tokens: int, new_tokens: int, **changes: Any) -> Contender:
-    """The public call, with sampling and detokenizing."""
-    settings = Settings(new_tokens + 1, seed=0, ignore_eos=True, **changes)
+def _with_own_scheduler(model: TextModel, *, prompt_cache: bool) -> TextModel:
+    """The same weights, with a cache and recorded steps that no other contender touches."""
+    twin = copy.copy(model)
+    twin._scheduler = Scheduler(model.network, replace(model.scheduler.options, prompt_cache=prompt_cache))
+    return twin
+
+
+def ours(model: TextModel, prompt_tokens: int, new_tokens: int, **changes: Any) -> Contender:
+    """The public call, with sampling and detokenizing. Every turn computes the whole prompt."""
+    model, keywords = _with_own_scheduler(model, prompt_cache=False), _keywords(new_tokens) | changes
 
     def turn() -> Figures:
-        timing = model.start(models.prompt(prompt_tokens), settings).finish().timing
+        timing = model.generate(models.prompt(prompt_tokens), **keywords).timing
         return {"prefill/s": timing.prefill_tokens_per_s, "decode/s": timing.decode_tokens_per_s}
 
     return turn
 
 
-def ours_after(model: Model, positions: int, new_tokens: int, **changes: Any) -> Contender:
-    """The same behind a long prompt, which only the first turn prefills."""
-    prompt, settings = models.prompt(positions), Settings(new_tokens + 1, seed=0, ignore_eos=True, **changes)
-    options = replace(model.placed.decoding, capture_sampling=settings.capture_sampling)
-    decoder = Decoder.for_request(model.network, options, model.begin_reply(prompt, settings)[0].request)
+def ours_after(model: TextModel, positions: int, new_tokens: int, **changes: Any) -> Contender:
+    """The same behind a long prompt, which is prefilled now and reused by every turn."""
+    model, keywords = _with_own_scheduler(model, prompt_cache=True), _keywords(new_tokens) | changes
+    model.generate(models.prompt(positions), max_new_tokens=1)
+    return lambda: {"decode/s": model.generate(models.prompt(positions), **keywords).timing.decode_tokens_per_s}
 
-    def turn() -> Figures:
-        result = Stream(model.run(model.begin_reply(prompt, settings)[0], decoder, reuse_cache=True)).finish()
-        return {"decode/s": result.timing.decode_tokens_per_s}
 
-    return turn
+def _keywords(steps: int) -> dict[str, Any]:
+    return dict(max_new_tokens=steps + 1, seed=0, ignore_eos=True)
 
 
 @contextlib.contextmanager
-def step_ops(model: Model, positions: int, steps: int) -> Iterator[Sequence[Op]]:
+def step_ops(model: TextModel, positions: int, steps: int) -> Iterator[Sequence[Op]]:
     """The ops of a decode step behind a prompt. Within the block they may be run `steps` times."""
-    request = model.begin_reply(models.prompt(positions), Settings(steps + 2, seed=0, ignore_eos=True))[0].request
-    decoder = Decoder.for_request(model.network, model.placed.decoding, request)
-    decoder.admit(request)
-    yield decoder._recorded(1)[0].program.ops
+    request = model.begin_reply(models.prompt(positions), Settings(**_keywords(steps + 1))).request
+    scheduler = Scheduler(model.network, replace(model.scheduler.options, queue_depth=1))
+    with scheduler.submitted(generation := Generation(request)):
+        scheduler.run_until(lambda: len(generation.tokens) > 1)
+        [sequence], [[replay]] = generation.sequences, scheduler.decoder.steps.values()
+        if (
+            not scheduler.decoder.cache.extend(sequence, sequence.final_length)
+            or reach_for(positions + 1) < sequence.final_length
+        ):
+            raise SystemExit(f"{steps} steps do not fit behind {positions} positions. Ask for fewer runs.")
+        yield replay.program.ops
 
 
 def transformers(name: str, device: torch.device, prompt_tokens: int, new_tokens: int) -> Contender:

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import contenders, harness, models
 from benchmarks.contenders import Contender
 from orbitquant.runtime.support.options import LoadOptions
-from orbitquant.runtime.text.model import Model
+from orbitquant.runtime.text.model import TextModel
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -57,7 +57,9 @@ def main(argv: list[str] | None = None) -> None:
     report.finish()
 
 
-def race(field: dict[str, Contender], model: Model, positions: int, arguments: argparse.Namespace) -> list[harness.Row]:
+def race(
+    field: dict[str, Contender], model: TextModel, positions: int, arguments: argparse.Namespace
+) -> list[harness.Row]:
     """Our lead over a contender is our rate divided by its rate."""
     device = model.network.backend.device
     field = {name: contenders.with_gpu_readings(turn, device) for name, turn in field.items()}

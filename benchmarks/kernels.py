@@ -13,18 +13,20 @@ from benchmarks import harness, models
 from orbitquant.codebook import Codebook
 from orbitquant.kernels.attention import Attention, AttentionLayout
 from orbitquant.kernels.backend import Backend
+from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.graph import record_replay
-from orbitquant.kernels.kv_append import Cache, Rope
+from orbitquant.kernels.kv_append import Rope
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.op import ROW, Op, TorchCall
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import SAMPLER, Scoring
 from orbitquant.rotation import Rotation
-from orbitquant.runtime.engine.forward import make_rows
-from orbitquant.runtime.engine.request import Request, Sampling
+from orbitquant.runtime.engine.request import Request
+from orbitquant.runtime.engine.samplers import sampler_record
 from orbitquant.runtime.families import describe
 from orbitquant.runtime.network.layer import PromptSpan
+from orbitquant.runtime.support.options import Sampling
 from orbitquant.weights import Weight
 
 _SMALL_OP_CALLS = 64
@@ -118,7 +120,7 @@ class Bench:
         grouped = queries.view(1, spec.heads, 1, -1).bfloat16()
         layouts = [AttentionLayout.ORDERED, *[AttentionLayout.SUBWARP] * (self.device.type == "cuda")]
         for positions in self._lengths:
-            rows = make_rows([0], PromptSpan(0, positions - 1)).to(self.device)
+            rows = PromptSpan(0, positions - 1).rows([0]).to(self.device)
             keys = self.normal(1, spec.kv_heads, positions, spec.head_size).bfloat16()
             parts = [(30 * keys).to(torch.int8)] * 2 + [keys.new_full(keys.shape[:3], 1 / 30, dtype=torch.float32)] * 2
             size = sum(part.nbytes for part in parts)
@@ -136,9 +138,10 @@ class Bench:
 
     def sampler(self) -> Iterator[harness.Row]:
         """Temperature 0.7, top-k 40 and top-p 0.95."""
-        sampling, logits = Sampling(), 3 * self.normal(1, self.architecture.vocabulary)
-        samplers = SAMPLER.tensor(Request([0], sampling, 2**30, range(logits.shape[1])).samplers()).to(self.device)
-        scoring = Scoring(logits, samplers, torch.zeros(1, 64, dtype=torch.int32, device=self.device))
+        sampling, logits = Sampling(**Sampling().sampling_values()), 3 * self.normal(1, self.architecture.vocabulary)
+        samplers = SAMPLER.tensor(sampler_record(Request([0], sampling, 2**30, range(logits.shape[1])))).to(self.device)
+        rows = ROW.tensor(ROW.zeros(1)).to(self.device)
+        scoring = Scoring(logits, rows, samplers, torch.zeros(1, 64, dtype=torch.int32, device=self.device))
 
         def by_torch() -> Tensor:
             scores, ids = logits[0].topk(sampling.top_k)
@@ -146,7 +149,7 @@ class Bench:
             chances *= chances.cumsum(0) - chances <= sampling.top_p
             return ids.gather(0, (chances / torch.empty_like(chances).exponential_()).argmax(0, keepdim=True))
 
-        ops = {"sample": Sample(scoring, ROW.tensor(ROW.zeros(1)).to(self.device)), "torch top-k": TorchCall(by_torch)}
+        ops = {"sample": Sample(scoring), "torch top-k": TorchCall(by_torch)}
         yield from self.race({}, {name: Entry([[op]] * _SMALL_OP_CALLS) for name, op in ops.items()})
 
     def _copies(self, size: int) -> range:

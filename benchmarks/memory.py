@@ -45,7 +45,9 @@ def main(argv: list[str] | None = None) -> None:
     where = dict(kv="int8", device=arguments.device, threads=arguments.threads)
     if arguments.model not in models.SHAPES:
         models.load(arguments.model, LoadOptions(**where))  # Quantizing on first use is not what is measured.
-    jobs = [(arguments.model, LoadOptions(p, **where), arguments.prompt, arguments.new) for p in ("fast", "memory")]
+    jobs = [
+        (arguments.model, LoadOptions(profile=p, **where), arguments.prompt, arguments.new) for p in ("fast", "memory")
+    ]
     report.table("Memory", [harness.in_fresh_process(measure, *job) for job in jobs])
     report.finish()
 

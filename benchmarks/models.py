@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from orbitquant.checkpoint import ACTIVATIONS, Checkpoint, Linear
+from orbitquant.kernels.cache import PAGE_POSITIONS
 from orbitquant.kernels.candidates import CANDIDATE_TILES
 from orbitquant.kernels.layouts import TILE_ROWS
 from orbitquant.rotation import Rotation
 from orbitquant.runtime.families import describe
 from orbitquant.runtime.families.architecture import Architecture
-from orbitquant.runtime.load import load_model
+from orbitquant.runtime.load import load_text_model
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.store.folder import ModelFolder, open_folder
 from orbitquant.runtime.store.placed_model import PlacedModel
 from orbitquant.runtime.store.placement import place
 from orbitquant.runtime.support.options import LoadOptions
-from orbitquant.runtime.text.model import Model
+from orbitquant.runtime.text.model import TextModel
 from orbitquant.tensor_files import TensorFiles
 from orbitquant.weights import Basis, Weight
 
@@ -76,15 +77,15 @@ def settings(name: str) -> dict[str, Any]:
     return SHAPES[name] if name in SHAPES else open_folder(name).settings
 
 
-def load(name: str, options: LoadOptions) -> Model:
+def load(name: str, options: LoadOptions) -> TextModel:
     """`name` is one of SHAPES, a folder or a hub id."""
     if name not in SHAPES:
-        return load_model(name, options)
+        return load_text_model(name, options)
     architecture = describe(SHAPES[name])
     checkpoint = RandomCheckpoint(architecture, options.recipe or "w4a8")
     folder = ModelFolder(name, Path(__file__).parent, SHAPES[name], architecture, checkpoint)
     loader = Loader(checkpoint, place(options, []).backend, checkpoint.activations, options.fuse_rms_quant)
-    model = Model(PlacedModel(name, folder, loader, options, ()))
+    model = TextModel(PlacedModel(name, folder, loader, options, ()))
     model.warm_up()
     return model
 
@@ -93,7 +94,7 @@ def prompt(length: int) -> list[int]:
     return [100 + index * 7 % 4000 for index in range(length)]
 
 
-def step_bytes(model: Model, positions: int) -> int:
+def step_bytes(model: TextModel, positions: int) -> int:
     """What one decode step has to read."""
     network, head = model.network, model.network.head.matrix
     head_bytes = head.nbytes
@@ -102,5 +103,5 @@ def step_bytes(model: Model, positions: int) -> int:
     return network.layer_bytes + head_bytes + cache_bytes(model, positions)
 
 
-def cache_bytes(model: Model, positions: int) -> int:
-    return model.placed.decoding.forward(model.network, 1, 1).cache_bytes(positions)
+def cache_bytes(model: TextModel, positions: int) -> int:
+    return sum(pool.page_bytes for pool in model.scheduler.decoder.cache.pools) * positions // PAGE_POSITIONS

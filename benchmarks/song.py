@@ -37,7 +37,7 @@ def measure_quantizing(source: Path, target: Path, arguments: argparse.Namespace
 
 def measure_song(model: str, profile: str, arguments: argparse.Namespace) -> harness.Row:
     options = LoadOptions(
-        profile, kv=arguments.kv, device=arguments.device, backend="native", threads=arguments.threads
+        profile=profile, kv=arguments.kv, device=arguments.device, backend="native", threads=arguments.threads
     )
     frames = round(arguments.seconds * FRAMES_PER_SECOND)
     lengths = {"abc_sampling": round(frames * _SCORE_TOKENS_PER_FRAME), "semantic_sampling": frames}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from statistics import geometric_mean
 
 from benchmarks import contenders, harness, models
@@ -37,15 +38,18 @@ def main(argv: list[str] | None = None) -> None:
         for selected in (True, False)
     }
 
+    def turn_under(tuning: Tuning, turn: contenders.Contender) -> harness.Figures:
+        backend.tuning = tuning  # A contender records its step with the tuning that is set at that time.
+        return turn()
+
     def race(title: str, tunings: Mapping[str, Tuning]) -> dict[str, float]:
         """Each tuning's time against the default's, as a mean over the cases."""
         times_us: dict[str, dict[str, float]] = {variant: {} for variant in tunings}
         for name, positions in arguments.cases:
             field = {}
             for variant, tuning in tunings.items():
-                backend.tuning = tuning
-                field[variant] = contenders.ours_after(loaded[name, tuning.selected_head], positions, arguments.new)
-                field[variant]()  # Records the step, with the tuning that is set now.
+                turn = contenders.ours_after(loaded[name, tuning.selected_head], positions, arguments.new)
+                field[variant] = partial(turn_under, tuning, turn)
             for variant, figures in harness.interleaved(field, arguments.runs).items():
                 times_us[variant][f"{name} at {positions}, us"] = 1e6 / figures["decode/s"]
         means = {variant: geometric_mean(times.values()) for variant, times in times_us.items()}

@@ -17,12 +17,13 @@
 namespace orbitquant {
 
 constexpr int kMaxDecodeRows = 8;
-constexpr int kTileRows = 16;     // Matrices are padded to whole tiles of 16 x 64 weights.
+constexpr int kTileRows = 16;  // Matrices are padded to whole tiles of 16 x 64 weights.
 constexpr int kTileColumns = 64;
 constexpr int kGroupColumns = 32;
 constexpr int kMaxWidth = 32768;  // Of a matrix row; keeps INT32 sums from overflowing.
 constexpr int kMaxHeadSize = 512;
 constexpr int kMaxEndIds = 8;
+constexpr int kPagePositions = 128;
 // Floor of a largest magnitude before it becomes a scale, so that 127 / peak stays finite.
 constexpr float kLeastPeak = 0x1p-120f;
 
@@ -37,11 +38,13 @@ struct Floats {
   ORBITQUANT_SHARED float* operator[](int row) const { return data + int64_t{row} * stride; }
 };
 
-// One token on its way through the layers. In decode each row has a cache slot of its own; in
-// prefill all rows share one. An inactive row's other fields may be out of range: nothing is
-// read through them, and the row writes nothing to the cache.
+// One token on its way through the layers. Several rows may belong to one sequence, as all do in
+// prefill. An inactive row's token, position and sequence may be out of range: nothing is read
+// through them, and the row writes nothing to the cache.
 struct Row {
-  int32_t token, position, slot;
+  int32_t token, position;
+  int32_t sequence;     // Whose cache it reads and writes.
+  int32_t sampler;      // Draws from this row's logits, unless it is idle.
   int32_t rope_offset;  // Added to a position to index the RoPE table.
   int32_t active;
 };
@@ -150,18 +153,25 @@ struct Matmul {
   Floats out;
 };
 
-// Keys and values [slots, heads, capacity, head_size], as BF16 or as INT8 with scales
-// [slots, heads, capacity]. Positions past a row's own hold anything, NaN included.
+// Keys and values [pages, heads, page_size, head_size], as BF16 or as INT8 with scales
+// [pages, heads, page_size]. Positions that a row does not attend to hold anything, NaN included.
+//
+// With a page table, page_size is kPagePositions. Without one, sequence s has the single page s, of
+// any size. Either way, positions lie side by side up to the next multiple of kPagePositions.
 struct Cache {
   void* keys;
   void* values;
   float* key_scales;  // Null for BF16.
   float* value_scales;
-  int32_t heads, capacity, head_size;  // head_size is a multiple of 16
+  const int32_t* page_table;  // Optional [sequences, table_stride].
+  int32_t table_stride;
+  int32_t capacity;                     // No row's position reaches it.
+  int32_t heads, page_size, head_size;  // head_size is a multiple of 16
 
-  // Index of a position's scale; times head_size, of its first element. May pass 2^31.
-  ORBITQUANT_SHARED int64_t index(int slot, int head, int position) const {
-    return (int64_t{slot} * heads + head) * capacity + position;
+  // Index of a position's scale, below 2^32. Times head_size, it is that of its first element.
+  ORBITQUANT_SHARED int64_t index(int sequence, int head, uint32_t position) const {
+    const int page = page_table ? page_table[sequence * table_stride + position / kPagePositions] : sequence;
+    return (int64_t{page} * heads + head) * page_size + (page_table ? position % kPagePositions : position);
   }
 };
 
@@ -211,12 +221,12 @@ struct Attention {
 
 enum class Status : int32_t { idle, running, stopped, length, not_finite };
 
-// One request's sampling settings and progress. Its guidance partner is the next row, whose own
-// sampler stays idle.
+// One request's sampling settings and progress. If it is guided, its row's partner is the next
+// row, which names an idle sampler.
 struct Sampler {
   uint32_t key[2];
   float temperature;  // 0 takes the best score.
-  float top_p, min_p, penalty, guidance;
+  float top_p, min_p, repetition_penalty, guidance;
   int32_t guided;
   int32_t top_k;           // 0 keeps all.
   int32_t least_kept;      // By top-p.
@@ -228,6 +238,8 @@ struct Sampler {
   int32_t history_length;  // Token i lies at history[i % ring_size].
   int32_t token;           // The latest one.
   Status status;
+
+  ORBITQUANT_SHARED bool leads_a_pair() const { return status == Status::running && guided; }
 };
 
 // What turns logits into scores: the guidance mix, neg + guidance * (pos - neg); the allowed ids;
@@ -235,9 +247,13 @@ struct Sampler {
 struct Scoring {
   Floats logits;  // Column c is token first_id + c.
   int32_t first_id;
-  Sampler* samplers;
-  int32_t* history;  // [rows, ring_size]
+  Row* rows;
+  Sampler* samplers;  // No two rows name the same running one.
+  int32_t* history;   // [samplers, ring_size]
   int32_t ring_size;
+
+  ORBITQUANT_SHARED Sampler& sampler_of(int row) const { return samplers[rows[row].sampler]; }
+  ORBITQUANT_SHARED int32_t* history_of(int row) const { return history + int64_t{rows[row].sampler} * ring_size; }
 };
 
 // Marks the tiles of the output head worth scoring exactly, given coarse logits that lack the
@@ -265,7 +281,6 @@ struct Candidates {
 // +inf among the allowed scores, or no finite one: then only the status changes, to not_finite.
 struct Sample {
   Scoring scoring;
-  Row* rows;
   const uint8_t* wanted_tiles;  // Optional [rows, tiles]; ids in other tiles are not allowed.
   const float* noise;           // Optional, indexed by token id.
 };

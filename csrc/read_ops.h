@@ -16,11 +16,15 @@ namespace py = pybind11;
 
 template <typename T>
   requires std::is_arithmetic_v<T>
-void read(py::handle source, T& value) { value = source.cast<T>(); }
+void read(py::handle source, T& value) {
+  value = source.cast<T>();
+}
 
 template <typename T>
   requires std::is_enum_v<T>
-void read(py::handle source, T& value) { value = static_cast<T>(source.cast<int32_t>()); }
+void read(py::handle source, T& value) {
+  value = static_cast<T>(source.cast<int32_t>());
+}
 
 template <typename T>
 void read(py::handle tensor, T*& pointer) {
@@ -50,11 +54,12 @@ inline void read(py::handle source, Mixing& to) {
   READ(order), READ(multiplier), READ(shift), READ(block), READ(block_scale), READ(permutes);
 }
 inline void read(py::handle source, Cache& to) {
-  READ(keys), READ(values), READ(key_scales), READ(value_scales), READ(heads), READ(capacity), READ(head_size);
+  READ(keys), READ(values), READ(key_scales), READ(value_scales), READ(page_table), READ(table_stride);
+  READ(capacity), READ(heads), READ(page_size), READ(head_size);
 }
 inline void read(py::handle source, Rope& to) { READ(table), READ(pairs); }
 inline void read(py::handle source, Scoring& to) {
-  READ(logits), READ(first_id), READ(samplers), READ(history), READ(ring_size);
+  READ(logits), READ(first_id), READ(rows), READ(samplers), READ(history), READ(ring_size);
 }
 
 inline void read(py::handle source, Embed& to) {
@@ -85,7 +90,7 @@ inline void read(py::handle source, Attention& to) {
 inline void read(py::handle source, Candidates& to) {
   READ(scoring), READ(x), READ(mean_row), READ(softcap), READ(count), READ(wanted_tiles);
 }
-inline void read(py::handle source, Sample& to) { READ(scoring), READ(rows), READ(wanted_tiles), READ(noise); }
+inline void read(py::handle source, Sample& to) { READ(scoring), READ(wanted_tiles), READ(noise); }
 
 #undef READ
 

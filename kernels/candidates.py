@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from orbitquant.kernels.layouts import TILE_ROWS
 from orbitquant.kernels.op import Op, check_tensor
 from orbitquant.kernels.rms_quant import Activations
-from orbitquant.kernels.scoring import Scoring, Status
+from orbitquant.kernels.scoring import RowSamplers, Scoring, Status
 
 CANDIDATE_TILES = 256
 CANDIDATES_PER_KEPT_TOKEN = 4
@@ -34,13 +34,13 @@ class Candidates(Op):
         check_tensor("wanted_tiles", self.wanted_tiles, torch.uint8, (rows, self.scoring.tiles), device)
 
     def reference(self) -> None:
-        state = self.scoring
+        state = RowSamplers(self.scoring)
         logits = state.logits + (self.x.dequantize() @ self.mean_row)[:, None]
         if self.softcap:
             logits = self.softcap * torch.tanh(logits / self.softcap)
         scores = state.scores(logits).nan_to_num(torch.inf, torch.inf, -torch.inf)
         best = pad(scores, (0, -scores.shape[1] % TILE_ROWS), value=-torch.inf).unflatten(1, (-1, TILE_ROWS)).amax(2)
-        least = best.topk(min(self.count, state.tiles), dim=1).values[:, -1:]
+        least = best.topk(min(self.count, self.scoring.tiles), dim=1).values[:, -1:]
 
         few_kept = (state["top_k"] > 0) & (state["top_k"] <= self.count // CANDIDATES_PER_KEPT_TOKEN)
         selective = few_kept | (state["temperature"] == 0)

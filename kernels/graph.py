@@ -5,12 +5,14 @@ import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from orbitquant.kernels.backend import Backend, Program
+from orbitquant.kernels.host import release_freed_memory
 from orbitquant.kernels.op import Op
 
 _CAPTURE_LOCK = threading.Lock()
@@ -55,8 +57,13 @@ def record_replay(
         captured = torch.cuda.CUDAGraph()
         if generator and torch.__version__ < _REGISTERS_GENERATORS_ITSELF:
             captured.register_generator_state(generator)
-        with torch.cuda.graph(captured, stream=stream, capture_error_mode="thread_local"):
-            program()
+        # torch.cuda.graph would also wait for the whole device and empty the allocator's cache.
+        with torch.cuda.stream(stream):
+            captured.capture_begin(capture_error_mode="thread_local")
+            try:
+                program()
+            finally:
+                captured.capture_end()
 
         for tensor, before in zip(state, saved, strict=True):
             tensor.copy_(before)
@@ -69,8 +76,8 @@ def record_replay(
 def _undisturbed() -> Iterator[None]:
     """Keeps away two things that would invalidate a capture.
 
-    Torch waits for the whole device before each capture, so threads take turns. And the garbage collector could
-    come upon an abandoned request, whose end waits for the device and destroys a graph.
+    Freeing cached memory waits for the whole device, so no other thread may do that meanwhile. And the garbage
+    collector could come upon an abandoned request, whose end waits for the device and destroys a graph.
     """
     with _CAPTURE_LOCK:
         collecting = gc.isenabled()
@@ -103,3 +110,18 @@ def synchronize(device: torch.device) -> None:
     """Waits for the current stream only: waiting for the whole device would invalidate another thread's capture."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def fixed_stream(device: torch.device) -> Callable[[], contextlib.AbstractContextManager[object]]:
+    """Makes contexts in which work goes to the stream that is current now, whichever thread enters them."""
+    if device.type != "cuda":
+        return contextlib.nullcontext
+    return partial(torch.cuda.stream, torch.cuda.current_stream(device))
+
+
+def release_unused_memory(device: torch.device) -> None:
+    """Hands memory that no tensor uses back to the system."""
+    if device.type != "cuda":
+        return release_freed_memory()
+    with _CAPTURE_LOCK:
+        torch.cuda.empty_cache()

@@ -1,60 +1,12 @@
-"""The KV cache, and the op that fills it: Q/K norm, RoPE and quantization."""
+"""The op that fills the KV cache: Q/K norm, RoPE and quantization."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from orbitquant.kernels.op import ROW, Op, absmax_int8, check_aligned, check_floats, check_tensor, row_fields
-
-MAX_HEAD_SIZE = 512
-
-
-@dataclass(frozen=True, eq=False)
-class Cache:
-    """One layer's keys and values [slots, heads, capacity, head_size]; INT8 ones have a scale per token and head."""
-
-    keys: Tensor
-    values: Tensor
-    key_scales: Tensor | None
-    value_scales: Tensor | None
-
-    @classmethod
-    def empty(cls, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> "Cache":
-        def scales() -> Tensor | None:
-            return torch.empty(shape[:3], device=device) if dtype == torch.int8 else None
-
-        keys = torch.empty(shape, dtype=dtype, device=device)
-        return cls(keys, torch.empty_like(keys), scales(), scales())
-
-    def __post_init__(self) -> None:
-        for name in ("keys", "values"):
-            check_tensor(name, getattr(self, name), self.keys.dtype, self.keys.shape, self.keys.device)
-            check_aligned(name, getattr(self, name))
-        for name in ("key_scales", "value_scales"):
-            check_tensor(name, getattr(self, name), torch.float32, self.keys.shape[:3], self.keys.device)
-
-    @property
-    def heads(self) -> int:
-        return self.keys.shape[1]
-
-    @property
-    def capacity(self) -> int:
-        return self.keys.shape[2]
-
-    @property
-    def head_size(self) -> int:
-        return self.keys.shape[3]
-
-    def tensors(self) -> list[Tensor]:
-        return [t for t in (self.keys, self.values, self.key_scales, self.value_scales) if t is not None]
-
-    def read(self, slots: Tensor | slice, length: int) -> tuple[Tensor, Tensor]:
-        """The first positions of some slots, dequantized: float32 [slots, heads, length, head_size] twice."""
-        keys, values = self.keys[:, :, :length][slots].float(), self.values[:, :, :length][slots].float()
-        if self.key_scales is None or self.value_scales is None:
-            return keys, values
-        return keys * self.key_scales[slots, :, :length, None], values * self.value_scales[slots, :, :length, None]
+from orbitquant.kernels.cache import Cache
+from orbitquant.kernels.op import ROW, Op, absmax_int8, check_floats, check_tensor, row_fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +66,7 @@ class KvAppend(Op):
 
     def reference(self) -> None:
         cache, count = self.cache, len(self.rows)
-        active, positions, slots, offsets = row_fields(self.rows, "position", "slot", "rope_offset")
+        active, positions, sequences, offsets = row_fields(self.rows, "position", "sequence", "rope_offset")
         heads = self.qkv.unflatten(1, (-1, cache.head_size))
         query_heads = self.queries.shape[1] // cache.head_size
         queries, keys, values = (
@@ -135,7 +87,8 @@ class KvAppend(Op):
         # No row may be left out under capture. So an inactive one repeats the write of the first active row,
         # and if there is none, they all write back what they find.
         writer = torch.where(active, torch.arange(count, device=active.device), active.int().argmax())
-        where = (slots[writer], slice(None), positions[writer])
+        pages, places = cache.locate(sequences[writer], positions[writer])
+        where = (pages, slice(None), places)
         fresh = [self.rope.turn(keys, angles), values]
         if cache.key_scales is not None:
             (keys, key_scales), (values, value_scales) = map(absmax_int8, fresh)

@@ -58,7 +58,7 @@ class Record:
         return words if dtype.shape else words[:, 0]
 
 
-ROW = Record(("token", "i4"), ("position", "i4"), ("slot", "i4"), ("rope_offset", "i4"), ("active", "i4"))
+ROW = Record(*((name, "i4") for name in ("token", "position", "sequence", "sampler", "rope_offset", "active")))
 
 
 def row_fields(rows: Tensor, *names: str) -> list[Tensor]:

@@ -8,28 +8,25 @@ from torch import Tensor
 from orbitquant.kernels.layouts import TILE_ROWS
 from orbitquant.kernels.op import ROW, Op, check_tensor
 from orbitquant.kernels.philox import exponentials
-from orbitquant.kernels.scoring import Scoring, Status
+from orbitquant.kernels.scoring import RowSamplers, Scoring, Status
 
 
 @dataclass(frozen=True, eq=False)
 class Sample(Op):
     kernel = "sample"
     scoring: Scoring
-    rows: Tensor
     wanted_tiles: Tensor | None = None
     noise: Tensor | None = None  # Exponentials [vocabulary] to use instead of Philox's.
 
     def __post_init__(self) -> None:
         scoring = self.scoring
         (count, ids), device = scoring.logits.shape, scoring.logits.device
-        check_tensor("rows", self.rows, torch.int32, (count, ROW.words), device)
         check_tensor("wanted_tiles", self.wanted_tiles, torch.uint8, (count, scoring.tiles), device)
         if self.noise is not None:
             check_tensor("noise", self.noise, torch.float32, (max(len(self.noise), scoring.first_id + ids),), device)
 
-    def filtered_scores(self) -> tuple[Tensor, Tensor]:
+    def filtered_scores(self, state: RowSamplers) -> tuple[Tensor, Tensor]:
         """(score - best) / temperature with -inf for what the filters drop, and the best score [rows, 1]."""
-        state = self.scoring
         scores = state.scores(state.logits)
         if self.wanted_tiles is not None:
             wanted = self.wanted_tiles.repeat_interleave(TILE_ROWS, dim=1)[:, : scores.shape[1]]
@@ -51,17 +48,16 @@ class Sample(Op):
         return tempered.masked_fill((scores < least) | (tempered < state["min_p"].log()), -torch.inf), best
 
     def reference(self) -> None:
-        state, count = self.scoring, self.scoring.logits.shape[1]
-        tempered, best = self.filtered_scores()
+        state, count = RowSamplers(self.scoring), self.scoring.logits.shape[1]
+        tempered, best = self.filtered_scores(state)
         if self.noise is None:
             noise = exponentials(state["key"], state["step"][:, 0], state.first_id, count)
         else:
             noise = self.noise[state.first_id : state.first_id + count]
         keys = torch.where(state["temperature"] > 0, tempered - noise.log(), tempered)
-        self._advance((keys.argmax(dim=1, keepdim=True) + state.first_id).int(), best.isfinite())
+        self._advance(state, (keys.argmax(dim=1, keepdim=True) + state.first_id).int(), best.isfinite())
 
-    def _advance(self, token: Tensor, finite: Tensor) -> None:
-        state = self.scoring
+    def _advance(self, state: RowSamplers, token: Tensor, finite: Tensor) -> None:
         running = state["status"] == Status.RUNNING
         drew = running & finite
         place = (state["history_length"] % state.ring_size).long()
@@ -74,8 +70,11 @@ class Sample(Op):
         status = status.masked_fill((token == state["end_ids"]).any(dim=1, keepdim=True), Status.STOPPED)
         status = status.masked_fill(~finite, Status.NOT_FINITE)
         state["status"].copy_(torch.where(running, status, state["status"]))
+        state.write_back()
 
-        inputs, positions, active = (ROW.field(self.rows, name)[:, None] for name in ("token", "position", "active"))
+        inputs, positions, active = (
+            ROW.field(self.scoring.rows, name)[:, None] for name in ("token", "position", "active")
+        )
         moved = state.with_partners(drew)
         inputs.copy_(torch.where(drew, token, torch.where(moved, token.roll(1, 0), inputs)))
         positions.add_(moved)

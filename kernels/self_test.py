@@ -20,15 +20,16 @@ from torch import Tensor
 
 from orbitquant.codebook import Codebook
 from orbitquant.errors import one_line
-from orbitquant.files import cache_folder, remembered_sha256
+from orbitquant.files import cache_folder, locked_folder, remembered_sha256, write_atomically
 from orbitquant.kernels.attention import Attention, AttentionLayout
 from orbitquant.kernels.backend import Backend, TorchBackend
+from orbitquant.kernels.cache import PAGE_POSITIONS, Cache, count_pages
 from orbitquant.kernels.candidates import Candidates
 from orbitquant.kernels.cuda import CudaBackend
 from orbitquant.kernels.embed import Embed
 from orbitquant.kernels.extensions import Unavailable, load_extension
 from orbitquant.kernels.graph import record_replay
-from orbitquant.kernels.kv_append import Cache, KvAppend, Rope
+from orbitquant.kernels.kv_append import KvAppend, Rope
 from orbitquant.kernels.layouts import TILE_ROWS
 from orbitquant.kernels.matmul import Activation, Combine, Matmul
 from orbitquant.kernels.matrix import Format, Matrix
@@ -112,11 +113,10 @@ def remembered_failure(setup: Sequence[str], command: Sequence[str], timeout_s: 
 
     failure = _run_child(command, timeout_s)
     if failure is None or "out of memory" not in failure:  # That says nothing about the kernels.
-        with contextlib.suppress(OSError):  # A read-only cache only costs time.
+        with contextlib.suppress(OSError):  # A read-only cache only costs time, and a locked one is being written.
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(f".{os.getpid()}.partial")
-            partial.write_text(json.dumps({"setup": setup, "failure": failure}))
-            partial.replace(path)
+            with locked_folder(path.parent):
+                write_atomically(path, json.dumps({"setup": setup, "failure": failure}).encode())
     return failure
 
 
@@ -206,14 +206,16 @@ class _Step(_Inputs):
         super().__init__(backend)
         self.count = count
         rows, samplers = ROW.zeros(count), SAMPLER.zeros(count)
-        rows["position"], rows["slot"], rows["active"] = _POSITIONS[:count], range(count), 1
-        samplers["temperature"], samplers["top_p"], samplers["penalty"] = 0.8, 0.9, 1.2
+        rows["position"], rows["active"] = _POSITIONS[:count], 1
+        rows["sequence"] = rows["sampler"] = range(count)
+        samplers["temperature"], samplers["top_p"], samplers["repetition_penalty"] = 0.8, 0.9, 1.2
         samplers["allowed_end"], samplers["end_ids"], samplers["max_tokens"] = _VOCABULARY, -1, 99
         samplers["top_k"], samplers["status"] = (4, 0)[:count], Status.RUNNING
         self.rows, self.residual = ROW.tensor(rows).to(self.device), self.normal(count, _WIDTH)
         # The sampler draws from a table of its own, so that no rounding in the layers can change a token.
         history = torch.zeros(count, _STEPS, dtype=torch.int32, device=self.device)
-        self.scoring = Scoring(3 * self.normal(count, _VOCABULARY), SAMPLER.tensor(samplers).to(self.device), history)
+        logits = 3 * self.normal(count, _VOCABULARY)
+        self.scoring = Scoring(logits, self.rows, SAMPLER.tensor(samplers).to(self.device), history)
         self.logits = self.normal(count, _VOCABULARY)
         self.products = [self.normal(count, rows) for rows, _ in _LARGE_PRODUCTS if count == 1]
         self.wanted = torch.zeros(count, self.scoring.tiles, dtype=torch.uint8, device=self.device)
@@ -247,15 +249,17 @@ class _Step(_Inputs):
         yield head
         yield Candidates(self.scoring, head.out, torch.zeros(_WIDTH, device=self.device), self.wanted, 16)
         yield Matmul(head.out, table, self.logits, wanted_tiles=self.wanted)
-        yield Sample(self.scoring, self.rows, self.wanted)
+        yield Sample(self.scoring, self.wanted)
 
     def layer(self, format: Format, cache_type: torch.dtype, heads: int, layout: AttentionLayout) -> Iterator[Op]:
         capacity, dtype = max(_POSITIONS) + _STEPS, torch.float32 if format is Format.BF16 else torch.int8
-        keys, values = self.normal(2, self.count, heads, capacity, _HEAD_SIZE)
-        cache = Cache(keys.bfloat16(), values.bfloat16(), None, None)
+        pages = self.count * count_pages(capacity)
+        table = torch.arange(pages, dtype=torch.int32, device=self.device).flip(0).view(self.count, -1)
+        keys, values = self.normal(2, pages, heads, PAGE_POSITIONS, _HEAD_SIZE)
+        cache = Cache(keys.bfloat16(), values.bfloat16(), None, None, table)
         if cache_type == torch.int8:
             (keys, key_scales), (values, value_scales) = absmax_int8(keys), absmax_int8(values)
-            cache = Cache(keys, values, key_scales, value_scales)
+            cache = Cache(keys, values, key_scales, value_scales, table)
         angles = self.normal(capacity, _HEAD_SIZE // 2)
         rope = Rope(torch.cat([angles.cos(), angles.sin()], dim=1))
         qkv = self.normal(self.count, _WIDTH + 2 * heads * _HEAD_SIZE)

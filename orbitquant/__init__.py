@@ -8,4 +8,5 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from orbitquant.errors import FallbackWarning, InputError, NumericalError
 from orbitquant.runtime.load import load
 
-__all__ = ["FallbackWarning", "InputError", "NumericalError", "load"]
+__version__ = "0.2.0"
+__all__ = ["FallbackWarning", "InputError", "NumericalError", "__version__", "load"]

@@ -1,4 +1,4 @@
-"""Reading users' files, hashing large ones, and writing a folder whole or not at all."""
+"""Reading users' files, hashing large ones, and writing a file or a folder whole or not at all."""
 
 import contextlib
 import fcntl
@@ -16,6 +16,7 @@ from typing import Any
 from orbitquant.errors import InputError
 
 MAX_TEXT_BYTES = 16 << 20
+PARTIAL_FILE = ".partial"
 
 
 def read_text(path: Path) -> str:
@@ -101,6 +102,22 @@ def _sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def locked_folder(path: Path) -> Iterator[None]:
+    """Keeps other writers out of a folder until the block or the process ends. Raises BlockingIOError if one is in."""
+    with _opened(path) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Writes a file whole or not at all, into a locked folder. The next write there replaces what a kill left."""
+    partial = path.with_name(PARTIAL_FILE)
+    partial.write_bytes(content)
+    _sync(partial)
+    partial.replace(path)
+
+
+@contextlib.contextmanager
 def staged_folder(target: Path, *, replace: bool = False) -> Iterator[Path]:
     """A hidden folder beside `target` that takes its name if the block succeeds.
 
@@ -108,15 +125,13 @@ def staged_folder(target: Path, *, replace: bool = False) -> Iterator[Path]:
     """
     prefix = f".{target.name}.partial-"
     for leftover in target.parent.glob(f"{glob.escape(prefix)}*"):
-        with contextlib.suppress(OSError), _opened(leftover) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with contextlib.suppress(OSError), locked_folder(leftover):
             shutil.rmtree(leftover)
 
     stage, replaced = (target.with_name(prefix + secrets.token_hex(4)) for _ in range(2))
     stage.mkdir()
     try:
-        with _opened(stage) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with locked_folder(stage):
             yield stage
             for path in [*stage.rglob("*"), stage]:
                 _sync(path)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import end_to_end, kernels, memory, quality, serving, switches
+from benchmarks import conversations, end_to_end, kernels, memory, quality, serving, switches
 from benchmarks.tuning import combine_winners
 from orbitquant.kernels.cuda import Tuning
 
@@ -23,6 +23,12 @@ def test_end_to_end(tables):
     found = tables(end_to_end, "--model", "tiny", "--prompt", 4, "--long", 8, "--new", 32)
     assert [row["contender"] for row in found["Long context"]] == ["orbitquant", "reading memory"]
     assert "Transformers BF16" in [row["contender"] for row in found["Short context"]]
+
+
+def test_conversations(tables):
+    found = tables(conversations, "--model", "tiny", "--system", 40, "--long", 600)
+    assert [row["cached"] for row in found["Two conversations"][:3]] == [0, 0, 40 + 20 + 31]
+    assert found["Beside a long prefill"] and len(found["A lone request"]) == 2
 
 
 def test_switches(tables):

@@ -1,8 +1,8 @@
 // Attention in fixed chunks of positions, merged in order, so that no result depends on the threads,
 // the cache's capacity or the other rows. The query heads of a group share each read of the cache.
 
-constexpr int kChunkPositions = 128;
-constexpr int kMostQueries = 4;  // Per pass over a chunk.
+constexpr int kChunkPositions = kPagePositions;  // Chunks end where pages do.
+constexpr int kMostQueries = 4;                  // Per pass over a chunk.
 constexpr int kReadsPerPass = kRegisters / 2 / kMostQueries;
 
 INLINE Reals load_reals(const float* source) { return load(source); }
@@ -49,7 +49,8 @@ INLINE void mix_values(const float (*weights)[kChunkPositions], const Element* v
     }
   }
   UNROLL for (int q = 0; q < kQueries; ++q) {
-    UNROLL for (int v = 0; v < kVectors; ++v) store(partials + q * (size + kPartialFields) + d + v * kLanes, sums[q][v]);
+    UNROLL for (int v = 0; v < kVectors; ++v)
+        store(partials + q * (size + kPartialFields) + d + v * kLanes, sums[q][v]);
   }
 }
 
@@ -69,7 +70,8 @@ inline void add_bias_scores(const Attention& op, const Row& row, int head, const
   if (2 * pairs % kLanes == 0) {
     dot_rows<1>(factors, 2 * pairs, angles, angles, count, shares);
   } else {
-    for (int p = 0; p < count; ++p) shares[0][p] = std::inner_product(factors, factors + 2 * pairs, angles + p * 2 * pairs, 0.0f);
+    for (int p = 0; p < count; ++p)
+      shares[0][p] = std::inner_product(factors, factors + 2 * pairs, angles + p * 2 * pairs, 0.0f);
   }
   for (int p = 0; p < count; ++p) scores[p] += shares[0][p];
 }
@@ -89,15 +91,18 @@ inline void exponentiate(float* scores, int count, float scale, float* fields) {
   fields[kMass] = sum_lanes(masses);
 }
 
+// `next` is the cache index of the keys that are likely to be read after these.
 template <int kQueries, typename Element>
-void attend_chunk(const Attention& op, const Row& row, int head, const float* queries, Span positions, float* partials) {
+void attend_chunk(const Attention& op, const Row& row, int head, const float* queries, Span positions, int64_t next,
+                  float* partials) {
   const Cache& cache = op.cache;
   const int size = cache.head_size, count = positions.end - positions.begin;
-  const int64_t first = cache.index(row.slot, head, positions.begin);
+  const int64_t first = cache.index(row.sequence, head, positions.begin);
   alignas(64) float scores[kQueries][kChunkPositions];
   const Element* keys = static_cast<const Element*>(cache.keys) + first * size;
   const Element* values = static_cast<const Element*>(cache.values) + first * size;
-  if constexpr (sizeof(Element) == 1) prefetch(cache.key_scales + first, count), prefetch(cache.value_scales + first, count);
+  if constexpr (sizeof(Element) == 1)
+    prefetch(cache.key_scales + first, count), prefetch(cache.value_scales + first, count);
   dot_rows<kQueries>(queries, size, keys, values, count, scores);
   for (int q = 0; q < kQueries; ++q) {
     float* __restrict score = scores[q];
@@ -107,8 +112,7 @@ void attend_chunk(const Attention& op, const Row& row, int head, const float* qu
     for (int p = 0; sizeof(Element) == 1 && p < count; ++p) score[p] *= cache.value_scales[first + p];
   }
 
-  const bool last = positions.end > row.position;  // Then the next head is likely to follow.
-  const Element* next_keys = keys + (last ? cache.capacity - positions.begin : count) * int64_t{size};
+  const Element* next_keys = static_cast<const Element*>(cache.keys) + next * size;
   int d = 0;
   for (; d + kReadsPerPass * kLanes <= size; d += kReadsPerPass * kLanes) {
     mix_values<kQueries, kReadsPerPass>(scores, values, next_keys, count, size, d, partials);
@@ -126,18 +130,21 @@ struct HeadGroup {
   int queries() const { return op.queries.columns / (op.cache.heads * size()); }
   int partial_floats() const { return queries() * (size() + kPartialFields); }
   int first_position() const { return op.window ? std::max(0, row().position + 1 - op.window) : 0; }
-  int chunks() const { return row().active ? ceil_div(row().position + 1 - first_position(), kChunkPositions) : 0; }
+  int first_page() const { return first_position() / kChunkPositions; }
+  int chunks() const { return row().active ? row().position / kChunkPositions - first_page() + 1 : 0; }
 
   template <typename Element>
   void attend(int chunk, float* partials) const {
     static constexpr decltype(&attend_chunk<1, Element>) kKernels[kMostQueries] = {
         attend_chunk<1, Element>, attend_chunk<2, Element>, attend_chunk<3, Element>, attend_chunk<4, Element>};
-    const int begin = first_position() + chunk * kChunkPositions;
-    const Span positions = {begin, std::min(begin + kChunkPositions, row().position + 1)};
+    const int edge = (first_page() + chunk) * kChunkPositions;
+    const Span positions = {std::max(edge, first_position()), std::min(edge + kChunkPositions, row().position + 1)};
+    const int64_t next = positions.end > row().position ? op.cache.index(row().sequence, head + 1, first_position())
+                                                        : op.cache.index(row().sequence, head, positions.end);
     for (int q = 0; q < queries(); q += kMostQueries) {
       const float* query = op.queries[index] + (head * queries() + q) * size();
       float* partial = partials + q * (size() + kPartialFields);
-      kKernels[std::min(kMostQueries, queries() - q) - 1](op, row(), head, query, positions, partial);
+      kKernels[std::min(kMostQueries, queries() - q) - 1](op, row(), head, query, positions, next, partial);
     }
   }
 

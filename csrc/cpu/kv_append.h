@@ -11,7 +11,8 @@ inline void prepare_head(const KvAppend& op, const Row& row, const float* projec
   const float* x = projection + head * size;
   std::copy_n(x, size, out);
   if (norm_weights) {
-    const float rho = op.norm_across_heads ? inverse_rms(projection, heads * size, op.eps) : inverse_rms(x, size, op.eps);
+    const float rho =
+        op.norm_across_heads ? inverse_rms(projection, heads * size, op.eps) : inverse_rms(x, size, op.eps);
     for (int i = 0; i < size; ++i) out[i] = out[i] * rho * norm_weights[head * size + i];
   }
   const float *cos = rope_row(op.rope, row, row.position), *sin = cos + pairs;
@@ -45,7 +46,7 @@ inline void run(const KvAppend& op, Worker& worker) {
     }
 
     alignas(64) float buffer[kMaxHeadSize];
-    const int64_t place = cache.index(row.slot, head, row.position);
+    const int64_t place = cache.index(row.sequence, head, row.position);
     prepare_head(op, row, keys, head, cache.heads, op.key_norm, buffer);
     store_head(buffer, size, place, cache.keys, cache.key_scales);
 

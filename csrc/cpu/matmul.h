@@ -25,7 +25,9 @@ struct Panel {
   const std::byte* strips[kStrips];
   const std::byte* ahead;  // What to prefetch while reading this panel.
 
-  INLINE int first_output(int strip) const { return tiles[strip * kLanes / kTileRows] * kTileRows + strip * kLanes % kTileRows; }
+  INLINE int first_output(int strip) const {
+    return tiles[strip * kLanes / kTileRows] * kTileRows + strip * kLanes % kTileRows;
+  }
   INLINE Ints read(int strip, int line) const { return load<Ints>(strips[strip] + line * kLineBytes); }
 
   INLINE void prefetch(int line) const {
@@ -64,7 +66,9 @@ INLINE void accumulate(const Panel& panel, const Decoder& decode, const Operand*
       UNROLL for (int strip = 0; strip < kStrips; ++strip) weights[strip] = decode(panel.read(strip, line), part);
       UNROLL for (int row = 0; row < kRows; ++row) {
         const Ints word = splat(x[row].words[line * Decoder::kParts + part]);
-        UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[row][strip] = dot(sums[row][strip], weights[strip], word);
+        UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+          sums[row][strip] = dot(sums[row][strip], weights[strip], word);
+        }
       }
     }
   }
@@ -89,9 +93,13 @@ struct IntegerProduct {
     accumulate(panel, decode, x, 0, panel.lines, sums);
     UNROLL for (int row = 0; row < kRows; ++row) {
       for (const Spill spill : x[row].spills) {
-        UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[row][strip] += spill_product(panel, decode, strip, spill);
+        UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+          sums[row][strip] += spill_product(panel, decode, strip, spill);
+        }
       }
-      UNROLL for (int strip = 0; strip < kStrips; ++strip) out[row][strip] = to_reals(sums[row][strip] - *x[row].offset_sums);
+      UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+        out[row][strip] = to_reals(sums[row][strip] - *x[row].offset_sums);
+      }
     }
   }
 };
@@ -184,7 +192,9 @@ INLINE void finish(const Matmul& op, const Panel& panel, int row, const Reals (&
     y[strip] = sums[strip] * (op.x.scales[row] * load(op.weight.scales + n));
     if (op.bias) y[strip] += load(op.bias + n);
     if (op.softcap > 0) y[strip] = apply_softcap(y[strip], op.softcap);
-    if (!op.gated && strip * kLanes < panel.count * kTileRows) write_columns(op, row, n, activate(y[strip], op.activation));
+    if (!op.gated && strip * kLanes < panel.count * kTileRows) {
+      write_columns(op, row, n, activate(y[strip], op.activation));
+    }
   }
   if (!op.gated) return;
   // A gated matrix has no wanted_tiles, so the panel's tiles, and their outputs, are adjacent.
@@ -223,7 +233,8 @@ inline Panel take_panel(const Matmul& op, Span& remaining) {
     panel.tiles[i] = panel.tiles[panel.count - 1];
   }
   for (int strip = 0; strip < kStrips; ++strip) {
-    panel.strips[strip] = tile_data(op.weight, panel.tiles[strip * kLanes / kTileRows]) + 4 * strip * kLanes % kLineBytes;
+    panel.strips[strip] =
+        tile_data(op.weight, panel.tiles[strip * kLanes / kTileRows]) + 4 * strip * kLanes % kLineBytes;
   }
   panel.ahead = tile_data(op.weight, remaining.begin);
   for (const int tile : panel.tiles) __builtin_prefetch(op.weight.scales + tile * kTileRows);

@@ -108,7 +108,8 @@ Span Worker::claim(int total, int grain) {
   for (; robbed_ < count; ++robbed_) {
     const int owner = (index + robbed_) % count;
     const Span share = share_of(owner, total);
-    const int begin = share.begin + team_.claimed[2 * owner + phase_ % 2].value.fetch_add(grain, std::memory_order_relaxed);
+    const int begin =
+        share.begin + team_.claimed[2 * owner + phase_ % 2].value.fetch_add(grain, std::memory_order_relaxed);
     if (begin < share.end) return {begin, std::min(begin + grain, share.end)};
   }
   return {0, 0};

@@ -20,7 +20,9 @@ struct Span {
 class Scratch {
  public:
   template <typename T>
-  T* take(size_t count) { return static_cast<T*>(take_bytes(count * sizeof(T))); }
+  T* take(size_t count) {
+    return static_cast<T*>(take_bytes(count * sizeof(T)));
+  }
   void release() { used_ = 0; }
 
  private:
@@ -54,7 +56,9 @@ class Worker {
 
   // Scratch memory that all threads see; a barrier.
   template <typename T>
-  T* shared(size_t size) { return static_cast<T*>(broadcast(index == 0 ? scratch.take<T>(size) : nullptr)); }
+  T* shared(size_t size) {
+    return static_cast<T*>(broadcast(index == 0 ? scratch.take<T>(size) : nullptr));
+  }
 
   // Hands out [0, total) in pieces of `grain`: a thread's own share first and in order, since that is what
   // it prefetches, then what slower threads have left. Empty at the end. One such loop between two barriers.

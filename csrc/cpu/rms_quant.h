@@ -112,7 +112,8 @@ template <typename Element>
 void read_levels(const Matrix& table, int row, float* levels) {
   constexpr int kPerWord = 4 / sizeof(Element);
   const int64_t tile_size = kTileRows * round_up(table.columns, kTileColumns);
-  const Element* first = static_cast<const Element*>(table.data) + row / kTileRows * tile_size + row % kTileRows * kPerWord;
+  const Element* first =
+      static_cast<const Element*>(table.data) + row / kTileRows * tile_size + row % kTileRows * kPerWord;
   for (int k = 0; k < table.columns; ++k) {
     const Element level = first[k / kPerWord * kPerWord * kTileRows + k % kPerWord];
     levels[k] = sizeof(Element) == 1 ? float(level) : std::bit_cast<float>(uint32_t(level) << 16);

@@ -95,16 +95,16 @@ inline void run(const Sample& op, Worker& worker) {
   const Scoring& scoring = op.scoring;
   Scores scores(scoring, worker.scratch);
   for (int row = worker.index; row < scoring.logits.rows; row += worker.count) {
-    Sampler& sampler = scoring.samplers[row];
+    Sampler& sampler = scoring.sampler_of(row);
     if (sampler.status != Status::running) continue;
     const uint8_t* wanted = op.wanted_tiles ? op.wanted_tiles + row * scores.tiles : nullptr;
     scores.compute(scoring, row, scoring.logits[row], scoring.logits[row + sampler.guided], wanted);
     const float best = *std::max_element(scores.tile_bests, scores.tile_bests + scores.tiles);
 
-    const std::span<Row> branches(op.rows + row, sampler.guided ? 2 : 1);
+    const std::span<Row> branches(scoring.rows + row, sampler.guided ? 2 : 1);
     if (std::isfinite(best)) {
       sampler.token = draw(op, {sampler, scores, best});
-      scoring.history[int64_t{row} * scoring.ring_size + sampler.history_length++ % scoring.ring_size] = sampler.token;
+      scoring.history_of(row)[sampler.history_length++ % scoring.ring_size] = sampler.token;
       if (++sampler.step >= sampler.max_tokens) sampler.status = Status::length;
       if (std::count(sampler.end_ids, sampler.end_ids + kMaxEndIds, sampler.token)) sampler.status = Status::stopped;
       for (Row& branch : branches) branch.token = sampler.token, ++branch.position;

@@ -1,7 +1,7 @@
 // From a row's logits to its scores, and the best score of each tile of 16.
 
 struct Scores {
-  float* values;  // [tiles * 16]; -inf where an id is not allowed
+  float* values;      // [tiles * 16]; -inf where an id is not allowed
   float* tile_bests;  // NaN counts as +inf.
   float* spare;
   int tiles;
@@ -14,7 +14,7 @@ struct Scores {
 
   // `logits` and `negative` may be `values` and `spare`.
   void compute(const Scoring& scoring, int row, const float* logits, const float* negative, const uint8_t* wanted) {
-    const Sampler& sampler = scoring.samplers[row];
+    const Sampler& sampler = scoring.sampler_of(row);
     const int count = scoring.logits.columns;
     if (sampler.guided) {
       const float guidance = sampler.guidance;
@@ -22,7 +22,7 @@ struct Scores {
     } else if (logits != values) {
       std::copy_n(logits, count, values);
     }
-    if (sampler.penalty != 1) penalize(scoring, row);
+    if (sampler.repetition_penalty != 1) penalize(scoring, row);
     ban(sampler, scoring.first_id, count);
     for (int tile = 0; tile < tiles; ++tile) tile_bests[tile] = !wanted || wanted[tile] ? best_of(tile) : -kInfinity;
   }
@@ -46,8 +46,8 @@ struct Scores {
   }
 
   void penalize(const Scoring& scoring, int row) {
-    const Sampler& sampler = scoring.samplers[row];
-    const int32_t* history = scoring.history + int64_t{row} * scoring.ring_size;
+    const Sampler& sampler = scoring.sampler_of(row);
+    const int32_t* history = scoring.history_of(row);
     const int window = sampler.penalty_window, length = sampler.history_length;
     const int first = length - std::min({length, scoring.ring_size, window ? window : length});
     const auto for_each_column = [&](auto visit) {
@@ -58,7 +58,8 @@ struct Scores {
     };
     float* factors = spare;
     for_each_column([&](int c) { factors[c] = 1; });
-    for_each_column([&](int c) { factors[c] = window ? factors[c] * sampler.penalty : sampler.penalty; });
+    for_each_column(
+        [&](int c) { factors[c] = window ? factors[c] * sampler.repetition_penalty : sampler.repetition_penalty; });
     for_each_column([&](int c) {
       values[c] = values[c] < 0 ? values[c] * factors[c] : values[c] / factors[c];
       factors[c] = 1;
@@ -87,16 +88,17 @@ inline void complete_logits(const Candidates& op, int row, float* __restrict log
   const float* coarse = op.scoring.logits[row];
   const int count = op.scoring.logits.columns;
   for (int c = 0; c < count; ++c) logits[c] = coarse[c] + offset;
-  for (int c = 0; op.softcap > 0 && c < count; c += kLanes) store(logits + c, apply_softcap(load(logits + c), op.softcap));
+  for (int c = 0; op.softcap > 0 && c < count; c += kLanes)
+    store(logits + c, apply_softcap(load(logits + c), op.softcap));
 }
 
 inline void run(const Candidates& op, Worker& worker) {
   const Scoring& scoring = op.scoring;
   Scores scores(scoring, worker.scratch);
   for (int row = worker.index; row < scoring.logits.rows; row += worker.count) {
-    const Sampler& sampler = scoring.samplers[row];
+    const Sampler& sampler = scoring.sampler_of(row);
     const bool running = sampler.status == Status::running;
-    if (row > 0 && scoring.samplers[row - 1].status == Status::running && scoring.samplers[row - 1].guided) continue;
+    if (row > 0 && scoring.sampler_of(row - 1).leads_a_pair()) continue;
     uint8_t* wanted = op.wanted_tiles + row * scores.tiles;
     if (running && (sampler.temperature == 0 || (sampler.top_k > 0 && sampler.top_k <= op.count / 4))) {
       complete_logits(op, row, scores.values);

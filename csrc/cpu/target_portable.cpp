@@ -21,7 +21,9 @@ INLINE Ints lookup(Ints table, Ints indices) {
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 template <typename Narrow>
-INLINE Ints widen(const Narrow* source) { return Ints{source[0], source[1], source[2], source[3]}; }
+INLINE Ints widen(const Narrow* source) {
+  return Ints{source[0], source[1], source[2], source[3]};
+}
 
 // Adds to each lane the product of its four unsigned weight bytes and its four signed x bytes. Where
 // kDotSaturates, the sum over each pair of bytes must fit 16 bits.

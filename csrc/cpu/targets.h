@@ -23,7 +23,8 @@
 
 #define ORBITQUANT_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
-#define BEGIN_TARGET(features) ORBITQUANT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define BEGIN_TARGET(features) \
+  ORBITQUANT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET _Pragma("clang attribute pop")
 #else
 #define BEGIN_TARGET(features) ORBITQUANT_PRAGMA(GCC target(features))

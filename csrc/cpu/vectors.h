@@ -16,7 +16,9 @@ INLINE Vector load(const void* source) {
 }
 
 template <typename Vector>
-INLINE void store(void* target, Vector vector) { std::memcpy(target, &vector, sizeof vector); }
+INLINE void store(void* target, Vector vector) {
+  std::memcpy(target, &vector, sizeof vector);
+}
 
 template <typename Element>
 INLINE void prefetch(const Element* first, int count) {
@@ -30,7 +32,9 @@ INLINE Reals max(Reals a, Reals b) { return a > b ? a : b; }
 INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
 
 template <int... kLane>
-INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) { return Ints{kLane...}; }
+INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
 
 // Lane i of the result is lane kSource[i] of a followed by b.
 template <int... kSource, typename Vector>
@@ -43,7 +47,9 @@ INLINE Vector shuffle(Vector a, Vector b) {
 }
 
 template <int kStride, typename Vector, int... kLane>
-INLINE Vector swap_lanes(Vector v, std::integer_sequence<int, kLane...>) { return shuffle<(kLane ^ kStride)...>(v, v); }
+INLINE Vector swap_lanes(Vector v, std::integer_sequence<int, kLane...>) {
+  return shuffle<(kLane ^ kStride)...>(v, v);
+}
 
 template <int... kLane>
 INLINE Reals pair_sums(Reals a, Reals b, std::integer_sequence<int, kLane...>) {
@@ -71,10 +77,12 @@ INLINE Reals sum_each(const Reals* vectors) {
 
 template <int kStride = kLanes / 2, typename Vector>
 INLINE auto sum_lanes(Vector v) {
-  if constexpr (kStride == 0) return v[0]; else return sum_lanes<kStride / 2>(v + swap_lanes<kStride>(v, kEachLane));
+  if constexpr (kStride == 0) return v[0];
+  else return sum_lanes<kStride / 2>(v + swap_lanes<kStride>(v, kEachLane));
 }
 
 template <int kStride = kLanes / 2, typename Vector>
 INLINE auto max_lanes(Vector v) {
-  if constexpr (kStride == 0) return v[0]; else return max_lanes<kStride / 2>(max(v, swap_lanes<kStride>(v, kEachLane)));
+  if constexpr (kStride == 0) return v[0];
+  else return max_lanes<kStride / 2>(max(v, swap_lanes<kStride>(v, kEachLane)));
 }

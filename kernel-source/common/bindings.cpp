@@ -47,9 +47,8 @@ PYBIND11_MODULE(ORBITQUANT_MODULE, module) {
   module.def("require_usable_device", &require_usable_device);
   // Local, because the emulator's module can be loaded beside the real one.
   py::class_<Program>(module, "Program", py::module_local())
-      .def(py::init([](const py::iterable& ops, py::handle tuning) {
-        return Program(read_ops(ops), read_tuning(tuning));
-      }))
+      .def(py::init(
+          [](const py::iterable& ops, py::handle tuning) { return Program(read_ops(ops), read_tuning(tuning)); }))
       .def_property_readonly("scratch_bytes", &Program::scratch_bytes)
       .def_property_readonly("zeroed_bytes", &Program::zeroed_bytes)
       .def_property_readonly("shared_bytes", &most_shared_bytes)

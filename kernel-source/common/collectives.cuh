@@ -10,12 +10,16 @@ constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 struct Add {
   template <typename T>
-  __device__ T operator()(T a, T b) const { return a + b; }
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 struct Max {
   template <typename T>
-  __device__ T operator()(T a, T b) const { return a > b ? a : b; }
+  __device__ T operator()(T a, T b) const {
+    return a > b ? a : b;
+  }
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 

@@ -34,7 +34,8 @@ bool can_fuse(const KvAppend& append, const Attention& attention, const Tuning& 
   const Cache &written = append.cache, &read = attention.cache;
   const bool same_queries = same(made, attention.queries);
   const bool same_cache = written.keys == read.keys && written.values == read.values && written.heads == read.heads &&
-                          written.capacity == read.capacity && written.head_size == read.head_size;
+                          written.page_table == read.page_table && written.page_size == read.page_size &&
+                          written.head_size == read.head_size;
   return tuning.fuse_append && attention.layout != AttentionLayout::plain && append.rows == attention.rows &&
          same_queries && same_cache && made.rows <= kMaxDecodeRows && !overlaps(append.qkv, made) &&
          !overlaps(append.qkv, attention.out) && !overlaps(made, attention.out);

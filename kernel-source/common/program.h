@@ -37,8 +37,8 @@ struct BlockTrace {
 // What a kernel gets besides its op.
 struct Context {
   // Scratch memory, which a program's launches take turns with. They touch it only after the dependency wait.
-  void* zeroed;  // All zero before each op, which leaves it so.
-  void* work;    // Holds anything.
+  void* zeroed;       // All zero before each op, which leaves it so.
+  void* work;         // Holds anything.
   BlockTrace* trace;  // Optional, one for each block.
   bool release_before_wait;
 };

@@ -136,7 +136,9 @@ struct alignas(16) Fragment {
 // 32 columns. The instruction numbers those columns differently, but alike for both operands.
 __device__ inline void multiply_tile(uint2 upper, uint2 lower, uint2 token, Fragment<int32_t>& sums) {
 #ifdef ORBITQUANT_EMULATED
-  struct Operands { uint2 rows[2], token; };
+  struct Operands {
+    uint2 rows[2], token;
+  };
   const auto lanes = emulator::gather(Operands{{upper, lower}, token});
   const int g = lane_index() / 4, t = lane_index() % 4;
   for (int i = 0; i < 4; ++i) {
@@ -146,10 +148,11 @@ __device__ inline void multiply_tile(uint2 upper, uint2 lower, uint2 token, Frag
     }
   }
 #else
-  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-               : "+r"(sums.at[0]), "+r"(sums.at[1]), "+r"(sums.at[2]), "+r"(sums.at[3])
-               : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(token.x), "r"(token.y));
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums.at[0]), "+r"(sums.at[1]), "+r"(sums.at[2]), "+r"(sums.at[3])
+      : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(token.x), "r"(token.y));
 #endif
 }
 

@@ -5,7 +5,7 @@ namespace orbitquant::gpu {
 
 constexpr int kAppendWarps = 4;
 
-__global__ void __launch_bounds__(kAppendWarps * kWarp) kv_append(const __grid_constant__ KvAppend op, Context context) {
+__global__ void __launch_bounds__(kAppendWarps* kWarp) kv_append(const __grid_constant__ KvAppend op, Context context) {
   const KernelScope scope(context);
   wait_for_previous_kernel();
   const int row = blockIdx.x, head = blockIdx.y * kAppendWarps + warp_index(), size = op.cache.head_size;

@@ -78,7 +78,7 @@ __device__ void for_each_element(const HeadVector& vector, int size, Use use) {
 __device__ inline void append_head(const KvAppend& op, int row, int head, bool is_value) {
   const Cache& cache = op.cache;
   const int size = cache.head_size;
-  const int64_t index = cache.index(op.rows[row].slot, head, op.rows[row].position);
+  const int64_t index = cache.index(op.rows[row].sequence, head, op.rows[row].position);
   const HeadVector vector = is_value ? HeadVector::value(op, row, head) : HeadVector::key(op, row, head);
   void* elements = is_value ? cache.values : cache.keys;
   if (!cache.key_scales) {

@@ -21,13 +21,13 @@ struct PlainHead {
   int cache_head;
 
   __device__ float element(const void* table, int position, int j) const {
-    const int64_t at = op.cache.index(row.slot, cache_head, position) * op.cache.head_size + j;
+    const int64_t at = op.cache.index(row.sequence, cache_head, position) * op.cache.head_size + j;
     if (op.cache.key_scales) return static_cast<const int8_t*>(table)[at];
     return from_bf16(static_cast<const uint16_t*>(table)[at]);
   }
 
   __device__ float scale(const float* scales, int position) const {
-    return scales ? scales[op.cache.index(row.slot, cache_head, position)] : 1;
+    return scales ? scales[op.cache.index(row.sequence, cache_head, position)] : 1;
   }
 
   // By a warp. Each lane adds up one piece from first to last; the pieces are added as a balanced tree.
@@ -65,7 +65,8 @@ struct PlainHead {
   }
 };
 
-__global__ void __launch_bounds__(kPlainThreads, 1) plain_attention(const __grid_constant__ Attention op, Context context) {
+__global__ void __launch_bounds__(kPlainThreads, 1)
+    plain_attention(const __grid_constant__ Attention op, Context context) {
   const KernelScope scope(context);
   wait_for_previous_kernel();
   auto& block = shared<PlainShared>();

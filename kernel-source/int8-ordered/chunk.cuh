@@ -33,6 +33,7 @@ struct alignas(16) ChunkShared {
     float strand_sums[kChunkThreads * kValuePiece * kHeads];  // [strand][head][element]
     float2 merge_terms[kHeads][kLongestChunk];
   };
+  uint32_t cache_indices[kLongestChunk];
   PerHead<kHeads> strand_masses[kChunkThreads / 2];
   PerHead<kHeads> warp_peaks[kChunkWarps];
   BlockReducer reducer;

@@ -88,11 +88,11 @@ __device__ void load_query(ChunkShared<kHeads>& block, const AttentionArgs& args
 
 // A block stores every new key and value that it is about to read, whichever row brings it. So it
 // never depends on another block, and blocks that share a position write the same bytes to it.
-__device__ inline void append_within(const KvAppend& op, int slot, int head, int begin, int size, bool is_value) {
+__device__ inline void append_within(const KvAppend& op, int sequence, int head, int begin, int size, bool is_value) {
 #pragma unroll 1
   for (int row = 0; row < op.qkv.rows; ++row) {
     const Row place = op.rows[row];
-    if (place.active && place.slot == slot && place.position >= begin && place.position < begin + size) {
+    if (place.active && place.sequence == sequence && place.position >= begin && place.position < begin + size) {
       append_head(op, row, head, is_value);
     }
   }
@@ -133,22 +133,25 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   const int chunk = own_chunk(), head_size = cache.head_size;
   float* out = op.out[own_row()] + batch.first * head_size;
 
-  // The cache cannot be read before the wait, but it can be on its way to L2.
+  // No kernel writes the page table. The cache cannot be read before the wait, but it can be on its way to L2.
   const Row row = op.rows[own_row()];
   const Chunks chunks(op, row.active ? row.position : 0);
   if (chunk >= chunks.count) return wait_for_previous_kernel();
   const int begin = chunks.begin(chunk), size = chunks.size(chunk);
-  const int64_t first = cache.index(row.active ? row.slot : 0, batch.cache_head, begin);
-  const CacheRows<typename Queries::Element> keys(cache.keys, cache.key_scales, first, head_size);
-  const CacheRows<typename Queries::Element> values(cache.values, cache.value_scales, first, head_size);
+  for (int i = thread_index(); row.active && i < size; i += kChunkThreads) {
+    block.cache_indices[i] = cache.index(row.sequence, batch.cache_head, begin + i);
+  }
+  __syncthreads();
+  const CacheRows<typename Queries::Element> keys(cache.keys, cache.key_scales, block.cache_indices, head_size);
+  const CacheRows<typename Queries::Element> values(cache.values, cache.value_scales, block.cache_indices, head_size);
   const bool tends_cache = row.active && warp_index() >= kChunkWarps - 2, is_value = warp_index() == kChunkWarps - 1;
-  if (tends_cache && is_value) values.prefetch(size);
-  else if (tends_cache) keys.prefetch(size);
+  if (tends_cache && is_value) values.prefetch(begin, size);
+  else if (tends_cache) keys.prefetch(begin, size);
   if (row.active && warp_index() == 0) prefetch_constants(args, batch, row);
   wait_for_previous_kernel();
 
   if (warp_index() < kHeads) load_query(block, args, batch);
-  else if (tends_cache && args.fused) append_within(args.append, row.slot, batch.cache_head, begin, size, is_value);
+  else if (tends_cache && args.fused) append_within(args.append, row.sequence, batch.cache_head, begin, size, is_value);
   if (!row.active) {
     for (int at = thread_index(); at < batch.count * head_size; at += kChunkThreads) out[at] = 0;
     return;

@@ -25,7 +25,8 @@ struct NormAndQuant {
 };
 
 // A block per row. The quantizer's first barrier shows the normalized row to all its threads.
-__global__ void __launch_bounds__(kRowThreads, 2) norm_and_quant(const __grid_constant__ NormAndQuant ops, Context context) {
+__global__ void __launch_bounds__(kRowThreads, 2)
+    norm_and_quant(const __grid_constant__ NormAndQuant ops, Context context) {
   const KernelScope scope(context);
   auto& block = shared<RowShared>();
   const int width = ops.quant.out.columns;

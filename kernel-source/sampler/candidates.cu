@@ -24,26 +24,21 @@ __device__ inline float mean_logit(const Candidates& op, int row, BlockReducer& 
   return reducer.reduce(sum, Add{}) * op.x.scales[row];
 }
 
-__device__ inline bool leads_a_pair(const Sampler& sampler) {
-  return sampler.status == Status::running && sampler.guided;
-}
-
 __global__ void __launch_bounds__(kSliceThreads, 2) candidates(const __grid_constant__ Candidates op, Context context) {
   const KernelScope scope(context);
-  wait_for_previous_kernel();
+  const Sampler sampler = wait_for_sampler(op.scoring);
   auto& block = shared<CandidatesShared>();
   const int row = blockIdx.y, tiles = ceil_div(op.scoring.logits.columns, kTileRows);
-  const Sampler sampler = op.scoring.samplers[row];
   const bool running = sampler.status == Status::running;
   const auto mark = [&](int tile, bool wanted) {
     op.wanted_tiles[row * tiles + tile] = wanted;
-    if (leads_a_pair(sampler)) op.wanted_tiles[(row + 1) * tiles + tile] = wanted;
+    if (sampler.leads_a_pair()) op.wanted_tiles[(row + 1) * tiles + tile] = wanted;
   };
 
   const bool keeps_few = sampler.top_k > 0 && sampler.top_k <= op.count / kCandidatesPerKeptToken;
   if (!running || !(keeps_few || sampler.temperature == 0)) {
     const int tile = blockIdx.x * kSliceThreads + thread_index();
-    if (tile < tiles && !(row > 0 && leads_a_pair(op.scoring.samplers[row - 1]))) mark(tile, running);
+    if (tile < tiles && !(row > 0 && op.scoring.sampler_of(row - 1).leads_a_pair())) mark(tile, running);
     return;
   }
 

@@ -29,8 +29,7 @@ struct RowScratch {
   Entry* doubtful;
   uint32_t* keys;
 
-  __device__ RowScratch(const Sample& op, Context context)
-      : tally(static_cast<Tally*>(context.zeroed)[blockIdx.y]) {
+  __device__ RowScratch(const Sample& op, Context context) : tally(static_cast<Tally*>(context.zeroed)[blockIdx.y]) {
     const int64_t columns = op.scoring.logits.columns;
     Entry* lists = static_cast<Entry*>(context.work);
     doubtful = lists + blockIdx.y * columns;
@@ -94,8 +93,7 @@ struct DrawShared {
 
 __global__ void __launch_bounds__(kSliceThreads, 2) score_tokens(const __grid_constant__ Sample op, Context context) {
   const KernelScope scope(context);
-  wait_for_previous_kernel();
-  const Sampler sampler = op.scoring.samplers[blockIdx.y];
+  const Sampler sampler = wait_for_sampler(op.scoring);
   if (sampler.status != Status::running) return;
   auto& block = shared<ScoreShared>();
   const RowScratch row(op, context);
@@ -137,8 +135,7 @@ __global__ void __launch_bounds__(kSliceThreads, 2) count_tokens(const __grid_co
   Histogram& local = block.selector.histogram;
   local.clear();
   __syncthreads();
-  wait_for_previous_kernel();
-  const Sampler sampler = op.scoring.samplers[blockIdx.y];
+  const Sampler sampler = wait_for_sampler(op.scoring);
   const RowScratch row(op, context);
   const Draw draw(op, sampler, row.tally.best);
   if (sampler.status != Status::running || !draw.is_random() || !(draw.has_top_k() || draw.has_top_p())) return;
@@ -180,17 +177,17 @@ __device__ inline Entry settle_doubts(DrawShared& block, const RowScratch& row, 
 
 __device__ inline void advance(const Sample& op, const Sampler& before, bool finite, int token) {
   const Scoring& scoring = op.scoring;
-  Sampler& sampler = scoring.samplers[blockIdx.y];
+  Sampler& sampler = scoring.sampler_of(blockIdx.y);
   Status status = Status::not_finite;
   if (finite) {
-    scoring.history[int64_t{blockIdx.y} * scoring.ring_size + before.history_length % scoring.ring_size] = token;
+    scoring.history_of(blockIdx.y)[before.history_length % scoring.ring_size] = token;
     sampler.token = token, sampler.step = before.step + 1, sampler.history_length = before.history_length + 1;
     const bool is_last = before.step + 1 >= before.max_tokens;
     status = is_end_id(before, token) ? Status::stopped : is_last ? Status::length : Status::running;
   }
   sampler.status = status;
   for (int partner = 0; partner <= (before.guided != 0); ++partner) {
-    Row& row = op.rows[blockIdx.y + partner];
+    Row& row = scoring.rows[blockIdx.y + partner];
     if (finite) row.token = token, ++row.position;
     if (status != Status::running) row.active = 0;
   }
@@ -198,8 +195,7 @@ __device__ inline void advance(const Sample& op, const Sampler& before, bool fin
 
 __global__ void __launch_bounds__(kSliceThreads, 2) draw_token(const __grid_constant__ Sample op, Context context) {
   const KernelScope scope(context);
-  wait_for_previous_kernel();
-  const Sampler sampler = op.scoring.samplers[blockIdx.y];
+  const Sampler sampler = wait_for_sampler(op.scoring);
   if (sampler.status != Status::running) return;
   auto& block = shared<DrawShared>();
   const RowScratch row(op, context);

@@ -17,6 +17,13 @@ inline dim3 slice_grid(const Scoring& scoring) {
 // This thread's i-th column, which may lie past the last.
 __device__ inline int own_column(int i) { return blockIdx.x * kSliceIds + i * kSliceThreads + thread_index(); }
 
+// Holds the dependency wait. A row may be read ahead of it, but its sampler may not.
+__device__ inline Sampler wait_for_sampler(const Scoring& scoring) {
+  const Sampler& sampler = scoring.sampler_of(blockIdx.y);
+  wait_for_previous_kernel();
+  return sampler;
+}
+
 // Keys order as scores do. NaN counts as +inf, -0 as +0, and no score has the key 0.
 constexpr uint32_t kKeyOfMinusInfinity = 0x007FFFFF, kKeyOfInfinity = 0xFF800000;
 
@@ -61,12 +68,12 @@ class SliceScorer {
   // Holds barriers. `occurrences` is shared memory.
   __device__ SliceScorer(const Scoring& scoring, const Sampler& sampler, int (&occurrences)[kSliceIds])
       : scoring_(scoring), sampler_(sampler), occurrences_(occurrences) {
-    if (sampler.penalty == 1) return;
+    if (sampler.repetition_penalty == 1) return;
     for (int i = thread_index(); i < kSliceIds; i += kSliceThreads) occurrences[i] = 0;
     __syncthreads();
     const int kept = min(sampler.history_length, scoring.ring_size);
     const int count = sampler.penalty_window > 0 ? min(kept, sampler.penalty_window) : kept;
-    const int32_t* ring = scoring.history + int64_t{blockIdx.y} * scoring.ring_size;
+    const int32_t* ring = scoring.history_of(blockIdx.y);
     const auto load = [&](int age) { return ring[(sampler.history_length - 1 - age) % scoring.ring_size]; };
     for_each_loaded<kIdsPerThread>(thread_index(), kSliceThreads, count, load, [&](int, int id) {
       const uint32_t offset = id - scoring.first_id - blockIdx.x * kSliceIds;
@@ -80,9 +87,10 @@ class SliceScorer {
     if (!is_allowed(column)) return -INFINITY;
     const auto [own, partner] = logits;
     const float score = sampler_.guided ? partner + sampler_.guidance * (own - partner) : own;
-    const int count = sampler_.penalty == 1 ? 0 : occurrences_[column % kSliceIds];
+    const float penalty = sampler_.repetition_penalty;
+    const int count = penalty == 1 ? 0 : occurrences_[column % kSliceIds];
     if (count == 0) return score;
-    const float factor = sampler_.penalty_window > 0 && count > 1 ? powf(sampler_.penalty, count) : sampler_.penalty;
+    const float factor = sampler_.penalty_window > 0 && count > 1 ? powf(penalty, count) : penalty;
     return score < 0 ? score * factor : score / factor;
   }
 

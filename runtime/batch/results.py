@@ -1,17 +1,16 @@
 """The output folder. A result appears whole or not at all, so the folder itself says what is finished."""
 
 import contextlib
-import fcntl
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from orbitquant.errors import InputError
+from orbitquant.files import locked_folder, write_atomically
 from orbitquant.runtime.batch.tasks import Task, TextRequest
 from orbitquant.runtime.batch.worker import Finished
-from orbitquant.runtime.song.song import Song
-from orbitquant.runtime.song.storage import RESULT
 
 
 class Results:
@@ -27,44 +26,43 @@ class Results:
         if not os.path.lexists(target):
             return False
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            record = json.loads((target if is_text else target / RESULT).read_bytes())
-            if (record if is_text else record["runtime"])["fingerprint"] == task.fingerprint:
+            record = json.loads(target.read_bytes()) if is_text else _song_runtime(target)
+            if record["fingerprint"] == task.fingerprint:
                 return True
         raise InputError(
             f"{target} is not the result of this request, model and flags. Delete it, or change the id or --output."
         )
 
     def write(self, task: Task, finished: Finished) -> None:
-        if isinstance(result := finished.result, Song):
+        if not isinstance(result := finished.result, dict):
             result.runtime["fingerprint"] = task.fingerprint
             result.save(self._folder / task.id, format=self._audio_format)
             return
         record = json.dumps({"id": task.id, **result, "fingerprint": task.fingerprint}, ensure_ascii=False)
-        partial = self._folder / ".partial"  # There is one writer, and its next result replaces what a kill left.
         try:
-            with partial.open("w", encoding="utf-8") as file:
-                print(record, file=file, flush=True)
-                os.fsync(file.fileno())
-            partial.rename(self._folder / f"{task.id}.json")
+            write_atomically(self._folder / f"{task.id}.json", f"{record}\n".encode())
         except OSError as error:
             raise InputError(
                 f"cannot write to {self._folder}: {error.strerror}. Mend that and rerun; what is finished stays."
             ) from None
 
 
+def _song_runtime(folder: Path) -> Any:
+    """What a finished song's folder records of the run that made it."""
+    from orbitquant.runtime.song.storage import RESULT
+
+    return json.loads((folder / RESULT).read_bytes())["runtime"]
+
+
 @contextlib.contextmanager
 def open_results(folder: Path, audio_format: str) -> Iterator[Results]:
-    """Locked for as long as this process lives in the block."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(f"cannot use {folder} as a folder: {error.strerror}. Choose another --output.") from None
-    try:
+    """Makes the folder if need be, and locks it for the block."""
+    with contextlib.ExitStack() as cleanup:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            folder.mkdir(parents=True, exist_ok=True)
+            cleanup.enter_context(locked_folder(folder))
         except BlockingIOError:
             raise InputError(f"another batch is writing to {folder}. Wait for it, or change --output.") from None
+        except OSError as error:
+            raise InputError(f"cannot use {folder} as a folder: {error.strerror}. Choose another --output.") from None
         yield Results(folder, audio_format)
-    finally:
-        os.close(descriptor)

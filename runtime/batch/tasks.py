@@ -7,32 +7,30 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.engine.request import check_number
-from orbitquant.runtime.song import request as songs
-from orbitquant.runtime.song.config import GenerationConfig
+from orbitquant.runtime.support.checks import check_text
+from orbitquant.runtime.support.declarations import Offered
+from orbitquant.runtime.support.options import Prompt, Settings
 from orbitquant.runtime.text.fields import (
     MAX_REQUEST_BYTES,
-    SETTING_KEYS,
     abridged,
     check_keys,
     parse_request,
     read_messages,
     read_settings,
     read_switch,
+    setting_keys,
 )
-from orbitquant.runtime.text.prompts import Prompt, Settings
-from orbitquant.runtime.text.tokenizer import check_text
+
+if TYPE_CHECKING:
+    from orbitquant.runtime.song.request import SongRequest
 
 MAX_INPUT_BYTES = 1 << 30
 MAX_LINES = 1_000_000
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,179}")
-_TEXT_KEYS = (
-    *("id", "prompt", "messages", "system", "raw", "max_new_tokens"),
-    *(*SETTING_KEYS, "negative_prompt", "cfg_scale"),
-)
+_TEXT_KEYS = ("id", "prompt", "messages", "system", "raw", *setting_keys(Offered.BATCH))
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Task:
     line: int
     id: str
     fingerprint: str  # Of all that decides the result, to tell a finished task from an edited one.
-    request: TextRequest | songs.SongRequest
+    request: "TextRequest | SongRequest"
 
 
 @dataclass(frozen=True)
@@ -69,12 +67,12 @@ class Failure:
     mistake: bool = True  # The user's, rather than the model's or the machine's.
 
     @classmethod
-    def of(cls, line: int, error: Exception) -> "Failure":
+    def of(cls, line: int, error: BaseException) -> "Failure":
         return cls(line, abridged(error) or type(error).__name__, isinstance(error, InputError))
 
 
 def read_tasks(
-    path: Path, defaults: Settings, song_config: GenerationConfig, model: Mapping[str, object]
+    path: Path, defaults: Settings, ode_steps: int | None, model: Mapping[str, object]
 ) -> Iterator[Task | Failure]:
     """One for each line that is not blank. `model` is whatever about the model decides a result."""
     first_lines: dict[str, int] = {}
@@ -87,11 +85,9 @@ def read_tasks(
             # Some file systems take A and a for one name.
             if (first := first_lines.setdefault(name.lower(), line)) != line:
                 raise InputError(f"line {first} has the id {name!r} too. Give each request its own.")
-            request: TextRequest | songs.SongRequest
+            request: TextRequest | SongRequest
             if fields.keys() & {"style", "tags", "lyrics"}:
-                songs.refuse_text_settings(defaults)
-                seed = {} if defaults.seed is None else {"seed": defaults.seed}
-                request = songs.parse_request(seed | fields | {"id": name}, path.parent, song_config)
+                request = _read_song_request(fields | {"id": name}, defaults, ode_steps, path.parent)
             else:
                 request = _read_text_request(fields, defaults)
             yield Task(line, name, _fingerprint(model, request), request)
@@ -134,10 +130,21 @@ def _read_text_request(fields: dict[str, Any], defaults: Settings) -> TextReques
     raw = read_switch(fields, "raw")
     if raw + ("system" in fields) + ("messages" in fields) > 1:
         raise InputError("raw, system and messages exclude each other. Keep one of them.")
-    check_number("cfg_scale", fields.get("cfg_scale", 1), 0, 100)
-    own = {key: fields[key] for key in ("max_new_tokens", "negative_prompt", "cfg_scale") if key in fields}
     prompt = texts["prompt"] if "prompt" in texts else read_messages(fields["messages"])
-    return TextRequest(prompt, texts.get("system"), raw, read_settings(fields, replace(defaults, **own)))
+    return TextRequest(prompt, texts.get("system"), raw, read_settings(fields, defaults, Offered.BATCH))
+
+
+def _read_song_request(
+    fields: dict[str, Any], defaults: Settings, ode_steps: int | None, folder: Path
+) -> "SongRequest":
+    from orbitquant.runtime.song.config import DEFAULT_CONFIG
+    from orbitquant.runtime.song.request import parse_request, refuse_text_settings
+
+    refuse_text_settings(defaults)
+    seed = {} if defaults.seed is None else {"seed": defaults.seed}
+    return parse_request(
+        seed | fields, folder, DEFAULT_CONFIG.updated({} if ode_steps is None else {"ode_steps": ode_steps})
+    )
 
 
 def _fingerprint(model: Mapping[str, object], request: object) -> str:

@@ -1,31 +1,31 @@
 """A loaded model that turns tasks into outcomes. It never touches the output folder, which may be far away."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orbitquant.errors import InputError, NumericalError
 from orbitquant.runtime.batch.tasks import Failure, Task, TextRequest
 from orbitquant.runtime.load import load_model
-from orbitquant.runtime.serve.scheduler import Event, Scheduler, Ticket
-from orbitquant.runtime.serve.text_model import check_writes_text
-from orbitquant.runtime.song.model import SongModel
-from orbitquant.runtime.song.song import Song
-from orbitquant.runtime.song.source import refuse_songs
+from orbitquant.runtime.store.folder import refuse_songs
 from orbitquant.runtime.store.placement import torch_threads
 from orbitquant.runtime.support.options import LoadOptions
-from orbitquant.runtime.text.model import Model
-from orbitquant.runtime.text.reply import Result
+from orbitquant.runtime.text.model import TextModel
+from orbitquant.runtime.text.reply import Event, Result
 
-_RESULT_KEYS = ("text", "token_ids", "prompt_tokens", "finish_reason", "seed", "backend", "fallbacks")
+if TYPE_CHECKING:
+    from orbitquant.runtime.song.model import SongModel
+    from orbitquant.runtime.song.song import Song
+
+_RESULT_KEYS = ("text", "token_ids", "prompt_tokens", "cached_tokens", "finish_reason", "seed", "backend", "fallbacks")
 
 
 @dataclass(frozen=True)
 class Finished:
     line: int
-    result: dict[str, Any] | Song
+    result: "dict[str, Any] | Song"
 
 
 Outcome = Finished | Failure
@@ -37,44 +37,44 @@ class WorkerOptions:
     loading: LoadOptions
     rows: int
     capture_sampling: bool
-    vae: str | None
 
 
 class TextWorker:
-    def __init__(self, model: Model, options: WorkerOptions) -> None:
-        self.capacity, self._name, self._threads = options.rows, options.model, options.loading.threads
-        self._scheduler = Scheduler(model, options.rows, capture_sampling=options.capture_sampling)
+    def __init__(self, model: TextModel, options: WorkerOptions) -> None:
+        self._model, self._options, self._has_template = model, options, model.prompter.require_tokenizer().has_template
+        self.capacity = model.scheduler.rows = options.rows
+        model.scheduler.shrinks_when_idle = False  # Between two calls of `work`, more tasks are on their way.
         self._outcomes: list[Outcome] = []
 
     def work(self, tasks: Sequence[Task]) -> list[Outcome]:
-        """Take on these tasks too, and run until at least one of all that it holds has ended."""
-        tokenizer = self._scheduler.model.prompter.tokenizer
+        """Takes on these tasks too, and runs until at least one of all that it holds has ended."""
+        scheduler = self._model.scheduler
         for task in tasks:
             listener = partial(self._on_event, task.line)
             try:
                 if not isinstance(task.request, TextRequest):
-                    refuse_songs(self._name)
-                prompt, settings = task.request.for_model(has_template=bool(tokenizer and tokenizer.has_template))
-                self._scheduler.submit(Ticket(self._scheduler.prepare(prompt, settings), listener))
+                    refuse_songs(self._options.model)
+                prompt, settings = task.request.for_model(has_template=self._has_template)
+                settings = replace(settings, capture_sampling=self._options.capture_sampling)
+                scheduler.submit(self._model.begin_reply(prompt, settings).generation(listener))
             except InputError as error:
                 listener(error)
-        with torch_threads(self._threads):
-            while self._scheduler.busy and not self._outcomes:
-                self._scheduler.step()
+        with torch_threads(self._options.loading.threads):
+            scheduler.run_until(lambda: self._outcomes or not scheduler.busy)
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
     def _on_event(self, line: int, event: Event) -> None:
         if isinstance(event, Result):
             self._outcomes.append(Finished(line, {key: getattr(event, key) for key in _RESULT_KEYS}))
-        elif isinstance(event, Exception):
+        elif isinstance(event, BaseException):
             self._outcomes.append(Failure.of(line, event))
 
 
 class SongWorker:
     capacity = 1
 
-    def __init__(self, model: SongModel, options: WorkerOptions) -> None:
+    def __init__(self, model: "SongModel", options: WorkerOptions) -> None:
         self._model, self._capture_sampling = model, options.capture_sampling
 
     def work(self, tasks: Sequence[Task]) -> list[Outcome]:
@@ -96,8 +96,8 @@ Worker = TextWorker | SongWorker
 
 
 def load_worker(options: WorkerOptions) -> Worker:
-    model = load_model(options.model, options.loading, options.vae)
-    return SongWorker(model, options) if isinstance(model, SongModel) else TextWorker(check_writes_text(model), options)
+    model = load_model(options.model, options.loading)
+    return TextWorker(model, options) if isinstance(model, TextModel) else SongWorker(model, options)
 
 
 def run_here(worker: Worker, tasks: Iterable[Task]) -> Iterator[Outcome]:

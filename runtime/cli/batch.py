@@ -13,21 +13,15 @@ from orbitquant.errors import InputError
 from orbitquant.kernels.op import MAX_DECODE_ROWS
 from orbitquant.runtime.batch.cluster import run_on_ray
 from orbitquant.runtime.batch.results import Results, open_results
-from orbitquant.runtime.batch.tasks import Failure, Task, read_tasks
+from orbitquant.runtime.batch.tasks import Failure, Task, TextRequest, read_tasks
 from orbitquant.runtime.batch.worker import Outcome, WorkerOptions, load_worker, run_here
-from orbitquant.runtime.cli.flags import ModelName, load_flags, sampling_flags, with_flags
+from orbitquant.runtime.cli.flags import ModelName, Rows, load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note
-from orbitquant.runtime.cli.serve import Rows
-from orbitquant.runtime.cli.song import AudioFormat, OdeSteps, Vae
-from orbitquant.runtime.engine.request import check_choice
-from orbitquant.runtime.serve.scheduler import check_shareable
-from orbitquant.runtime.song.config import DEFAULT_CONFIG
-from orbitquant.runtime.song.request import SongRequest
-from orbitquant.runtime.song.storage import AUDIO_SUBTYPES
+from orbitquant.runtime.cli.song_flags import AudioFormat, OdeSteps, Vae
+from orbitquant.runtime.support.checks import check_choice, check_integer
 from orbitquant.runtime.support.extras import require_extra, song_library
-from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.support.options import AUDIO_FORMATS, DEFAULT_MODEL, LoadOptions, Settings
 from orbitquant.runtime.support.progress import progress
-from orbitquant.runtime.text.prompts import Settings
 
 _DECIDING_OPTIONS = ("recipe", "calibration", "kv", "attention", "dtype")
 
@@ -47,9 +41,9 @@ def batch(
     vae: Vae = None,
 ) -> None:
     """Answer a file of text or song requests."""
-    check_choice("format", format, tuple(AUDIO_SUBTYPES))
-    song_config = DEFAULT_CONFIG.updated({} if ode_steps is None else {"ode_steps": ode_steps})
-    check_shareable(settings)
+    check_choice("format", format, AUDIO_FORMATS)
+    if ode_steps is not None:
+        check_integer("ode_steps", ode_steps, 1)
     if ray == "":
         raise InputError("--ray is empty. Give a cluster's address, or local.")
     if ray is not None:
@@ -61,9 +55,9 @@ def batch(
     identity = {"model": model, "vae": vae, "format": format} | {
         name: getattr(options, name) for name in _DECIDING_OPTIONS
     }
-    lines = list(read_tasks(requests, replace(settings, capture_sampling=True), song_config, identity))
-    worker_options = WorkerOptions(model, options, rows, settings.capture_sampling, vae)
-    if any(isinstance(line, Task) and isinstance(line.request, SongRequest) for line in lines):
+    lines = list(read_tasks(requests, replace(settings, capture_sampling=True), ode_steps, identity))
+    worker_options = WorkerOptions(model, replace(options, vae=vae), rows, settings.capture_sampling)
+    if any(isinstance(line, Task) and not isinstance(line.request, TextRequest) for line in lines):
         song_library("soundfile")  # Now, rather than when the first song is to be saved.
 
     with open_results(output.expanduser(), format) as results:

@@ -2,9 +2,7 @@
 
 import contextlib
 import io
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -13,11 +11,9 @@ from typer import Option
 from orbitquant.errors import InputError
 from orbitquant.runtime.cli.flags import ModelName, load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note
-from orbitquant.runtime.serve.scheduler import check_shareable, lasting_decoder
-from orbitquant.runtime.serve.text_model import load_text_model
-from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
-from orbitquant.runtime.text.model import Model, Stream
-from orbitquant.runtime.text.prompts import Settings
+from orbitquant.runtime.load import load_text_model
+from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Settings
+from orbitquant.runtime.text.model import TextModel
 
 
 @with_flags(options=load_flags, settings=sampling_flags)
@@ -28,9 +24,8 @@ def chat(
     system: Annotated[str | None, Option(help="A system message.")] = None,
 ) -> None:
     """Talk with a model in the terminal, one line a turn."""
-    check_shareable(settings)
     loaded = load_text_model(model, options)
-    if not (loaded.prompter.tokenizer and loaded.prompter.tokenizer.has_template):
+    if not loaded.prompter.require_tokenizer().has_template:
         raise InputError(f"{model} has no chat template. Choose an instruct model, or use `generate`.")
     conversation = Conversation(loaded, settings, system)
     for line in _typed_lines():
@@ -46,11 +41,9 @@ def chat(
 
 
 class Conversation:
-    """Keeps one decoder, so a turn prefills only what its cache lacks."""
-
-    def __init__(self, model: Model, settings: Settings, system: str | None) -> None:
+    def __init__(self, model: TextModel, settings: Settings, system: str | None) -> None:
         self._model, self._settings = model, settings
-        self._decoder = lasting_decoder(model, 1, capture_sampling=settings.capture_sampling)
+        model.scheduler.shrinks_when_idle = False  # The next turn starts from this one's pages.
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.clear()
 
@@ -60,31 +53,22 @@ class Conversation:
     def answer(self, text: str) -> None:
         """Print the reply. If Ctrl-C cuts it short, the conversation keeps what was shown."""
         messages = [*self._messages, {"role": "user", "content": text}]
-        with _deferred_interrupt() as interrupted:
-            reply, _ = self._model.begin_reply(messages, self._settings)
-            with contextlib.closing(Stream(self._model.run(reply, self._decoder, reuse_cache=True))) as stream:
-                for piece in stream:
-                    print(piece, end="", flush=True)
-                    if interrupted.is_set():
-                        break
-            print(flush=True)
-        self._messages = [*messages, {"role": "assistant", "content": reply.text}]
-        if stream.result is None:
+        shown, result = "", None
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            contextlib.closing(self._model.start(messages, self._settings)) as stream,
+        ):
+            for piece in stream:
+                print(piece, end="", flush=True)
+                shown += piece
+            result = stream.result
+        print(flush=True)
+        self._messages = [*messages, {"role": "assistant", "content": shown}]
+        if result is None:
             note("[interrupted]")
-        elif stream.result.finish_reason == "length":
-            limit = "--max-new-tokens" if len(reply.token_ids) == self._settings.max_new_tokens else "--max-length"
+        elif result.finish_reason == "length":
+            limit = "--max-new-tokens" if len(result.token_ids) == self._settings.max_new_tokens else "--max-length"
             note(f"[cut off at {limit}]")
-
-
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C only sets the event: raised in the middle of a step, it could leave the decoder half updated."""
-    interrupted = threading.Event()
-    previous = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, previous)
 
 
 def _typed_lines() -> Iterator[str]:

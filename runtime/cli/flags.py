@@ -1,96 +1,76 @@
-"""Groups of flags that several commands share. A group is a function from its flags to one value."""
+"""Flags that several commands share. Those of loading and sampling are derived from the options' declarations."""
 
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 from typer import Option
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.support.options import LoadOptions
-from orbitquant.runtime.text.prompts import Settings
+from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.runtime.support.declarations import Offered, Options
+from orbitquant.runtime.support.options import LoadOptions, Settings
 
 Command = Callable[..., None]
+Group = TypeVar("Group")
+_PANELS: dict[type[Options], str] = {LoadOptions: "Loading", Settings: "Sampling"}
 
 
-def _in_panel(panel: str) -> Callable[..., Any]:
-    return lambda help, *names, **details: Option(*names, help=help, rich_help_panel=panel, **details)
+def declared_flag(options: type[Options], name: str, panel: str | None = None) -> Any:
+    """Typer's description of an option's flag."""
+    declaration = dict(options.declarations())[name]
+    panel = panel or ("A/B switches" if declaration.is_ab_switch else _PANELS[options])
+    return Option(*filter(None, [declaration.flag]), help=declaration.help, rich_help_panel=panel)
 
-
-_loading, _sampling, _switch = map(_in_panel, ("Loading", "Sampling", "A/B switches"))
 
 ModelName = Annotated[str, Option("--model", help="A model's folder or Hugging Face id.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
-Device = Annotated[str, _loading("auto, cpu, cuda or cuda:N.")]
-Threads = Annotated[int | None, _loading("CPU threads. By default one per core that the process may use.")]
+Rows = Annotated[int, Option(min=1, max=MAX_DECODE_ROWS, help="Requests that share a step.")]
+Device = Annotated[str, declared_flag(LoadOptions, "device")]
+Threads = Annotated[int | None, declared_flag(LoadOptions, "threads")]
 
 
+def _with_declared_flags(options: type[Options]) -> Callable[[Callable[..., Group]], Callable[..., Group]]:
+    """Shows Typer a flag for each option that a function takes through its **keywords."""
+
+    def decorate(group: Callable[..., Group]) -> Callable[..., Group]:
+        *own, _ = inspect.signature(group).parameters.values()
+        types, derived = get_type_hints(options), []
+        for name, declaration in options.declarations(Offered.FLAG):
+            if name not in [parameter.name for parameter in own]:
+                annotation: Any = Annotated[declaration.flag_type or types[name], declared_flag(options, name)]
+                default = getattr(options, name)
+                default = None if default == () else default
+                derived.append(
+                    inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+                )
+        group.__signature__ = inspect.Signature([*own, *derived])  # type: ignore[attr-defined]
+        return group
+
+    return decorate
+
+
+def _profile_flag(name: str, help: str) -> Any:
+    return Option(name, help=help, rich_help_panel=_PANELS[LoadOptions])
+
+
+@_with_declared_flags(LoadOptions)
 def load_flags(
-    fast: Annotated[bool, _loading("Allocate the whole cache and queue steps ahead (default).", "--fast")] = False,
-    memory: Annotated[bool, _loading("Grow the cache as needed, and keep nothing spare.", "--memory")] = False,
-    profile: Annotated[str | None, _loading("fast or memory.")] = None,
-    recipe: Annotated[str | None, _loading("w4a8 (default), w4a4, w8 or none.")] = None,
-    calibration: Annotated[str, _loading("none, quick or full, for a model quantized on first use.")] = "quick",
-    kv: Annotated[str, _loading("The cache's type: bf16 or int8.")] = "bf16",
-    attention: Annotated[str, _loading("ordered, or subwarp with --kv int8.")] = "ordered",
-    device: Device = "auto",
-    backend: Annotated[str, _loading("auto, native (refuse rather than fall back) or torch.")] = "auto",
-    dtype: Annotated[str, _loading("bf16, or fp32 on the torch back end.")] = "bf16",
-    max_length: Annotated[int | None, _loading("The most tokens of prompt and output together.")] = None,
-    threads: Threads = None,
-    graph: Annotated[bool, _switch("Replay the step as one graph.")] = True,
-    fuse_rms_quant: Annotated[bool, _switch("Normalize, rotate and quantize in one pass.")] = True,
-    full_head: Annotated[
-        bool | None, _switch("Score every token exactly, or only the best candidates.", "--full-head/--selected-head")
-    ] = None,
+    fast: Annotated[bool, _profile_flag("--fast", "Reserve the cache early, and queue steps ahead (default).")] = False,
+    memory: Annotated[bool, _profile_flag("--memory", "Grow the cache late, and keep nothing spare.")] = False,
+    profile: Annotated[str | None, declared_flag(LoadOptions, "profile")] = None,
+    **declared: Any,
 ) -> LoadOptions:
     profiles = {name for name, asked in (("fast", fast), ("memory", memory), (profile, profile)) if name and asked}
     if len(profiles) > 1:
         raise InputError(f"the profiles {' and '.join(sorted(profiles))} exclude each other. Choose one.")
-    return LoadOptions(
-        profile=next(iter(profiles), "fast"),
-        recipe=recipe,
-        calibration=calibration,
-        kv=kv,
-        attention=attention,
-        device=device,
-        backend=backend,
-        dtype=dtype,
-        max_length=max_length,
-        threads=threads,
-        graph=graph,
-        fuse_rms_quant=fuse_rms_quant,
-        full_head=full_head,
-    )
+    return LoadOptions(profile=next(iter(profiles), LoadOptions.profile), **declared)
 
 
-def sampling_flags(
-    max_new_tokens: Annotated[int, _sampling("Stop after so many tokens.")] = 256,
-    seed: Annotated[int | None, _sampling("Makes the output repeatable.")] = None,
-    temperature: Annotated[float | None, _sampling("0 always takes the best token.")] = None,
-    top_k: Annotated[int | None, _sampling("Keep the best so many tokens; 0 keeps all.")] = None,
-    top_p: Annotated[float | None, _sampling("Keep the best tokens that hold this share of the mass.")] = None,
-    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the best one's chance.")] = None,
-    repetition_penalty: Annotated[float | None, _sampling("Above 1, discourages tokens seen before.")] = None,
-    stop: Annotated[list[str] | None, _sampling("End before this text. May be given several times.")] = None,
-    ignore_eos: Annotated[bool, _sampling("Go on past the model's end token.", "--ignore-eos")] = False,
-    draw: Annotated[str, _sampling("philox, or torch for the tokens that Transformers draws.")] = "philox",
-    captured_sampling: Annotated[bool, _switch("Sample inside the graph.")] = True,
-) -> Settings:
-    return Settings(
-        max_new_tokens,
-        seed,
-        draw=draw,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        stop=stop or (),
-        ignore_eos=ignore_eos,
-        capture_sampling=captured_sampling,
-    )
+@_with_declared_flags(Settings)
+def sampling_flags(**declared: Any) -> Settings:
+    return Settings(**{name: value for name, value in declared.items() if value is not None})
 
 
 def with_flags(**groups: Callable[..., object]) -> Callable[[Command], Command]:

@@ -1,6 +1,5 @@
 """`orbitquant generate`"""
 
-import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -9,14 +8,12 @@ from typer import Option
 
 from orbitquant.errors import InputError
 from orbitquant.files import read_passage
-from orbitquant.runtime.cli.flags import AsJson, ModelName, load_flags, sampling_flags, with_flags
+from orbitquant.runtime.cli.flags import AsJson, ModelName, declared_flag, load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note, print_json
-from orbitquant.runtime.cli.song import SongFlags, generate_song
-from orbitquant.runtime.load import load_text_folder
-from orbitquant.runtime.store.folder import open_folder
-from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.cli.song_flags import SongFlags
+from orbitquant.runtime.load import load_text_model
+from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Prompt, Settings
 from orbitquant.runtime.text.model import Stream
-from orbitquant.runtime.text.prompts import Prompt, Settings
 from orbitquant.runtime.text.reply import Result
 
 
@@ -30,8 +27,8 @@ def generate(
     prompt_file: Annotated[Path | None, Option(help="Read the prompt from a UTF-8 file; - is standard input.")] = None,
     raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message.")] = None,
-    negative_prompt: Annotated[str | None, Option(help="What guidance steers away from.")] = None,
-    cfg_scale: Annotated[float | None, Option(help="The strength of guidance; 1 is none.")] = None,
+    negative_prompt: Annotated[str | None, declared_flag(Settings, "negative_prompt")] = None,
+    cfg_scale: Annotated[float | None, declared_flag(Settings, "cfg_scale")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Answer a prompt, streaming the text. With a song model, make a song."""
@@ -40,6 +37,8 @@ def generate(
         for flag, value in (texts | {"raw": raw or None}).items():
             if value is not None:
                 raise InputError(f"--{flag} is for text, and {song.given()[0]} for songs. Drop one of them.")
+        from orbitquant.runtime.cli.song import generate_song
+
         generate_song(model, song, options, settings, cfg_scale)
         return
     if prompt_file is not None and prompt is None:
@@ -50,8 +49,7 @@ def generate(
         raise InputError("--system needs the chat template, which --raw leaves out. Drop one of them.")
     settings = replace(settings, negative_prompt=negative_prompt, cfg_scale=1.0 if cfg_scale is None else cfg_scale)
 
-    began = time.perf_counter()
-    loaded = load_text_folder(open_folder(model), options, began)
+    loaded = load_text_model(model, options)
     tokenizer = loaded.prompter.tokenizer
     chats = system is not None or (not raw and tokenizer is not None and tokenizer.has_template)
 

@@ -10,13 +10,10 @@ from orbitquant.files import read_passage
 from orbitquant.quantized_format import STORED_RECIPES
 from orbitquant.runtime.cli.flags import Device, ModelName, Threads
 from orbitquant.runtime.cli.output import note
-from orbitquant.runtime.engine.request import check_choice
 from orbitquant.runtime.quantize.job import QuantizeJob, check_output
-from orbitquant.runtime.song.job import SongQuantizeJob
-from orbitquant.runtime.song.source import refuse_songs
-from orbitquant.runtime.song.vae_folder import local_vae, open_vae
-from orbitquant.runtime.store.folder import open_folder
+from orbitquant.runtime.store.folder import open_folder, refuse_songs
 from orbitquant.runtime.store.placement import torch_threads
+from orbitquant.runtime.support.checks import check_choice
 from orbitquant.runtime.support.options import LoadOptions
 
 
@@ -44,11 +41,13 @@ def quantize(
     source = open_folder(model)
     job = QuantizeJob(source, recipe, calibration, options, text)
     if source.makes_songs:
+        from orbitquant.runtime.song.job import SongQuantizeJob
+        from orbitquant.runtime.song.vae_folder import local_vae, open_vae
+
         if text is not None:
             raise InputError("a song model is calibrated on its own songs. Leave out --calibration-file.")
-        job = SongQuantizeJob(
-            source, recipe, calibration, options, vae=open_vae(source, vae) if vae or local_vae(source) else None
-        )
+        packed = open_vae(source, vae) if vae or local_vae(source) else None
+        job = SongQuantizeJob(source, recipe, calibration, options, vae=packed)
     elif vae is not None:
         refuse_songs(source.name)
     with torch_threads(threads):

@@ -9,15 +9,12 @@ from typer import Option
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.op import MAX_DECODE_ROWS
-from orbitquant.runtime.cli.flags import ModelName, load_flags, with_flags
+from orbitquant.runtime.cli.flags import ModelName, Rows, load_flags, with_flags
 from orbitquant.runtime.cli.output import note
-from orbitquant.runtime.serve.engine import Engine
-from orbitquant.runtime.serve.scheduler import Scheduler
-from orbitquant.runtime.serve.text_model import load_text_model
+from orbitquant.runtime.load import load_text_model
+from orbitquant.runtime.serve.model_thread import ModelThread
 from orbitquant.runtime.support.extras import require_extra
 from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
-
-Rows = Annotated[int, Option(min=1, max=MAX_DECODE_ROWS, help="Requests that share a step. Each has its own cache.")]
 
 
 @with_flags(options=load_flags)
@@ -39,11 +36,13 @@ def serve(
 
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise InputError("the API key must be printable ASCII without spaces, and not empty. Choose another.")
-    with _listen(host, port) as listener, Engine(Scheduler(load_text_model(model, options), rows)) as engine:
+    with _listen(host, port) as listener, ModelThread(load_text_model(model, options)) as thread:
+        thread.model.prompter.require_tokenizer()
+        thread.model.scheduler.rows = rows
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             note(f"warning: anyone who can reach {address} can use this server. Set --api-key.")
-        app = create_app(engine, name or model, max_queue=max_queue, api_key=api_key)
+        app = create_app(thread, name or model, max_queue=max_queue, api_key=api_key)
         note(f"Serving {name or model} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off")).run([listener])
 

@@ -9,8 +9,8 @@ from typer import Exit, Option
 from orbitquant.files import read_passage
 from orbitquant.runtime.cli.flags import AsJson, ModelName, load_flags, with_flags
 from orbitquant.runtime.cli.output import print_json, print_table
-from orbitquant.runtime.engine.request import check_number
 from orbitquant.runtime.store.placement import torch_threads
+from orbitquant.runtime.support.checks import check_number
 from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.verify import receipt as checks
 from orbitquant.runtime.verify.cases import CaseResult

@@ -1,272 +1,189 @@
-"""The decode loop: one recorded step holds the forward pass, guidance and sampling for all its rows."""
+"""Runs the network over the cache: a chunk of a prompt, or one recorded step for up to 8 rows."""
 
-from collections import deque
-from collections.abc import Generator
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
 
 import torch
 from torch import Tensor
 
-from orbitquant.errors import NumericalError
 from orbitquant.kernels.attention import AttentionLayout
-from orbitquant.kernels.graph import Replay, Snapshot, record_replay, synchronize
+from orbitquant.kernels.cache import Cache
+from orbitquant.kernels.graph import Replay, record_replay, synchronize
 from orbitquant.kernels.layouts import TILE_ROWS
-from orbitquant.kernels.op import ROW, Op, TorchCall
+from orbitquant.kernels.op import MAX_DECODE_ROWS, ROW, Op, TorchCall
 from orbitquant.kernels.sample import Sample
-from orbitquant.kernels.scoring import SAMPLER, Scoring, Status
-from orbitquant.runtime.engine.forward import Forward
+from orbitquant.kernels.scoring import Scoring
+from orbitquant.runtime.engine.options import EngineOptions
+from orbitquant.runtime.engine.paged_cache import PagedCache
 from orbitquant.runtime.engine.request import Request
-from orbitquant.runtime.network.layer import PromptSpan
+from orbitquant.runtime.engine.samplers import IDLE_SAMPLER, Samplers
+from orbitquant.runtime.engine.sequence import PagedSequence
+from orbitquant.runtime.network.layer import Layer, PromptSpan
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.workspace import Workspace
 
-FIRST_CAPACITY = 256
+PREFILL_CHUNKS = {"cpu": 512, "cuda": 2048}  # The second is an estimate: 512 rows fill half of an H100.
+_SHORTEST_REACH = 512
 
 
 @dataclass(frozen=True)
-class DecodeOptions:
-    cache_dtype: torch.dtype = torch.bfloat16
-    layout: AttentionLayout = AttentionLayout.ORDERED
-    grow_cache: bool = False  # Start small and double, instead of allocating the whole budget.
-    queue_depth: int = 1  # Steps launched before the host waits for the first of them.
-    graph: bool = True
-    capture_sampling: bool = True
+class Draw:
+    """What the sampling ops of a step are recorded for."""
 
-    def forward(self, network: Network, slots: int, positions: int) -> Forward:
-        capacity = min(positions, FIRST_CAPACITY) if self.grow_cache else positions
-        return Forward(network, slots, capacity, self.cache_dtype, self.layout)
+    ids: range  # Only the head's rows for these are read.
+    selective: bool
+    captured: bool
+    generator: torch.Generator | None
 
-
-@dataclass(eq=False)
-class Sequence:
-    """A request in a decoder's rows, as far as the host has seen."""
-
-    request: Request
-    rows: slice
-    tokens: list[int] = field(default_factory=list)  # An end id included.
-    status: Status = Status.RUNNING
-    launched: int = 1  # Tokens that are drawn or queued.
-
-    @property
-    def running(self) -> bool:
-        return self.status is Status.RUNNING
-
-    @property
-    def output(self) -> list[int]:
-        return self.tokens[:-1] if self.status is Status.STOPPED else self.tokens
-
-    def check_finite(self) -> None:
-        if self.status is Status.NOT_FINITE:
-            raise NumericalError(
-                f"the logits for new token {len(self.tokens) + 1} are NaN or infinite. "
-                "The weights are probably damaged; download or quantize them again."
-            )
+    @classmethod
+    def serving(cls, requests: Sequence[Request]) -> "Draw":
+        return cls(
+            range(min(each.id_range.start for each in requests), max(each.id_range.stop for each in requests)),
+            any(each.keeps_few for each in requests),
+            all(each.capture_sampling for each in requests),
+            requests[0].generator,
+        )
 
 
 @dataclass(frozen=True)
-class _QueuedStep:
-    samplers: Snapshot
-    sequences: list[Sequence]
-    random_state: Tensor | None  # From before the step.
+class StepShape:
+    rows: int
+    reach: int  # No row's position reaches it.
+    draw: Draw | None  # None for teacher forcing, which wants all the logits and no token.
+
+
+def reach_for(length: int) -> int:
+    """Rounds a length up to 512, 2048, 8192, ..., since a GPU launches attention for all that a step can reach."""
+    reach = _SHORTEST_REACH
+    while reach < length:
+        reach *= 4
+    return reach
 
 
 class Decoder:
-    """Owns a step's graph, its buffers and 1 to 8 rows. A guided request takes two adjacent ones."""
+    """Owns the cache, the samplers and the recorded steps of a network. It keeps them from request to request."""
 
-    def __init__(
-        self,
-        network: Network,
-        options: DecodeOptions,
-        *,
-        rows: int,
-        positions: int,
-        ids: range,
-        selective: bool = True,
-        generator: torch.Generator | None = None,
-    ) -> None:
-        """Only the head's rows for `ids` are read. A generator replaces Philox, and then serves one request."""
-        self._network, self._options, self._positions, self._generator = network, options, positions, generator
-        self.forward = options.forward(network, rows, positions)
-        self.sequences: list[Sequence] = []
-        self.launches_in_graph = 0
-        self._queue: deque[_QueuedStep] = deque()
-        self._replays: dict[int, list[Replay]] = {}  # By the number of rows that they run.
-        self._cached: list[list[int]] = [[] for _ in range(rows)]  # What each free slot still holds.
+    def __init__(self, network: Network, options: EngineOptions) -> None:
+        self.network, self._options, self._device = network, options, network.backend.device
+        self.chunk_size = PREFILL_CHUNKS[self._device.type]
+        self.steps: dict[StepShape, list[Replay]] = {}
+        self.cache = PagedCache(network, options, self.chunk_size, partial(_drop_steps, self.steps, self._device))
+        self.samplers = Samplers(network.max_length, self._device)
+        # The last row is teacher forcing's, so that it does not disturb the requests that share steps.
+        self._rows = ROW.tensor(ROW.zeros(MAX_DECODE_ROWS + 1)).to(self._device)
+        self._logits = torch.empty(MAX_DECODE_ROWS + 1, network.architecture.vocabulary, device=self._device)
 
-        device = network.backend.device
-        self._first_id = ids.start - ids.start % TILE_ROWS
-        self._logits = torch.empty(rows, ids.stop - self._first_id, device=device)
-        self._samplers = SAMPLER.tensor(SAMPLER.zeros(rows)).to(device)
-        self._history = torch.empty(rows, positions + 1, dtype=torch.int32, device=device)
-        self._noise = torch.empty(network.architecture.vocabulary, device=device) if generator else None
-        self._wanted_tiles = None
-        if selective and network.head.coarse:
-            tiles = -(-self._logits.shape[1] // TILE_ROWS)
-            self._wanted_tiles = torch.empty(rows, tiles, dtype=torch.uint8, device=device)
+    def prefill(self, sequence: PagedSequence, end: int) -> Generator[bool, None, Tensor]:
+        """Caches a sequence's tokens up to `end`, for which it has pages, and returns their hidden states.
 
-    @classmethod
-    def for_request(
-        cls, network: Network, options: DecodeOptions, request: Request, generator: torch.Generator | None = None
-    ) -> "Decoder":
-        return cls(
-            network,
-            options,
-            rows=len(request.prompts),
-            positions=request.positions,
-            ids=request.id_range,
-            selective=request.sampling.keeps_few,
-            generator=generator if request.sampling.temperature > 0 else None,
-        )
+        It pauses after each layer, so that other work can run. A GPU is then busy while the next layer's ops are made.
+        """
+        network, span = self.network, PromptSpan(sequence.index, sequence.length, sequence.rope_offset)
+        rows = span.rows(sequence.tokens[sequence.length : end]).to(self._device)
+        work = Workspace(len(rows), self._device)
+        residual = work.floats("residual", network.architecture.width)
+        network.backend.record([network.embedding.op(rows, residual)])()
+        for layer in network.layers:
+            network.backend.record(list(_layer_ops(layer, self.cache.of_layer(layer), rows, residual, work, span)))()
+            yield True
+        sequence.length = end
+        self.cache.publish(sequence)
+        return residual
 
-    def generate(self, request: Request, *, reuse_cache: bool = False) -> Generator[int, None, None]:
-        """Run a request alone, and yield each token but an end id. Closing the iterator frees the rows."""
-        sequence = self.admit(request, reuse_cache=reuse_cache)
-        try:
-            while True:
-                sequence.check_finite()
-                if sequence.status is not Status.STOPPED:
-                    yield sequence.tokens[-1]
-                if not sequence.running:
-                    return
-                self.advance()
-        finally:
-            self.release(sequence)
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [rows, vocabulary], from the full head."""
+        work = Workspace(len(hidden), self._device)
+        logits = work.floats("logits", self.network.architecture.vocabulary)
+        self.network.backend.record(list(self.network.head.ops(hidden, logits, work)))()
+        return logits
 
-    def free_rows(self, count: int) -> slice | None:
-        """The first run of `count` rows that no request holds."""
-        taken = {row for sequence in self.sequences for row in range(sequence.rows.start, sequence.rows.stop)}
-        runs = (slice(first, first + count) for first in range(self.forward.slots - count + 1))
-        return next((run for run in runs if taken.isdisjoint(range(run.start, run.stop))), None)
+    def draw_after_prefill(self, request: Request, sampler: int, hidden: Tensor) -> None:
+        """Draws a token into a request's sampler, from the last hidden state of each of its sequences."""
+        rows = ROW.zeros(len(hidden))
+        rows["sampler"] = [sampler, IDLE_SAMPLER][: len(hidden)]
+        work, draw = Workspace(len(hidden), self._device), Draw.serving([request])
+        head_ops, sample_ops = self._sampling_ops(hidden, ROW.tensor(rows).to(self._device), draw, work)
+        self.network.backend.record(head_ops + sample_ops)()
 
-    def admit(self, request: Request, *, reuse_cache: bool = False) -> Sequence:
-        """Prefill free rows and draw the first token. `reuse_cache` skips what their last request left in them."""
-        rows = self.free_rows(len(request.prompts))
-        if rows is None or request.positions > self._positions:
-            raise ValueError(
-                f"the decoder has no room for {len(request.prompts)} row(s) of {request.positions} positions."
-            )
-        sequence = Sequence(request, rows)
-        self._make_room(max(map(len, request.prompts)))
-        try:
-            for slot, prompt in enumerate(request.prompts, rows.start):
-                cached, self._cached[slot] = self._cached[slot] if reuse_cache else [], []
-                kept = _common_length(cached, list(prompt[:-1]))
-                self.forward.prefill(prompt[kept:], PromptSpan(slot, kept, self._network.rope_offset(len(prompt))))
-            self._samplers[rows] = SAMPLER.tensor(request.samplers())
-            self._history[rows.start, : len(request.history)] = torch.tensor(request.history, dtype=torch.int32)
-            head_ops, sample_ops = self._sampling_ops(rows, Workspace(len(request.prompts), self._logits.device))
-            self._network.backend.record(head_ops + sample_ops)()
-            self._absorb(Snapshot(self._samplers), [sequence])
-        except BaseException:
-            self._silence(rows)
-            raise
-        self.sequences.append(sequence)
-        return sequence
+    def set_rows(self, occupants: Sequence[tuple[PagedSequence, int]], first: int = 0) -> None:
+        """Points the next step's rows at these sequences' next tokens and these samplers. Steps then advance them."""
+        rows = ROW.zeros(len(occupants))
+        for row, (sequence, sampler) in zip(rows, occupants, strict=True):
+            row["token"], row["position"] = sequence.tokens[sequence.length], sequence.length
+            row["sequence"], row["rope_offset"] = sequence.index, sequence.rope_offset
+            row["sampler"], row["active"] = sampler, 1
+        self._rows[first : first + len(rows)] = ROW.tensor(rows)
 
-    def advance(self) -> None:
-        """Add one token to every running sequence that the oldest queued step served."""
-        while len(self._queue) < self._options.queue_depth and self._launch():
-            pass
-        if self._queue:
-            step = self._queue.popleft()
-            self._absorb(step.samplers, step.sequences)
-
-    def release(self, sequence: Sequence) -> None:
-        """Free a request's rows, finished or not."""
-        self.sequences.remove(sequence)
-        self._silence(sequence.rows)
-        # Under LongRoPE the next prompt may need its keys turned by the other table.
-        intact = sequence.status is not Status.NOT_FINITE and self._network.architecture.rope_switch is None
-        for slot, prompt in enumerate(sequence.request.prompts, sequence.rows.start):
-            self._cached[slot] = [*prompt, *sequence.tokens[:-1]] if intact else []
-        if self._generator and self._queue and (state := self._queue[0].random_state) is not None:
-            self._generator.set_state(state)  # Steps queued past the end drew numbers that the request did not use.
-        if not self.sequences:
-            self._queue.clear()
-            synchronize(self._logits.device)  # The graph may be freed next.
-
-    def _silence(self, rows: slice) -> None:
-        self._samplers[rows] = 0
-        ROW.field(self.forward.rows, "active")[rows] = 0
-
-    def _launch(self) -> bool:
-        due = [s for s in self.sequences if s.running and s.launched < s.request.max_tokens]
-        if not due or not all(map(self._switch_rope, due)):
-            return False
-        self._make_room(max(len(prompt) + s.launched for s in due for prompt in s.request.prompts))
-        replays = self._recorded(max(sequence.rows.stop for sequence in due))
-        random_state = self._generator.get_state() if self._generator else None
+    def step(self, shape: StepShape) -> int:
+        """Launches a step, recording it first if it is the first of its shape. Returns the launches in its graph."""
+        if (replays := self.steps.get(shape)) is None:
+            replays = self.steps[shape] = self._record(shape)
         for replay in replays:
             replay.run()
-        for sequence in due:
-            sequence.launched += 1
-        self._queue.append(_QueuedStep(Snapshot(self._samplers), due, random_state))
-        return True
+        return replays[0].program.launches if self._options.graph else 0
 
-    def _absorb(self, samplers: Snapshot, sequences: list[Sequence]) -> None:
-        records = SAMPLER.records(samplers.read())
-        for sequence in sequences:
-            if sequence.running:
-                record = records[sequence.rows.start]
-                sequence.status = Status(record["status"])
-                if record["step"] > len(sequence.tokens):
-                    sequence.tokens.append(int(record["token"]))
+    def forced_step(self, sequence: PagedSequence) -> Tensor:
+        """Caches a sequence's next token by a decode step. Its logits [1, vocabulary] are valid until the next."""
+        self.set_rows([(sequence, IDLE_SAMPLER)], MAX_DECODE_ROWS)
+        sequence.length += 1
+        self.step(StepShape(1, reach_for(sequence.length), None))
+        return self._logits[MAX_DECODE_ROWS:]
 
-    def _make_room(self, length: int) -> None:
-        if length > self.forward.capacity:
-            synchronize(self._logits.device)
-            self._replays.clear()
-            self.forward.grow_to_hold(length, self._positions)
+    def forget_generator(self, generator: torch.Generator) -> None:
+        """Drops the steps that were recorded with a request's own generator."""
+        synchronize(self._device)
+        for shape in [shape for shape in self.steps if shape.draw and shape.draw.generator is generator]:
+            del self.steps[shape]
 
-    def _switch_rope(self, sequence: Sequence) -> bool:
-        """Rebuild a cache whose next step passes LongRoPE's length. False while its tokens are still in the queue."""
-        switch = self._network.architecture.rope_switch
-        for slot, prompt in enumerate(sequence.request.prompts, sequence.rows.start):
-            if len(prompt) + sequence.launched - 1 == switch:
-                if self._queue:
-                    return False
-                self.forward.switch_rope(slot, [*prompt, *sequence.tokens])
-        return True
+    def step_ops(self, rows: Tensor, residual: Tensor, work: Workspace, reach: int) -> Iterator[Op]:
+        """A step's ops, from the rows' tokens to their hidden states."""
+        yield self.network.embedding.op(rows, residual)
+        for layer in self.network.layers:
+            yield from _layer_ops(layer, self.cache.of_layer(layer, reach), rows, residual, work, self._options.layout)
 
-    def _sampling_ops(self, rows: slice, work: Workspace) -> tuple[list[Op], list[Op]]:
-        """From hidden states to logits, and from logits to tokens."""
-        head, hidden = self._network.head, self.forward.residual[rows]
-        scoring = Scoring(self._logits[rows], self._samplers[rows], self._history[rows], self._first_id)
-        wanted = None if self._wanted_tiles is None else self._wanted_tiles[rows]
-        if wanted is None:
-            head_ops = list(head.ops(hidden, scoring.logits, work, self._first_id))
-        else:
+    def _record(self, shape: StepShape) -> list[Replay]:
+        network, draw = self.network, shape.draw
+        record = partial(record_replay, network.backend, graph=self._options.graph)
+        rows = self._rows[: shape.rows] if draw else self._rows[MAX_DECODE_ROWS:]
+        work = Workspace(shape.rows, self._device)
+        residual = work.floats("residual", network.architecture.width)
+        ops = list(self.step_ops(rows, residual, work, shape.reach))
+        if draw is None:
+            return [record([*ops, *network.head.ops(residual, self._logits[MAX_DECODE_ROWS:], work)])]
+        head_ops, sample_ops = self._sampling_ops(residual, rows, draw, work)
+        if not draw.captured:
+            return [record(ops + head_ops), record(sample_ops, graph=False)]
+        state = (rows, self.samplers.records, self.samplers.history)
+        return [record(ops + head_ops + sample_ops, state=state, generator=draw.generator)]
+
+    def _sampling_ops(self, hidden: Tensor, rows: Tensor, draw: Draw, work: Workspace) -> tuple[list[Op], list[Op]]:
+        """The ops from hidden states to logits, and those from logits to tokens."""
+        head, first_id = self.network.head, draw.ids.start - draw.ids.start % TILE_ROWS
+        logits = self._logits[: len(rows), : draw.ids.stop - first_id]
+        scoring = Scoring(logits, rows, self.samplers.records, self.samplers.history, first_id)
+        wanted = None
+        if draw.selective and head.coarse:
+            wanted = torch.empty(len(rows), scoring.tiles, dtype=torch.uint8, device=self._device)
             head_ops = list(head.selective_ops(hidden, scoring, wanted, work))
-        sample = Sample(scoring, self.forward.rows[rows], wanted, self._noise)
-        if self._noise is None:
-            return head_ops, [sample]
-        return head_ops, [TorchCall(partial(self._noise.exponential_, generator=self._generator)), sample]
-
-    def _recorded(self, rows: int) -> list[Replay]:
-        """The step for the first so many rows."""
-        if rows not in self._replays:
-            backend, options = self._network.backend, self._options
-            work = Workspace(rows, backend.device)
-            head_ops, sample_ops = self._sampling_ops(slice(rows), work)
-            ops = [*self.forward.step_ops(work), *head_ops]
-            if options.capture_sampling:
-                state = (self.forward.rows, self._samplers, self._history)
-                replays = [
-                    record_replay(
-                        backend, ops + sample_ops, graph=options.graph, state=state, generator=self._generator
-                    )
-                ]
-            else:
-                replays = [
-                    record_replay(backend, ops, graph=options.graph),
-                    record_replay(backend, sample_ops, graph=False),
-                ]
-            self._replays[rows] = replays
-            self.launches_in_graph = replays[0].program.launches if options.graph else 0
-        return self._replays[rows]
+        else:
+            head_ops = list(head.ops(hidden, logits, work, first_id))
+        if draw.generator is None:
+            return head_ops, [Sample(scoring, wanted)]
+        noise = torch.empty(self.network.architecture.vocabulary, device=self._device)
+        fill_noise = TorchCall(partial(noise.exponential_, generator=draw.generator))
+        return head_ops, [fill_noise, Sample(scoring, wanted, noise)]
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
-    return sum(takewhile(bool, map(int.__eq__, first, second)))
+def _layer_ops(
+    layer: Layer, cache: Cache, rows: Tensor, residual: Tensor, work: Workspace, how: AttentionLayout | PromptSpan
+) -> Iterator[Op]:
+    def attend(qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
+        return [layer.append(rows, qkv, cache, queries), layer.attention(rows, queries, cache, out, how)]
+
+    return layer.ops(residual, work, attend)
+
+
+def _drop_steps(steps: dict[StepShape, list[Replay]], device: torch.device) -> None:
+    synchronize(device)  # A graph must not be freed while it runs.
+    steps.clear()

@@ -1,57 +1,67 @@
 """Logits for given tokens, through the same prefill, step and cache as generation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from orbitquant.errors import NumericalError
-from orbitquant.kernels.graph import record_replay, synchronize
-from orbitquant.runtime.engine.decoder import DecodeOptions
-from orbitquant.runtime.engine.forward import PREFILL_CHUNK, Forward, make_rows
-from orbitquant.runtime.network.layer import PromptSpan
-from orbitquant.runtime.network.network import Network
-from orbitquant.runtime.network.workspace import Workspace
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.scheduler import Scheduler
+from orbitquant.runtime.engine.ticket import Slices, Ticket, prefill, prefill_chunk, wait_for_pages
+
+_HEAD_ROWS = 128  # At a time, since a row of logits can take a megabyte.
 
 
-def forced_logits(network: Network, options: DecodeOptions, ids: Sequence[int], prefill: int) -> Tensor:
+class TeacherForcing(Ticket):
+    def __init__(self, ids: Sequence[int], prefilled: int, consume: Callable[[slice, Tensor], object]) -> None:
+        """Feeds `prefilled` ids as a prompt, and the rest by decode steps.
+
+        `consume` gets each run of positions with its logits, which are valid only during that call.
+        """
+        super().__init__([ids[:prefilled]], len(ids) - prefilled, reuses_cache=False)
+        self._ids, self._prefilled, self._consume = ids, prefilled, consume
+
+    def tokens_left(self, decoder: Decoder) -> int:
+        return len(self._ids) - self.sequences[0].length
+
+    def work(self, decoder: Decoder) -> Slices:
+        [sequence] = self.sequences
+        while (done := sequence.length) < self._prefilled:
+            for hidden in (yield from prefill_chunk(decoder, sequence, self._prefilled)).split(_HEAD_ROWS):
+                self._consume(slice(done, done := done + len(hidden)), decoder.logits(hidden))
+                yield True
+        for position in range(self._prefilled, len(self._ids)):
+            sequence.tokens.append(self._ids[position])
+            if decoder.network.rope_offset(position + 1) != sequence.rope_offset:
+                decoder.cache.empty(sequence)
+                yield from prefill(decoder, sequence, position)
+            yield from wait_for_pages(decoder, sequence, position + 1)
+            self._consume(slice(position, position + 1), decoder.forced_step(sequence))
+            yield True
+
+
+@torch.inference_mode(False)  # As in the scheduler, which writes the result.
+def forced_logits(scheduler: Scheduler, ids: Sequence[int], prefilled: int) -> Tensor:
     """float32 [len(ids), vocabulary] on the CPU, from the full head."""
-    logits = torch.empty(len(ids), network.architecture.vocabulary)
-    done = 0
-    for block in logit_blocks(options.forward(network, 1, len(ids)), ids, prefill, graph=options.graph):
-        logits[done : (done := done + len(block))] = block
+    logits = torch.empty(len(ids), scheduler.network.architecture.vocabulary)
+    scheduler.complete([TeacherForcing(ids, prefilled, logits.__setitem__)])
     return checked_finite(logits)
+
+
+@torch.inference_mode(False)
+def log_probabilities(scheduler: Scheduler, ids: Sequence[int]) -> Tensor:
+    """float32 [len(ids) - 1] on the CPU: that of each token after the first, given those before it."""
+    following, scores = torch.tensor([*ids[1:], 0])[:, None], torch.empty(len(ids))
+
+    def consume(positions: slice, logits: Tensor) -> None:
+        scores[positions] = logits.log_softmax(dim=1).gather(1, following[positions].to(logits.device))[:, 0]
+
+    scheduler.complete([TeacherForcing(ids, len(ids), consume)])
+    return checked_finite(scores[:-1])
 
 
 def checked_finite(logits: Tensor) -> Tensor:
     if not logits.isfinite().all():
         raise NumericalError("the logits hold NaN or infinity. The weights are probably damaged; replace them.")
     return logits
-
-
-def logit_blocks(forward: Forward, ids: Sequence[int], prefill: int, *, graph: bool) -> Iterator[Tensor]:
-    """The prefilled rows in chunks, then one row per step. A block is valid until the next is asked for."""
-    network, backend = forward.network, forward.network.backend
-    vocabulary = network.architecture.vocabulary
-    if prefill > forward.capacity:
-        forward.grow_to_hold(prefill, len(ids))
-    for hidden in forward.prefill(ids[:prefill], PromptSpan(0, 0, network.rope_offset(prefill))).split(PREFILL_CHUNK):
-        work = Workspace(len(hidden), backend.device)
-        backend.record(list(network.head.ops(hidden, work.floats("logits", vocabulary), work)))()
-        yield work.floats("logits", vocabulary)
-
-    work, step = Workspace(1, backend.device), None
-    logits = work.floats("logits", vocabulary)
-    for position in range(prefill, len(ids)):
-        if position == forward.capacity:
-            synchronize(backend.device)
-            step = None
-            forward.grow_to_hold(position + 1, len(ids))
-        if position == network.architecture.rope_switch:
-            forward.switch_rope(0, ids[: position + 1])
-        forward.rows.copy_(make_rows([ids[position]], PromptSpan(0, position, network.rope_offset(position + 1))))
-        if step is None:
-            ops = [*forward.step_ops(work), *network.head.ops(forward.residual, logits, work)]
-            step = record_replay(backend, ops, graph=graph)
-        step.run()
-        yield logits

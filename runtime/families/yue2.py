@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from orbitquant.runtime.engine.request import check_number
 from orbitquant.runtime.families import qwen3
 from orbitquant.runtime.families.architecture import Architecture, LayerSpec, NormSpec, ProjectionSpec
 from orbitquant.runtime.families.config import refuse
-from orbitquant.runtime.song.protocol import CODES, CONTEXT
+from orbitquant.runtime.support.checks import check_number
 
+CONTEXT = 24576
+CODES = range(151853, 184621)  # The ids of the audio codes.
 TIME_FEATURES = 256
 POSITION_TABLE = "latent_pos_embed.pe"
 # The authors' code reads no others, so Qwen3 must not see them.

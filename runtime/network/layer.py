@@ -1,16 +1,18 @@
 """One transformer layer as ops. Decode, prefill and calibration differ only in how they attend."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from orbitquant.kernels.attention import Attention, AttentionLayout, PromptAttention
+from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.host import release_freed_memory
-from orbitquant.kernels.kv_append import Cache, KvAppend, Rope
+from orbitquant.kernels.kv_append import KvAppend, Rope
 from orbitquant.kernels.matmul import Combine
-from orbitquant.kernels.op import Op
+from orbitquant.kernels.op import ROW, Op
 from orbitquant.runtime.families.architecture import LayerSpec, NormSpec, ProjectionSpec, RopeSpec
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, ProjectionLike, joined_bias, load_projections
 from orbitquant.runtime.network.workspace import Workspace
@@ -22,11 +24,18 @@ LoadProjections = Callable[[LayerSpec, Loader, Tensor | None], dict[ProjectionSp
 
 @dataclass(frozen=True)
 class PromptSpan:
-    """Where the rows of a prefill lie: consecutive positions of one slot."""
+    """Where the rows of a prefill lie: consecutive positions of one sequence."""
 
-    slot: int
+    sequence: int
     first_position: int
     rope_offset: int = 0
+
+    def rows(self, tokens: Sequence[int]) -> Tensor:
+        """A ROW record for each token, on the CPU."""
+        rows = ROW.zeros(len(tokens))
+        rows["token"], rows["position"] = tokens, self.first_position + np.arange(len(tokens))
+        rows["sequence"], rows["rope_offset"], rows["active"] = self.sequence, self.rope_offset, 1
+        return ROW.tensor(rows)
 
 
 def rope_table(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
@@ -49,7 +58,8 @@ class Layer:
         qkv_bias, self._key_bias = joined_bias(spec.qkv, loader), None
         if qkv_bias is not None and attention.key_norm is None:
             key_part = qkv_bias[attention.heads * attention.head_size :][: attention.kv_heads * attention.head_size]
-            self._key_bias = key_part.clone() if rope.pairs else None  # Unturned, it adds the same to every score.
+            # Without RoPE, a key bias adds the same amount to all of a query's scores, which softmax ignores.
+            self._key_bias = key_part.clone() if rope.pairs else None
             key_part.zero_()
         self.projections = load(spec, loader, qkv_bias)
         release_freed_memory()
@@ -58,9 +68,9 @@ class Layer:
         width = heads * self.spec.attention.head_size
         return None if norm is None else loader.vector(f"{norm.name}.weight").repeat(width // norm.width)
 
-    def empty_cache(self, slots: int, capacity: int, dtype: torch.dtype) -> Cache:
+    def empty_cache(self, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
         attention = self.spec.attention
-        return Cache.empty((slots, attention.kv_heads, capacity, attention.head_size), dtype, self.rope.table.device)
+        return Cache.empty((pages, attention.kv_heads, page_size, attention.head_size), dtype, self.rope.table.device)
 
     def ops(self, residual: Tensor, work: Workspace, attend: Attend) -> Iterator[Op]:
         """Advance the residual stream [M, width] in place."""
@@ -104,6 +114,6 @@ class Layer:
         arguments = (rows, queries, cache, self.rope, attention.scale, out, attention.window, self._key_bias)
         if isinstance(how, PromptSpan):
             return PromptAttention(
-                *arguments, slot=how.slot, first_position=how.first_position, rope_offset=how.rope_offset
+                *arguments, sequence=how.sequence, first_position=how.first_position, rope_offset=how.rope_offset
             )
         return Attention(*arguments, how)

@@ -11,7 +11,6 @@ from orbitquant.error_feedback import hessian_of, round_with_feedback
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.op import Op
 from orbitquant.rounding import channel_scales
-from orbitquant.runtime.engine.forward import make_rows
 from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
 from orbitquant.runtime.network.layer import Attend, Layer, PromptSpan
 from orbitquant.runtime.network.network import Embedding
@@ -45,7 +44,8 @@ class Calibration:
         samples = []
         for ids in sequences:
             own_rows = Embedding(architecture, table.select(torch.tensor(ids)), self.loader)
-            rows = make_rows(range(len(ids)), span := PromptSpan(0, 0)).to(device)
+            span = PromptSpan(0, 0)
+            rows = span.rows(range(len(ids))).to(device)
             residual = torch.empty(len(ids), architecture.width, device=device)
             own_rows.op(rows, residual).reference()
             samples.append(CalibrationSequence(residual, partial(_attend_causally, rows, span)))

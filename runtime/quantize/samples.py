@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from orbitquant.errors import InputError
-from orbitquant.kernels.op import MAX_DECODE_ROWS
-from orbitquant.runtime.engine.decoder import DecodeOptions, Decoder
-from orbitquant.runtime.engine.request import Request, Sampling, draw_key
+from orbitquant.runtime.engine.generation import Generation
+from orbitquant.runtime.engine.options import EngineOptions
+from orbitquant.runtime.engine.request import Request, draw_key
+from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.support.options import Sampling
 from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.text.prompts import Prompter
 
@@ -44,22 +46,11 @@ def sample_text(draft: Network, prompter: Prompter, budget: Budget) -> list[list
 
 
 def complete(network: Network, requests: Sequence[Request]) -> list[list[int]]:
-    """Each prompt with its continuation, eight at a time."""
-    positions = max(request.positions for request in requests)
-    ids = range(min(r.id_range.start for r in requests), max(r.id_range.stop for r in requests))
-    decoder = Decoder(network, DecodeOptions(network.backend.dtype), rows=MAX_DECODE_ROWS, positions=positions, ids=ids)
-    texts = []
+    """Each prompt with its continuation."""
     with progress("Sampling the model's own text", len(requests)) as advance:
-        for first in range(0, len(requests), MAX_DECODE_ROWS):
-            sequences = [decoder.admit(request) for request in requests[first : first + MAX_DECODE_ROWS]]
-            while any(sequence.running for sequence in sequences):
-                decoder.advance()
-            for sequence in sequences:
-                sequence.check_finite()
-                decoder.release(sequence)
-                texts.append([*sequence.request.prompt, *sequence.tokens])
-            advance(len(sequences))
-    return texts
+        generations = [Generation(request, lambda each: advance(each.ended)) for request in requests]
+        Scheduler(network, EngineOptions(network.backend.dtype)).complete(generations)
+    return [[*generation.request.prompt, *generation.tokens] for generation in generations]
 
 
 def split_text(text: str, prompter: Prompter, budget: Budget) -> list[list[int]]:

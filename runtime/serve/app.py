@@ -15,11 +15,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from orbitquant.errors import InputError, NumericalError, one_line
-from orbitquant.runtime.serve.engine import Engine
+from orbitquant.runtime.serve.model_thread import ModelThread
 from orbitquant.runtime.serve.protocol import ApiError, ApiRequest, Json, check_model, read_call
-from orbitquant.runtime.serve.scheduler import Event, Ticket
 from orbitquant.runtime.text.fields import MAX_REQUEST_BYTES, FieldError, abridged
-from orbitquant.runtime.text.reply import Reply, Result
+from orbitquant.runtime.text.reply import Event, Reply, Result
 
 BODY_TIMEOUT_S = 60
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -27,9 +26,9 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 _log = logging.getLogger("uvicorn.error")
 
 
-def create_app(engine: Engine, name: str, *, max_queue: int, api_key: str | None = None) -> FastAPI:
+def create_app(thread: ModelThread, name: str, *, max_queue: int, api_key: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    completions = Completions(engine, name, max_queue, api_key)
+    completions = Completions(thread, name, max_queue, api_key)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "orbitquant"}
     for path in (_CHAT, _COMPLETIONS):
         app.add_route(path, completions, methods=["POST"])  # type: ignore[arg-type]  # Any ASGI app will do.
@@ -47,7 +46,7 @@ def create_app(engine: Engine, name: str, *, max_queue: int, api_key: str | None
 
     @app.get("/health")
     async def health() -> Response:
-        running = len(engine.scheduler.running)
+        running = len(thread.model.scheduler.running)
         return _json({"status": "ok", "running": running, "waiting": max(0, completions.open_requests - running)})
 
     @app.exception_handler(ApiError)
@@ -65,9 +64,9 @@ def create_app(engine: Engine, name: str, *, max_queue: int, api_key: str | None
 class Completions:
     """An ASGI app rather than a handler, so that one `finally` spans a request even while it streams."""
 
-    def __init__(self, engine: Engine, name: str, max_queue: int, api_key: str | None) -> None:
-        self._engine, self._name, self._api_key = engine, name, api_key
-        self._most_open = engine.scheduler.rows + max_queue
+    def __init__(self, thread: ModelThread, name: str, max_queue: int, api_key: str | None) -> None:
+        self._thread, self._name, self._api_key = thread, name, api_key
+        self._most_open = thread.model.scheduler.rows + max_queue
         self.open_requests = 0
         # Tokenizing a long prompt must neither stall the event loop nor take many cores from the model.
         self._reader = ThreadPoolExecutor(1, "reader")
@@ -91,7 +90,7 @@ class Completions:
     def _prepare(self, body: bytes, chat: bool) -> tuple[ApiRequest, Reply]:
         try:
             call = read_call(body, self._name, chat=chat)
-            return call, self._engine.scheduler.prepare(call.prompt, call.settings)
+            return call, self._thread.model.begin_reply(call.prompt, call.settings)
         except InputError as error:
             raise ApiError(400, abridged(error), param=error.field if isinstance(error, FieldError) else None) from None
 
@@ -107,8 +106,8 @@ class Completions:
                 pass
             events.put_nowait(ClientDisconnect())
 
-        ticket = Ticket(reply, listener)
-        self._engine.submit(ticket)
+        ticket = reply.generation(listener)
+        self._thread.submit(ticket)
         watcher = asyncio.create_task(watch_for_disconnect())
         try:
             response = _stream(call, events) if call.stream else _json(call.answer(_outcome(await events.get())))
@@ -144,7 +143,7 @@ def _outcome(event: Event) -> Result:
         return event
     if isinstance(event, ClientDisconnect):
         raise event
-    assert isinstance(event, Exception)
+    assert isinstance(event, BaseException)
     _log.error(
         "A request failed: %s", event, exc_info=None if isinstance(event, InputError | NumericalError) else event
     )

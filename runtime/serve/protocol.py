@@ -7,22 +7,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.engine.request import check_integer
+from orbitquant.runtime.support.checks import check_integer
+from orbitquant.runtime.support.declarations import Offered
+from orbitquant.runtime.support.options import Prompt, Settings
 from orbitquant.runtime.text.fields import (
-    SETTING_KEYS,
     FieldError,
     check_keys,
     parse_request,
     read_messages,
     read_settings,
     read_switch,
+    setting_keys,
 )
-from orbitquant.runtime.text.prompts import Prompt, Settings
 from orbitquant.runtime.text.reply import Result
 
 Json = dict[str, Any]
 
-_COMMON_KEYS = ("model", "stream", "stream_options", "max_tokens", *SETTING_KEYS)
+_COMMON_KEYS = ("model", "stream", "stream_options", "max_tokens", *setting_keys(Offered.SERVER))
 _WITHOUT_EFFECT = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"}
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
@@ -99,7 +100,8 @@ def _choice(content: Json, finish_reason: str | None = None) -> Json:
 
 def _usage(result: Result) -> Json:
     prompt, completion = result.prompt_tokens, len(result.token_ids)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return counts | {"prompt_tokens_details": {"cached_tokens": result.cached_tokens}}
 
 
 def check_model(asked: object, served: str) -> None:
@@ -113,8 +115,8 @@ def read_call(body: bytes, model: str, *, chat: bool) -> ApiRequest:
     check_keys(fields, (*(("messages", "max_completion_tokens") if chat else ("prompt",)), *_COMMON_KEYS))
     check_model(fields.get("model", model), model)
     prompt = read_messages(fields.get("messages")) if chat else _read_prompt(fields.get("prompt"))
-    defaults = Settings(_read_token_limit(fields, _NO_LIMIT if chat else _COMPLETION_TOKENS))
-    settings = read_settings(_in_our_ranges(fields), defaults)
+    defaults = Settings(max_new_tokens=_read_token_limit(fields, _NO_LIMIT if chat else _COMPLETION_TOKENS))
+    settings = read_settings(_in_our_ranges(fields), defaults, Offered.SERVER)
 
     stream, options = read_switch(fields, "stream"), fields.get("stream_options", {})
     if not isinstance(options, dict):

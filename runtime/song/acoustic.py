@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad, rms_norm, silu
 
-from orbitquant.kernels.attention import sdpa
+from orbitquant.kernels.attention import sdpa, sdpa_dtype
+from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.graph import synchronize
-from orbitquant.kernels.kv_append import Cache
 from orbitquant.kernels.op import Op, TorchCall
-from orbitquant.runtime.engine.forward import make_rows
 from orbitquant.runtime.families.yue2 import POSITION_TABLE, TIME_FEATURES
 from orbitquant.runtime.network.layer import Layer, PromptSpan, rope_table
 from orbitquant.runtime.network.projection import LoadedNorm, Loader
@@ -78,18 +77,19 @@ class AcousticNetwork:
 
 def rows_from(position: int, count: int, device: torch.device) -> Tensor:
     """Rows that are embedded already, so that only their positions matter."""
-    return make_rows([0] * count, PromptSpan(0, position)).to(device)
+    return PromptSpan(0, position).rows([0] * count).to(device)
 
 
 def attend_to_all(queries: Tensor, cache: Cache, scale: float, out: Tensor) -> None:
-    """Every row of queries [rows, heads * head_size] over the whole of a one-slot cache.
+    """Every row of queries [rows, heads * head_size] over the whole of a one-page cache.
 
     Without a mask, the heads of a group are just more rows of their cache head. So any fused SDPA kernel can serve
     it, and no score matrix is ever stored.
     """
     by_head = (len(queries), cache.heads, -1, cache.head_size)
     grouped = queries.view(by_head).transpose(0, 1).contiguous().flatten(1, 2)
-    mixed = sdpa(grouped[None], cache.keys, cache.values, scale, precise=cache.keys.dtype == torch.float32)
+    dtype = sdpa_dtype(out.device, precise=cache.keys.dtype == torch.float32)
+    mixed = sdpa(grouped[None], cache.keys, cache.values, scale, dtype)
     out.view(by_head).copy_(mixed[0].unflatten(1, (len(queries), -1)).transpose(0, 1))
 
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from orbitquant.errors import InputError
-from orbitquant.kernels.attention import AttentionLayout
-from orbitquant.runtime.engine.forward import Forward
-from orbitquant.runtime.network.layer import PromptSpan
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.options import EngineOptions
+from orbitquant.runtime.engine.scheduler import Scheduler
+from orbitquant.runtime.engine.ticket import Slices, Ticket, prefill
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.song.protocol import CODES, CONTEXT, MUSIC_END
 
@@ -26,25 +27,25 @@ def chunk_tokens(prefix: Sequence[int], codes: Sequence[int]) -> list[int]:
     return [*prefix, *(CODES[code] for code in codes), MUSIC_END]
 
 
-def condition(network: Network, tokens: Sequence[int], *, at_once: bool = False) -> Conditioning:
-    """Unquantized, whatever cache the decoder used. `at_once` spends memory on fewer, larger launches."""
-    forward = Forward(network, 1, len(tokens), network.backend.dtype, AttentionLayout.ORDERED)
-    forward.prefill(tokens, PromptSpan(0, 0), chunk=len(tokens) if at_once else None)
-    return _take_caches(forward, len(tokens))
+def condition(network: Network, tokens: Sequence[int]) -> Conditioning:
+    """Computes the tokens' keys and values, in an unquantized cache of their own."""
+    return condition_through(Scheduler(network, EngineOptions(network.backend.dtype)), tokens)
 
 
-def condition_from_cache(forward: Forward, tokens: Sequence[int], cached: int) -> Conditioning:
-    """Uses up a finished decoder's cache, whose first slot holds the first `cached` tokens."""
-    if len(tokens) > forward.capacity:
-        forward.grow_to_hold(len(tokens), len(tokens))
-    forward.prefill(tokens[cached:], PromptSpan(0, cached))
-    return _take_caches(forward, len(tokens))
+def condition_through(scheduler: Scheduler, tokens: Sequence[int]) -> Conditioning:
+    """Computes only those that the scheduler's cache lacks."""
+    scheduler.complete([ticket := _ConditioningTicket([tokens])])
+    return ticket.conditioning
 
 
-def _take_caches(forward: Forward, length: int) -> Conditioning:
-    """A layer at a time, so that spare positions and the guidance row are freed as the copy grows."""
-    kept = []
-    while forward.caches:
-        cache = forward.caches.pop(0)
-        kept.append((cache.keys[0, :, :length].clone(), cache.values[0, :, :length].clone()))
-    return kept
+class _ConditioningTicket(Ticket):
+    conditioning: Conditioning
+
+    def work(self, decoder: Decoder) -> Slices:
+        [sequence], self.conditioning = self.sequences, []
+        yield from self.reuse_prefix(decoder, sequence)
+        yield from prefill(decoder, sequence, len(sequence.tokens))
+        for layer in decoder.network.layers:
+            own = slice(sequence.index, sequence.index + 1)
+            keys, values = decoder.cache.of_layer(layer).gather(own, 0, sequence.length)
+            self.conditioning.append((keys[0], values[0]))

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.engine.request import check_choice, check_integer, check_number
 from orbitquant.runtime.song.protocol import CONTEXT, VERSION
+from orbitquant.runtime.support.checks import check_choice, check_integer, check_number
 
 _FIXED = {"ode_method": "midpoint", "context": CONTEXT, "version": VERSION}
 

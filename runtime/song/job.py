@@ -11,7 +11,7 @@ from torch import Tensor
 
 from orbitquant.checkpoint import Linear
 from orbitquant.errors import InputError, one_line
-from orbitquant.kernels.kv_append import Cache
+from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.op import Op, TorchCall
 from orbitquant.runtime.network.layer import Attend, Layer, PromptSpan
 from orbitquant.runtime.network.network import Network

@@ -1,40 +1,38 @@
 """The public face of a loaded song model."""
 
-import contextlib
 import time
-from dataclasses import replace
 from typing import Any, NoReturn
 
-from orbitquant.errors import NumericalError
-from orbitquant.kernels.op import MAX_DECODE_ROWS
-from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.engine.request import Request, Sampling
-from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.song.config import DEFAULT_CONFIG
 from orbitquant.runtime.song.protocol import CODES
 from orbitquant.runtime.song.request import parse_request
 from orbitquant.runtime.song.song import Song
-from orbitquant.runtime.song.source import SongSource, refuse_text
+from orbitquant.runtime.song.source import SongSource
 from orbitquant.runtime.song.stages import Stages
 from orbitquant.runtime.song.storage import STAGES, SongFolder
 from orbitquant.runtime.song.weights import StageWeights
+from orbitquant.runtime.store.folder import refuse_text
+from orbitquant.runtime.store.loaded_model import LoadedModel
 from orbitquant.runtime.store.placed_model import PlacedModel
 from orbitquant.runtime.store.placement import torch_threads
-from orbitquant.runtime.text.model import Model
-from orbitquant.runtime.text.prompts import Prompt, Settings
 
 
-class SongModel(Model):
+class SongModel(LoadedModel):
     def __init__(self, placed: PlacedModel, source: SongSource) -> None:
         super().__init__(placed)
         self.source, self.weights = source, StageWeights(placed, source)
 
     @property
-    def network(self) -> Network:
+    def scheduler(self) -> Scheduler:
+        self._check_open()
         return self.weights.tokens()
 
-    def begin_reply(self, prompt: Prompt, settings: Settings) -> NoReturn:
-        refuse_text(self.placed.name)
+    def generate(self, *_: Any, **__: Any) -> NoReturn:
+        """Refuses, as do the other methods of a text model."""
+        refuse_text(self.name)
+
+    stream = generate_many = tokenize = detokenize = score = generate
 
     def generate_song(
         self,
@@ -62,8 +60,7 @@ class SongModel(Model):
     ) -> None:
         """Run the stages that a song lacks, and save each in `folder` as it ends."""
         placed, backend = self.placed, self.placed.loader.backend
-        decoding = replace(placed.decoding, capture_sampling=capture_sampling)
-        stages = Stages(song, self.source, self.weights, decoding, backend.device, quiet)
+        stages = Stages(song, self.source, self.weights, backend.device, capture_sampling=capture_sampling, quiet=quiet)
         song.runtime |= {key: getattr(placed.options, key) for key in ("profile", "kv", "attention", "dtype")}
         began, loaded = time.perf_counter() - song.timing.get("e2e_seconds", 0.0), self.weights.load_s
         try:
@@ -81,14 +78,14 @@ class SongModel(Model):
             if folder:
                 folder.save_failure(song, error)
             raise
+        finally:
+            self.weights.clear_cache()
 
     def warm_up(self) -> None:
-        """Load the transformer, and start the threads or compile a GPU's kernels. The memory profile holds nothing."""
-        if self.placed.options.profile == "memory":
-            return
-        network = self.weights.tokens()
-        self.weights.acoustic()
-        rows = 2 * MAX_DECODE_ROWS if network.backend.device.type == "cuda" else 1
-        request = Request([0] * rows, Sampling(temperature=0), 2, CODES)
-        with contextlib.suppress(NumericalError):  # A real request will report it.
-            list(Decoder.for_request(network, self.placed.decoding, request).generate(request))
+        """Loads the transformer, unless the memory profile forbids holding it."""
+        if self.placed.options.profile != "memory":
+            self.weights.acoustic()
+            self._run_first_request(CODES)
+
+    def _unload(self) -> None:
+        self.weights.close()

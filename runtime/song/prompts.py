@@ -1,9 +1,10 @@
 """What the decoder is asked for in the two token stages."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.engine.request import Request, Sampling
+from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.song.config import StageSampling
 from orbitquant.runtime.song.protocol import (
     ABC_END,
@@ -17,6 +18,7 @@ from orbitquant.runtime.song.protocol import (
 )
 from orbitquant.runtime.song.request import SongRequest
 from orbitquant.runtime.song.tokenizer import SongTokenizer
+from orbitquant.runtime.support.options import Sampling
 
 
 class SongPrompts:
@@ -41,15 +43,17 @@ class SongPrompts:
         return [*self._bare_opening, *framed_score, MUSIC_START]
 
     def score_request(self) -> Request:
-        stage = self._request.config.abc
-        return Request(self._opening, _sampling(stage), stage.max_tokens, TEXT, [ABC_END], stage.min_tokens)
+        return _stage_request(self._opening, self._request.config.abc, TEXT, ABC_END)
 
     def codes_request(self, score: Sequence[int]) -> Request:
         request, stage, prefix = self._request, self._request.config.semantic, self.prefix(score)
         self._check_room("semantic_sampling", len(prefix), stage)  # The negative prefix is the shorter one.
-        sampling = _sampling(stage, request.guidance, least_kept=3 if request.cot == "off" else 1)
-        negative = None if request.guidance == 1 else self.negative_prefix(score)
-        return Request(prefix, sampling, stage.max_tokens, CODES, [MUSIC_END], stage.min_tokens, negative)
+        return replace(
+            _stage_request(prefix, stage, CODES, MUSIC_END),
+            negative_prompt=None if request.guidance == 1 else self.negative_prefix(score),
+            cfg_scale=request.guidance,
+            least_kept=3 if request.cot == "off" else 1,
+        )
 
     def _check_room(self, key: str, prompt_tokens: int, stage: StageSampling) -> None:
         if prompt_tokens + stage.max_tokens > self._max_length:
@@ -59,13 +63,8 @@ class SongPrompts:
             )
 
 
-def _sampling(stage: StageSampling, guidance: float = 1.0, least_kept: int = 1) -> Sampling:
-    return Sampling(
-        temperature=stage.temperature,
-        top_k=stage.top_k,
-        top_p=stage.top_p,
-        repetition_penalty=stage.repetition_penalty,
-        cfg_scale=guidance,
-        penalty_window=stage.penalty_window,
-        least_kept=least_kept,
+def _stage_request(prompt: Sequence[int], stage: StageSampling, allowed: range, end_id: int) -> Request:
+    sampling = Sampling(**{name: getattr(stage, name, None) for name, _ in Sampling.declarations()})
+    return Request(
+        prompt, sampling, stage.max_tokens, allowed, [end_id], stage.min_tokens, penalty_window=stage.penalty_window
     )

@@ -1,7 +1,9 @@
 """The ids, words and sizes that YuE2 was trained with (its authors' `yue2-native-v1`)."""
 
+from orbitquant.runtime.families import yue2
+
 VERSION = "yue2-native-v1"
-CONTEXT = 24576
+CONTEXT, CODES = yue2.CONTEXT, yue2.CODES
 SAMPLE_RATE = 48000
 FRAMES_PER_SECOND = 25  # A frame is one code, and then one latent.
 
@@ -9,7 +11,6 @@ TEXT = range(151643)  # Scores are text too.
 END_OF_DOCUMENT = 151643
 ABC_START, ABC_END = 151847, 151848
 MUSIC_START, MUSIC_END = 151851, 151852
-CODES = range(151853, 184621)
 
 _MUSIC = "music with codec tokens from the given conditions."
 INSTRUCTIONS = {

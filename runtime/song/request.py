@@ -9,11 +9,10 @@ from typing import Any
 
 from orbitquant.errors import InputError
 from orbitquant.files import read_text
-from orbitquant.runtime.engine.request import check_choice, check_integer, check_number
 from orbitquant.runtime.song.config import DEFAULT_CONFIG, GenerationConfig, check_keys
 from orbitquant.runtime.song.protocol import INSTRUCTIONS
-from orbitquant.runtime.text.prompts import Settings
-from orbitquant.runtime.text.tokenizer import check_text
+from orbitquant.runtime.support.checks import check_choice, check_integer, check_number, check_text
+from orbitquant.runtime.support.options import Settings
 
 MAX_CHARACTERS = 200_000  # Of one text. Far more than the context holds, and little enough to tokenize at once.
 _OWN_KEYS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")

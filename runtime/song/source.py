@@ -1,12 +1,8 @@
 """All that is known of a song model without loading its weights, which is enough to refuse any bad request."""
 
 from functools import cached_property
-from pathlib import Path
-from typing import NoReturn
 
-from orbitquant.errors import InputError
 from orbitquant.files import remembered_sha256
-from orbitquant.runtime.engine.request import check_choice
 from orbitquant.runtime.song.conditioning import chunks
 from orbitquant.runtime.song.prompts import SongPrompts
 from orbitquant.runtime.song.protocol import CONTEXT
@@ -14,28 +10,19 @@ from orbitquant.runtime.song.request import SongRequest
 from orbitquant.runtime.song.song import Song
 from orbitquant.runtime.song.tokenizer import VOCABULARY_FILE, SongTokenizer
 from orbitquant.runtime.song.vae_folder import VaeFolder, open_vae
-from orbitquant.runtime.store.folder import ModelFolder
+from orbitquant.runtime.store.folder import ModelFolder, refuse_songs
+from orbitquant.runtime.support.checks import check_choice
 from orbitquant.runtime.support.options import LoadOptions
-
-SONG_MODEL = "m-a-p/YuE2-3B"
-
-
-def refuse_songs(name: str) -> NoReturn:
-    raise InputError(f"{name} is a text model and makes no songs. Use a YuE2 model, such as {SONG_MODEL}.")
-
-
-def refuse_text(name: str) -> NoReturn:
-    raise InputError(f"{name} makes songs, not text. Give `generate` --style and --lyrics-file, or call generate_song.")
 
 
 class SongSource:
-    def __init__(self, folder: ModelFolder, options: LoadOptions, vae: str | Path | None = None) -> None:
+    def __init__(self, folder: ModelFolder, options: LoadOptions) -> None:
         if not folder.makes_songs:
             refuse_songs(folder.name)
         self.folder, self.options = folder, options
         self.max_length = min(options.max_length or CONTEXT, CONTEXT)
         self.tokenizer = SongTokenizer(folder.path)
-        self._named_vae = None if vae is None else open_vae(folder, vae)
+        self._named_vae = None if options.vae is None else open_vae(folder, options.vae)
 
     @cached_property
     def vae(self) -> VaeFolder:

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from orbitquant.errors import InputError, NumericalError
-from orbitquant.runtime.engine.decoder import DecodeOptions, Decoder
-from orbitquant.runtime.engine.forward import Forward
-from orbitquant.runtime.engine.request import Request, draw_key, seeded_generator
+from orbitquant.runtime.engine.generation import Generation
+from orbitquant.runtime.engine.request import Request, seeded_generator
 from orbitquant.runtime.song.acoustic import Flow, draw_noise
-from orbitquant.runtime.song.conditioning import Conditioning, chunk_tokens, chunks, condition, condition_from_cache
+from orbitquant.runtime.song.conditioning import Conditioning, chunk_tokens, chunks, condition, condition_through
 from orbitquant.runtime.song.protocol import CODES
 from orbitquant.runtime.song.song import Song
 from orbitquant.runtime.song.source import SongSource
@@ -29,14 +28,14 @@ class Stages:
         song: Song,
         source: SongSource,
         weights: StageWeights,
-        decoding: DecodeOptions,
         device: torch.device,
+        *,
+        capture_sampling: bool,
         quiet: bool,
     ) -> None:
-        self._song, self._source, self._weights, self._decoding = song, source, weights, decoding
-        self._device, self._quiet, self._lean = device, quiet, source.options.profile == "memory"
+        self._song, self._source, self._weights, self._device = song, source, weights, device
+        self._capture_sampling, self._quiet, self._lean = capture_sampling, quiet, source.options.profile == "memory"
         self._prompts = source.prompts(song.request)
-        self._decode_cache: Forward | None = None  # From the semantic stage, for the next.
 
     def run(self, stage: str) -> None:
         {"plan": self._plan, "semantic": self._semantic, "latent": self._latent, "audio": self._audio}[stage]()
@@ -45,7 +44,7 @@ class Stages:
     def _plan(self) -> None:
         song = self._song
         if song.request.samples_score:
-            song.score_ids, _ = self._decode("abc", "Writing the score", self._prompts.score_request())
+            song.score_ids = self._decode("abc", "Writing the score", self._prompts.score_request())
             song.score = self._source.tokenizer.decode(song.score_ids)
         else:
             song.score, song.score_ids = song.request.abc, self._prompts.given_score
@@ -54,24 +53,24 @@ class Stages:
 
     def _semantic(self) -> None:
         song = self._song
-        ids, forward = self._decode("semantic", "Sampling codes", self._prompts.codes_request(song.score_ids))
+        ids = self._decode("semantic", "Sampling codes", self._prompts.codes_request(song.score_ids))
         if not ids:
             raise InputError("the model ended the song before its first code. Raise semantic_sampling.min_tokens.")
         song.codes = [token - CODES.start for token in ids]
-        if self._decoding.cache_dtype != torch.int8 and len(chunks(len(song.prefix), len(ids))) == 1:
-            self._decode_cache = forward
 
-    def _decode(self, name: str, title: str, request: Request) -> tuple[list[int], Forward]:
-        """Both token stages start from the request's seed."""
-        song, network, by_torch = self._song, self._weights.tokens(), self._song.draw == "torch"
-        generator, _ = seeded_generator(song.request.seed, self._device if by_torch else torch.device("cpu"))
-        request = request if by_torch else replace(request, key=draw_key(generator))
+    def _decode(self, name: str, title: str, request: Request) -> list[int]:
+        """Runs a token stage. Both start from the request's seed."""
+        song, scheduler = self._song, self._weights.tokens()
+        generator, _ = seeded_generator(song.request.seed, song.draw, self._device)
+        # On a GPU a reused cache may change last bits, and a resumed song would then differ from an unbroken one.
+        request = replace(request, capture_sampling=self._capture_sampling, reuses_cache=False)
+        generation = Generation(request.drawing_from(generator, song.draw, self._device))
+        scheduler.clear_cache()
 
         began, tokens = time.perf_counter(), []
-        decoder = Decoder.for_request(network, self._decoding, request, generator if by_torch else None)
         with (
             progress(title, request.max_tokens, quiet=self._quiet) as advance,
-            contextlib.closing(decoder.generate(request)) as drawn,
+            contextlib.closing(scheduler.tokens(generation)) as drawn,
         ):
             first_token_at = None
             for token in drawn:
@@ -83,8 +82,8 @@ class Stages:
         song.timing[name] = _token_timing(
             len(tokens) + (not truncated), ended - began, (first_token_at or ended) - began
         )
-        song.runtime["launches_in_graph"] = decoder.launches_in_graph
-        return tokens, decoder.forward
+        song.runtime["launches_in_graph"] = generation.launches_in_graph
+        return tokens
 
     def _latent(self) -> None:
         song, steps = self._song, self._song.request.config.ode_steps
@@ -99,12 +98,14 @@ class Stages:
         return Flow(self._weights.acoustic(), conditioning, span.stop - span.start)
 
     def _conditioning(self, span: slice) -> Conditioning:
-        song, forward, self._decode_cache = self._song, self._decode_cache, None
-        tokens = chunk_tokens(song.prefix, song.codes[span])
-        if forward is None:
-            return condition(self._weights.tokens(), tokens, at_once=self._device.type == "cuda" and not self._lean)
-        # The last token that was drawn was never fed: the end id, or else the last code.
-        return condition_from_cache(forward, tokens, len(tokens) - 1 - song.truncated["semantic"])
+        """Reuses the keys and values that sampling the codes left in the cache, unless they are quantized."""
+        scheduler, tokens = self._weights.tokens(), chunk_tokens(self._song.prefix, self._song.codes[span])
+        if scheduler.options.cache_dtype == torch.int8:
+            scheduler.clear_cache()
+            return condition(scheduler.network, tokens)
+        conditioning = condition_through(scheduler, tokens)
+        scheduler.clear_cache()
+        return conditioning
 
     def _audio(self) -> None:
         song, vae = self._song, self._source.vae

@@ -5,11 +5,9 @@ its place. A file that neither lists is not trusted.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import io
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -18,29 +16,29 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from orbitquant.errors import InputError, one_line
-from orbitquant.files import read_json, sha256, staged_folder
-from orbitquant.runtime.engine.request import check_choice
+from orbitquant.files import PARTIAL_FILE, locked_folder, read_json, sha256, staged_folder, write_atomically
+from orbitquant.runtime.support.checks import check_choice
 from orbitquant.runtime.support.extras import song_library
+from orbitquant.runtime.support.options import AUDIO_FORMATS
 from orbitquant.tensor_files import files_within
 
 if TYPE_CHECKING:
     from orbitquant.runtime.song.song import Song
 
 STAGES = ("plan", "semantic", "latent", "audio")
-AUDIO_SUBTYPES = {"flac": "PCM_24", "wav": "FLOAT"}
+_AUDIO_SUBTYPES = {"flac": "PCM_24", "wav": "FLOAT"}
 PROGRESS, RESULT, FAILURE = "progress.json", "result.json", "failure.json"
-_UNFINISHED_FILE = ".partial"
 
 
 class SongFolder:
     def __init__(self, path: Path, format: str) -> None:
-        check_choice("format", format, tuple(AUDIO_SUBTYPES))
+        check_choice("format", format, AUDIO_FORMATS)
         self.path, self.audio_path, self._format = path, path / f"audio.{format}", format
         self._soundfile = song_library("soundfile")
         self.record: dict[str, Any] = {"artifacts": {}}  # What progress.json or result.json holds.
 
     def is_empty(self) -> bool:
-        return not self.path.exists() or all(path.name == _UNFINISHED_FILE for path in self.path.iterdir())
+        return not self.path.exists() or all(path.name == PARTIAL_FILE for path in self.path.iterdir())
 
     def save(self, song: "Song", stage: str | None = None) -> None:
         """Write a finished stage; without one, only what was asked for."""
@@ -139,15 +137,12 @@ class SongFolder:
             case "latent":
                 return {"latent.npy": _array(song.latents, np.float32)}
         audio = io.BytesIO()
-        self._soundfile.write(audio, song.audio, song.sample_rate, AUDIO_SUBTYPES[self._format], format=self._format)
+        self._soundfile.write(audio, song.audio, song.sample_rate, _AUDIO_SUBTYPES[self._format], format=self._format)
         return {self.audio_path.name: audio.getvalue()}
 
     def _write(self, name: str, content: bytes) -> None:
-        with _writing(self.path), open(unfinished := self.path / _UNFINISHED_FILE, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-            unfinished.replace(self.path / name)
+        with _writing(self.path):
+            write_atomically(self.path / name, content)
 
 
 @contextlib.contextmanager
@@ -157,9 +152,8 @@ def claimed_folder(path: Path, format: str, song: "Song", *, resume: bool) -> It
     with contextlib.ExitStack() as cleanup:
         with _writing(path):
             path.mkdir(parents=True, exist_ok=True)
-            cleanup.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                cleanup.enter_context(locked_folder(path))
             except BlockingIOError:
                 raise InputError(f"another process is writing {path}. Wait for it, or choose another --id.") from None
         if resume and not folder.is_empty():

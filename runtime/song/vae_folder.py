@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 
 from orbitquant.errors import InputError
 from orbitquant.files import parse_json_object, read_json, remembered_sha256
-from orbitquant.runtime.engine.request import check_integer
 from orbitquant.runtime.song.protocol import SAMPLE_RATE
 from orbitquant.runtime.song.vae import (
     AUDIO_CHANNELS,
@@ -22,6 +21,7 @@ from orbitquant.runtime.song.vae import (
     tensor_shapes,
 )
 from orbitquant.runtime.store.folder import PACKED_VAE, ModelFolder, check_published_digests, locate
+from orbitquant.runtime.support.checks import check_integer
 from orbitquant.tensor_files import TensorFiles, transformers_files
 
 RELEASES = {"standard": "m-a-p/YuE2-Vae", "legacy": "m-a-p/YuE2-Vae-legacy"}

@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-
-from orbitquant.runtime.network.network import Network
+from orbitquant.kernels.graph import release_unused_memory
+from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.song.acoustic import AcousticNetwork
 from orbitquant.runtime.song.protocol import CONTEXT
 from orbitquant.runtime.song.source import SongSource
@@ -17,17 +16,16 @@ Part = TypeVar("Part")
 
 
 class StageWeights:
-    """Each is loaded on first use. Under the memory profile, that drops the others: hold none across stages."""
+    """Loads each set when it is asked for. Under the memory profile that drops the others, so keep none across stages."""
 
     def __init__(self, placed: PlacedModel, source: SongSource) -> None:
         self._placed, self._source = placed, source
         self._loaded: dict[str, Any] = {}
         self.load_s = 0.0  # Spent on loading so far.
 
-    def tokens(self) -> Network:
-        placed = self._placed
-        architecture, selective = placed.folder.architecture, placed.selects_logits
-        return self._get("tokens", lambda: Network(architecture, placed.loader, CONTEXT, selective_head=selective))
+    def tokens(self) -> Scheduler:
+        """The scheduler of the network that writes scores and codes."""
+        return self._get("tokens", self._load_tokens)
 
     def acoustic(self) -> AcousticNetwork:
         return self._get("acoustic", lambda: AcousticNetwork(self._placed.folder, self._placed.loader))
@@ -35,12 +33,27 @@ class StageWeights:
     def vae(self) -> VaeDecoder:
         return self._get("vae", lambda: self._source.vae.load(self._placed.loader.backend.device))
 
+    def clear_cache(self) -> None:
+        """Gives back the pages of the token stages."""
+        if scheduler := self._loaded.get("tokens"):
+            scheduler.clear_cache()
+
+    def close(self) -> None:
+        if scheduler := self._loaded.get("tokens"):
+            scheduler.close()
+        self._loaded.clear()
+
+    def _load_tokens(self) -> Scheduler:
+        scheduler = Scheduler(self._placed.load_network(CONTEXT), self._placed.engine_options)
+        scheduler.shrinks_when_idle = False  # The acoustic stage reads what the stage before it has cached.
+        return scheduler
+
     def _get(self, name: str, load: Callable[[], Part]) -> Part:
         if name not in self._loaded:
             began = time.perf_counter()
             if self._placed.options.profile == "memory":
                 self._loaded.clear()
-                torch.cuda.empty_cache()  # The next stage's tensors have other sizes. Without a GPU it does nothing.
+                release_unused_memory(self._placed.loader.backend.device)  # The next stage's tensors have other sizes.
             self._loaded[name] = load()
             self.load_s += time.perf_counter() - began
         part: Part = self._loaded[name]

@@ -3,18 +3,20 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
+from pathlib import Path
 
 from orbitquant.errors import InputError
 from orbitquant.files import cache_folder, remembered_sha256
 from orbitquant.quantized_format import FORMAT_VERSION
-from orbitquant.runtime.quantize.job import QuantizeJob
-from orbitquant.runtime.song.job import SongQuantizeJob
 from orbitquant.runtime.store.folder import ModelFolder, open_folder
-from orbitquant.runtime.support.options import LoadOptions
 
 
-def quantized_on_first_use(source: ModelFolder, recipe: str, calibration: str, options: LoadOptions) -> ModelFolder:
-    """The key is the source's content, so an edited or updated model is never served by a stale copy."""
+def quantized_copy(source: ModelFolder, recipe: str, calibration: str, write: Callable[[Path], object]) -> ModelFolder:
+    """Opens the cached copy of a model, after having `write` make it if there is none.
+
+    The key is the source's content, so an edited or updated model is never served by a stale copy.
+    """
     digests = {path.name: remembered_sha256(path) for path in [*source.checkpoint.files.paths, *source.companions()]}
     key = hashlib.sha256(json.dumps([digests, recipe, calibration, FORMAT_VERSION]).encode()).hexdigest()[:16]
     label = re.sub(r"[^\w.-]", "_", source.name.rpartition("/")[2], flags=re.ASCII).lstrip(".")[:64]
@@ -25,7 +27,7 @@ def quantized_on_first_use(source: ModelFolder, recipe: str, calibration: str, o
         except OSError as error:
             raise InputError(f"cannot make {target.parent}: {error.strerror}. Set ORBITQUANT_CACHE.") from None
         try:
-            (SongQuantizeJob if source.makes_songs else QuantizeJob)(source, recipe, calibration, options).write(target)
+            write(target)
         except InputError:
             if not target.exists():  # Else another process was quicker.
                 raise

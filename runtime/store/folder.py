@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -53,6 +53,14 @@ class ModelFolder:
 
     def companions(self) -> list[Path]:
         return [*(self.path / name for name in COMPANION_FILES if (self.path / name).is_file()), *self.attachments]
+
+
+def refuse_songs(name: str) -> NoReturn:
+    raise InputError(f"{name} is a text model and makes no songs. Use a YuE2 model, such as m-a-p/YuE2-3B.")
+
+
+def refuse_text(name: str) -> NoReturn:
+    raise InputError(f"{name} makes songs, not text. Give `generate` --style and --lyrics-file, or call generate_song.")
 
 
 def locate(model: str | Path, patterns: tuple[str, ...] = COMPANION_FILES + _WEIGHT_FILES) -> Path:

@@ -5,13 +5,13 @@ from functools import cached_property
 
 from orbitquant.kernels.candidates import CANDIDATE_TILES
 from orbitquant.kernels.layouts import TILE_ROWS
-from orbitquant.runtime.engine.decoder import DecodeOptions
+from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.support.options import LoadOptions
 
-LONGEST_DEFAULT_TEXT = 8192
+LONGEST_DEFAULT_TEXT = 32768
 
 
 @dataclass(frozen=True)
@@ -24,22 +24,23 @@ class PlacedModel:
 
     @property
     def fallbacks(self) -> list[str]:
-        """A GPU may learn only by trying that its many-row products fall back to BF16."""
+        """Why ops run on torch. The list can grow, since a GPU learns only by trying that Triton fails."""
         return list(dict.fromkeys([*self.known_fallbacks, *self.loader.backend.fallbacks]))
 
     @cached_property
-    def decoding(self) -> DecodeOptions:
-        return self.options.decoding(self.loader.backend)
+    def engine_options(self) -> EngineOptions:
+        return EngineOptions.of(self.options, self.loader.backend)
 
     @property
     def selects_logits(self) -> bool:
-        """By default on the native kernels under --fast, if it skips most of the head."""
+        """Whether the selected head is used: by default on native kernels under --fast, if the head is large."""
         if self.options.full_head is not None:
             return not self.options.full_head
         large = self.folder.architecture.vocabulary >= 4 * CANDIDATE_TILES * TILE_ROWS
         return large and self.loader.backend.prefers_selected_head and self.options.profile == "fast"
 
-    def network(self, default_length: int = LONGEST_DEFAULT_TEXT) -> Network:
+    def load_network(self, max_length: int | None = None) -> Network:
+        """Puts the weights on the back end. `max_length` replaces the option and its default."""
         architecture = self.folder.architecture
-        max_length = self.options.max_length or min(architecture.context, default_length)
+        max_length = max_length or self.options.max_length or min(architecture.context, LONGEST_DEFAULT_TEXT)
         return Network(architecture, self.loader, max_length, selective_head=self.selects_logits)

@@ -9,10 +9,10 @@ import torch
 from orbitquant.checkpoint import ActivationFormat
 from orbitquant.errors import InputError
 from orbitquant.kernels.backend import Backend, TorchBackend
+from orbitquant.kernels.cache import MAX_HEAD_SIZE
 from orbitquant.kernels.cpu import CpuBackend
 from orbitquant.kernels.extensions import Unavailable
 from orbitquant.kernels.host import default_threads
-from orbitquant.kernels.kv_append import MAX_HEAD_SIZE
 from orbitquant.kernels.self_test import checked_backend
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.support.options import LoadOptions

@@ -1,65 +1,123 @@
-"""How a model is to be run. Everything is checked here, before any weights are read."""
+"""Every option of loading and of generating text, with its range and its help. docs/reference.md lists them too."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from orbitquant.checkpoint import RECIPES
 from orbitquant.errors import InputError
-from orbitquant.kernels.attention import AttentionLayout
 from orbitquant.kernels.backend import Backend
-from orbitquant.runtime.engine.decoder import DecodeOptions
-from orbitquant.runtime.engine.request import check_choice, check_integer
+from orbitquant.runtime.support.checks import check_choice, check_stop_strings
+from orbitquant.runtime.support.declarations import Offered, Options, integer, number, one_of, option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-CALIBRATIONS = ("none", "quick", "full")
-_MOST_THREADS = 256
-_QUEUED_STEPS = 4  # An estimate: enough that a GPU never waits for Python, few enough to waste little past a stop.
+MAX_THREADS = 256
+AUDIO_FORMATS = ("flac", "wav")
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Messages | Sequence[int] | torch.Tensor
+
+_ab_switch = partial(option, is_ab_switch=True)
+_everywhere = partial(option, offered=Offered.EVERYWHERE)
 
 
-@dataclass(frozen=True)
-class LoadOptions:
-    """The keywords of `load`; docs/reference.md describes them."""
+def _check_device(name: str, value: object) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", str(value)):
+        raise InputError(f"{name} is {value!r}; it must be auto, cpu, cuda or cuda:N.")
 
-    profile: str = "fast"
-    recipe: str | None = None
-    calibration: str = "quick"
-    kv: str = "bf16"
-    attention: str = "ordered"
-    device: str = "auto"
-    backend: str | Backend = "auto"  # Tests and benchmarks pass their own.
-    dtype: str = "bf16"
-    max_length: int | None = None
-    threads: int | None = None
-    graph: bool = True
-    fuse_rms_quant: bool = True
-    full_head: bool | None = None  # None: whichever is faster.
+
+def _check_backend(name: str, value: object) -> None:
+    if not isinstance(value, Backend):  # Tests and benchmarks pass their own.
+        check_choice(name, value, ("auto", "native", "torch"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(Options):
+    """How a model is to be run. All of it is checked before any weights are read."""
+
+    profile: str = option("fast", "fast, or memory to keep nothing spare.", one_of("fast", "memory"))
+    recipe: str | None = option(None, "w4a8 (default), w4a4, w8 or none.", one_of(*RECIPES))
+    calibration: str = option(
+        "quick", "none, quick or full, for a model quantized on first use.", one_of("none", "quick", "full")
+    )
+    kv: str = option("bf16", "The cache's type: bf16 or int8.", one_of("bf16", "int8"))
+    attention: str = option("ordered", "ordered, or subwarp with an int8 cache.", one_of("ordered", "subwarp"))
+    device: str = option("auto", "auto, cpu, cuda or cuda:N.", _check_device)
+    backend: str | Backend = option(
+        "auto", "auto, native (refuse rather than fall back) or torch.", _check_backend, flag_type=str
+    )
+    dtype: str = option("bf16", "bf16, or fp32 on the torch back end.", one_of("bf16", "fp32"))
+    max_length: int | None = option(None, "The most tokens of prompt and output together.", integer(2))
+    threads: int | None = option(
+        None, "CPU threads. By default one per core that the process may use.", integer(1, MAX_THREADS)
+    )
+    prompt_cache: bool = _ab_switch(True, "Reuse what earlier requests computed of a prompt.")
+    graph: bool = _ab_switch(True, "Replay the step as one graph.")
+    fuse_rms_quant: bool = _ab_switch(True, "Normalize, rotate and quantize in one pass.")
+    full_head: bool | None = _ab_switch(
+        None, "Score every token exactly, or only the best candidates.", flag="--full-head/--selected-head"
+    )
+    vae: str | Path | None = option(
+        None, "A song model's VAE: standard, legacy, a folder or a hub id.", offered=Offered.PYTHON_ONLY
+    )
 
     def __post_init__(self) -> None:
-        check_choice("profile", self.profile, ("fast", "memory"))
-        check_choice("calibration", self.calibration, CALIBRATIONS)
-        check_choice("kv", self.kv, ("bf16", "int8"))
-        check_choice("attention", self.attention, ("ordered", "subwarp"))
-        check_choice("dtype", self.dtype, ("bf16", "fp32"))
-        if self.recipe is not None:
-            check_choice("recipe", self.recipe, RECIPES)
-        if not isinstance(self.backend, Backend):
-            check_choice("backend", self.backend, ("auto", "native", "torch"))
-        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", str(self.device)):
-            raise InputError(f"device is {self.device!r}; it must be auto, cpu, cuda or cuda:N.")
-        if self.max_length is not None:
-            check_integer("max_length", self.max_length, 2)
-        if self.threads is not None:
-            check_integer("threads", self.threads, 1, _MOST_THREADS)
+        super().__post_init__()
         if self.attention == "subwarp" and self.kv != "int8":
             raise InputError("subwarp attention reads only an INT8 cache. Add --kv int8, or use ordered attention.")
 
-    def decoding(self, backend: Backend) -> DecodeOptions:
-        return DecodeOptions(
-            cache_dtype=torch.int8 if self.kv == "int8" else backend.dtype,
-            layout=AttentionLayout[self.attention.upper()],
-            grow_cache=self.profile == "memory",
-            queue_depth=_QUEUED_STEPS if self.profile == "fast" and backend.device.type == "cuda" else 1,
-            graph=self.graph,
-        )
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Options):
+    """The settings that a model's generation_config.json may give defaults for. Each is a field of the sampler."""
+
+    temperature: float | None = _everywhere(None, "0 always takes the best token.", number(0, 1e6), usual=0.7)
+    top_k: int | None = _everywhere(None, "Keep the best so many tokens; 0 keeps all.", integer(0), usual=40)
+    top_p: float | None = _everywhere(
+        None, "Keep the best tokens that hold this share of the mass.", number(0, 1, above=True), usual=0.95
+    )
+    min_p: float | None = _everywhere(
+        None, "Drop tokens below this share of the best one's chance.", number(0, 1), usual=0.0
+    )
+    repetition_penalty: float | None = _everywhere(
+        None, "Above 1, discourages tokens seen before.", number(1e-6, 1e6), usual=1.0
+    )
+
+    def sampling_values(self, model_defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Each setting as it was given, or else as the model has it, or else at its usual value."""
+        values = {}
+        for name, declaration in Sampling.declarations():
+            candidates = getattr(self, name), (model_defaults or {}).get(name), declaration.usual
+            values[name] = next(value for value in candidates if value is not None)
+        return values
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Sampling):
+    """How one text is to be generated."""
+
+    max_new_tokens: int = option(256, "Stop after so many tokens.", integer(1), offered=Offered.FLAG | Offered.BATCH)
+    seed: int | None = _everywhere(None, "Makes the output repeatable.", integer(0, 2**64 - 1))
+    generator: torch.Generator | None = option(None, "Used instead of a seed.", offered=Offered.PYTHON_ONLY)
+    draw: str = option("philox", "philox, or torch for the tokens that Transformers draws.", one_of("philox", "torch"))
+    negative_prompt: Prompt | None = option(None, "What guidance steers away from.", offered=Offered.BATCH)
+    cfg_scale: float = option(1.0, "The strength of guidance; 1 is none.", number(0, 100), offered=Offered.BATCH)
+    stop: str | Sequence[str] = _everywhere(
+        (), "End before this text. Several may be given.", check_stop_strings, flag_type=list[str] | None
+    )
+    ignore_eos: bool = _everywhere(False, "Go on past the model's end token.", flag="--ignore-eos")
+    capture_sampling: bool = _ab_switch(
+        True, "Sample inside the graph.", flag="--captured-sampling/--no-captured-sampling"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.generator is not None and (self.seed is not None or not isinstance(self.generator, torch.Generator)):
+            raise InputError("give either a seed or a torch.Generator.")
+        if self.cfg_scale != 1 and self.negative_prompt is None:
+            raise InputError(f"cfg_scale is {self.cfg_scale}, but there is no negative prompt. Give one.")

@@ -7,12 +7,12 @@ from typing import Any
 
 from orbitquant.errors import InputError
 from orbitquant.files import parse_json_object
-from orbitquant.runtime.text.prompts import Settings
-from orbitquant.runtime.text.tokenizer import check_text
+from orbitquant.runtime.support.checks import check_text
+from orbitquant.runtime.support.declarations import Offered
+from orbitquant.runtime.support.options import Settings
 
 MAX_REQUEST_BYTES = 4 << 20
 MAX_NESTING = 32
-SETTING_KEYS = ("seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "ignore_eos")
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _LONGEST_MESSAGE = 600
@@ -24,7 +24,7 @@ class FieldError(InputError):
         self.field = field
 
 
-def abridged(error: Exception) -> str:
+def abridged(error: BaseException) -> str:
     """A message may quote a huge value. Its start has the cause and its end the way out."""
     text, half = " ".join(str(error).splitlines()), _LONGEST_MESSAGE // 2
     return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
@@ -57,12 +57,15 @@ def read_switch(fields: Mapping[str, Any], key: str) -> bool:
     return bool(value)
 
 
-def read_settings(fields: Mapping[str, Any], defaults: Settings) -> Settings:
-    read_switch(fields, "ignore_eos")
-    if not isinstance(fields.get("stop", ""), str | list):
-        raise FieldError("stop", "stop must be a string or a list of strings.")
+def setting_keys(offered: Offered) -> list[str]:
+    return [key for key, _ in Settings.declarations(offered)]
+
+
+def read_settings(fields: Mapping[str, Any], defaults: Settings, offered: Offered) -> Settings:
     settings = defaults
-    for key in SETTING_KEYS:  # One at a time, to tell which is at fault.
+    for key in setting_keys(offered):  # One at a time, to tell which is at fault.
+        if isinstance(getattr(Settings, key), bool):
+            read_switch(fields, key)
         try:
             settings = replace(settings, **{key: fields[key]}) if key in fields else settings
         except InputError as error:

@@ -1,26 +1,24 @@
-"""The public face of a loaded model."""
+"""The public face of a loaded text model."""
 
-import contextlib
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
-from orbitquant.errors import InputError, NumericalError
-from orbitquant.kernels.op import MAX_DECODE_ROWS
-from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.engine.request import check_integer, draw_key, seeded_generator
-from orbitquant.runtime.engine.teacher_forcing import forced_logits
-from orbitquant.runtime.network.network import Network
-from orbitquant.runtime.song.song import Song
-from orbitquant.runtime.song.source import refuse_songs
+from orbitquant.errors import InputError
+from orbitquant.files import MAX_TEXT_BYTES
+from orbitquant.runtime.engine.request import Request, seeded_generator
+from orbitquant.runtime.engine.scheduler import Scheduler
+from orbitquant.runtime.engine.teacher_forcing import log_probabilities
+from orbitquant.runtime.store.folder import refuse_songs
+from orbitquant.runtime.store.loaded_model import LoadedModel, checked_ids
 from orbitquant.runtime.store.placed_model import PlacedModel
-from orbitquant.runtime.store.placement import torch_threads
-from orbitquant.runtime.text.prompts import Prompt, Prompter, Settings, is_chat
-from orbitquant.runtime.text.reply import Reply, Result
+from orbitquant.runtime.support.checks import MAX_COUNT
+from orbitquant.runtime.support.declarations import method_with_keywords
+from orbitquant.runtime.support.options import Messages, Prompt, Settings
+from orbitquant.runtime.text.prompts import Prompter, is_chat
+from orbitquant.runtime.text.reply import Event, Reply, Result
 from orbitquant.runtime.text.tokenizer import Detokenizer, StopFilter
 
 
@@ -48,96 +46,104 @@ class Stream(Iterator[str]):
         return self.result
 
 
-class Model:
-    """Holds weights and no state: each request has a decoder of its own."""
+class TextModel(LoadedModel):
+    """Any number of threads may use it at once. Their requests then share decode steps."""
 
     def __init__(self, placed: PlacedModel) -> None:
-        self.placed = placed
+        super().__init__(placed)
         self.prompter = Prompter(placed.folder)
-        self.load_s = 0.0
+        self._scheduler = Scheduler(placed.load_network(), placed.engine_options)
 
     @property
-    def network(self) -> Network:
-        return self._network
+    def scheduler(self) -> Scheduler:
+        self._check_open()
+        return self._scheduler
 
-    @cached_property
-    def _network(self) -> Network:
-        """On first use, since a song model holds its own only as long as its profile allows."""
-        return self.placed.network()
+    @method_with_keywords(Settings)
+    def generate(self, prompt: Prompt, settings: Settings) -> Result:
+        """Continues a string or a list of ids, or answers a list of messages."""
+        return self.start(prompt, settings).finish()
 
-    def generate(self, prompt: Prompt, **settings: Any) -> Result:
-        """Continue a string or a list of ids, or answer a list of messages. `Settings` lists the keywords."""
-        return self.stream(prompt, **settings).finish()
-
-    def stream(self, prompt: Prompt, **settings: Any) -> Stream:
+    @method_with_keywords(Settings)
+    def stream(self, prompt: Prompt, settings: Settings) -> Stream:
         """Like `generate`, piece by piece. A bad request is refused here, not on the first piece."""
-        return self.start(prompt, Settings(**settings))
+        return self.start(prompt, settings)
 
-    def generate_song(self, **request_keys: Any) -> Song:
-        """Only a song model has one to give: see SongModel."""
-        refuse_songs(self.placed.name)
+    @method_with_keywords(Settings)
+    def generate_many(self, prompts: Iterable[Prompt], settings: Settings) -> list[Result]:
+        """Gives what `generate` would for each prompt in turn, but sooner, since the prompts share decode steps."""
+        checked = []
+        for number, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts, 1):
+            if prompt is prompts or isinstance(prompt, int | Mapping):
+                raise InputError("generate_many takes a list of prompts. Put this one in a list, or call generate.")
+            try:
+                checked.append((prompt, self.prompter.request(prompt, settings, self.network.max_length)))
+            except InputError as error:
+                raise InputError(f"prompt {number}: {error}") from None
+        last_events = [deque[Any](maxlen=1) for _ in checked]
+        replies = [self._reply(prompt, request, settings) for prompt, request in checked]
+        with self.threads():
+            self.scheduler.complete(
+                [reply.generation(events.append) for reply, events in zip(replies, last_events, strict=True)]
+            )
+        return [events[0] for events in last_events]
 
-    def logits(self, ids: Sequence[int] | Tensor, *, prefill: int = 1) -> Tensor:
-        """float32 [len(ids), vocabulary], teacher-forced: `prefill` ids at once, the rest by decode steps."""
-        tokens = self.prompter.encode(ids, self.network.max_length, "ids")
-        check_integer("prefill", prefill, 1, len(tokens))
-        with self._threads():
-            return forced_logits(self.network, self.placed.decoding, tokens, prefill)
+    def generate_song(self, **request_keys: Any) -> NoReturn:
+        """Refuses, since only a song model makes songs."""
+        refuse_songs(self.name)
+
+    def tokenize(self, text_or_messages: str | Messages) -> list[int]:
+        """The ids that `generate` takes for this prompt, special tokens and chat template included."""
+        if not (isinstance(text_or_messages, str) or is_chat(text_or_messages)):
+            raise InputError("tokenize takes a string, or a list of messages with a role and a content.")
+        return self.prompter.tokenize(text_or_messages, MAX_TEXT_BYTES, "the text")
+
+    def detokenize(self, ids: Sequence[int] | Tensor) -> str:
+        """The text of some ids. As in a result's `text`, special tokens are left out."""
+        tokenizer = self.prompter.require_tokenizer()
+        if isinstance(ids, str):
+            raise InputError("detokenize takes token ids, not a string. Call tokenize for the other direction.")
+        is_empty = hasattr(ids, "__len__") and len(ids) == 0
+        return "" if is_empty else tokenizer.decode(checked_ids(ids, self.prompter.vocabulary, MAX_COUNT, "ids"))
+
+    def score(self, text_or_ids: Prompt) -> Tensor:
+        """float32 [tokens - 1]: the log-probability of each token after the first, given those before it."""
+        with self.threads():
+            return log_probabilities(self.scheduler, self._encode(text_or_ids))
 
     def start(self, prompt: Prompt, settings: Settings) -> Stream:
-        reply, generator = self.begin_reply(prompt, settings)
-        options = replace(self.placed.decoding, capture_sampling=settings.capture_sampling)
-        return Stream(self.run(reply, Decoder.for_request(self.network, options, reply.request, generator)))
+        return Stream(self._pieces(self.begin_reply(prompt, settings)))
 
-    def begin_reply(self, prompt: Prompt, settings: Settings) -> tuple[Reply, torch.Generator | None]:
-        """Check a request and settle its randomness. The generator is returned if it is to make every draw."""
-        request = self.prompter.request(prompt, settings, self.network.max_length)
-        by_torch, device = settings.draw == "torch", self.network.backend.device
-        generator, seed = settings.generator, None
-        if generator is None:
-            generator, seed = seeded_generator(settings.seed, device if by_torch else torch.device("cpu"))
-        if not by_torch:
-            request = replace(request, key=draw_key(generator))
-        elif generator.device.type != device.type:
-            raise InputError(
-                f"draw='torch' needs a generator on {device}, not {generator.device}. Pass a seed instead."
-            )
-
-        tokenizer = self.prompter.tokenizer
-        detokenizer = Detokenizer(tokenizer, () if is_chat(prompt) else request.prompt) if tokenizer else None
-        return Reply(request, seed, detokenizer, StopFilter(settings.stop)), generator if by_torch else None
-
-    def run(self, reply: Reply, decoder: Decoder, *, reuse_cache: bool = False) -> Generator[str, None, Result]:
-        with self._threads(), contextlib.closing(decoder.generate(reply.request, reuse_cache=reuse_cache)) as tokens:
-            for token in tokens:
-                if piece := reply.push(token):
-                    yield piece
-                if reply.met_stop_string:
-                    break
-        if piece := reply.finish():
-            yield piece
-        return self.result(reply, decoder)
-
-    def result(self, reply: Reply, decoder: Decoder) -> Result:
-        return Result(
-            text=reply.text,
-            token_ids=reply.token_ids,
-            prompt_tokens=len(reply.request.prompt),
-            finish_reason=reply.finish_reason,
-            seed=reply.seed,
-            backend=self.network.backend.name,
-            fallbacks=self.placed.fallbacks,
-            launches_in_graph=decoder.launches_in_graph,
-            timing=reply.timing(self.load_s),
-        )
+    def begin_reply(self, prompt: Prompt, settings: Settings) -> Reply:
+        """Checks a request and settles its randomness, without running it."""
+        return self._reply(prompt, self.prompter.request(prompt, settings, self.network.max_length), settings)
 
     def warm_up(self) -> None:
-        """Start the threads, or load and compile a GPU's kernels, those for many rows too."""
-        rows = 2 * MAX_DECODE_ROWS if self.network.backend.device.type == "cuda" else 1
-        prompt = [0] * min(rows, self.network.max_length - 1)
-        with contextlib.suppress(NumericalError):  # A real request will report it.
-            self.generate(prompt, max_new_tokens=2, temperature=0, ignore_eos=True)
+        self._run_first_request(self.prompter.text_ids)
 
-    def _threads(self) -> contextlib.AbstractContextManager[None]:
-        on_torch = self.network.backend.name == "torch"
-        return torch_threads(self.placed.options.threads) if on_torch else contextlib.nullcontext()
+    def _reply(self, prompt: Prompt, request: Request, settings: Settings) -> Reply:
+        generator, seed, device = settings.generator, None, self.network.backend.device
+        if generator is None:
+            generator, seed = seeded_generator(settings.seed, settings.draw, device)
+        tokenizer = self.prompter.tokenizer
+        detokenizer = Detokenizer(tokenizer, () if is_chat(prompt) else request.prompt) if tokenizer else None
+        request = request.drawing_from(generator, settings.draw, device)
+        return Reply(self, request, seed, detokenizer, StopFilter(settings.stop))
+
+    def _pieces(self, reply: Reply) -> Generator[str, None, Result]:
+        scheduler, events = self.scheduler, deque[Event]()
+        with self.threads(), scheduler.submitted(reply.generation(events.append)):
+            while True:
+                scheduler.run_until(events.__len__)
+                if isinstance(event := events.popleft(), str):
+                    yield event
+                elif isinstance(event, Result):
+                    return event
+                else:
+                    raise event
+
+    def _encode(self, ids: Prompt) -> list[int]:
+        return self.prompter.encode(ids, self.network.max_length, "ids")
+
+    def _unload(self) -> None:
+        self._scheduler.close()

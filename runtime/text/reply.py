@@ -1,16 +1,20 @@
 """The text side of one request: tokens in, printable pieces and a result out."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from orbitquant.kernels.scoring import Status
+from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.request import Request
+from orbitquant.runtime.store.loaded_model import LoadedModel
 from orbitquant.runtime.text.tokenizer import Detokenizer, StopFilter
 
 
 @dataclass(frozen=True)
 class Timing:
     load_s: float
-    prefill_tokens_per_s: float  # Up to the first new token.
+    prefill_tokens_per_s: float  # Up to the first new token, counting only the tokens that were computed.
     decode_tokens_per_s: float  # From there on, with sampling and detokenizing; 0 if nothing came after it.
 
 
@@ -25,47 +29,65 @@ class Result:
     fallbacks: list[str]
     launches_in_graph: int
     timing: Timing
+    cached_tokens: int = 0  # Of the prompt, which were not computed again.
+
+
+Event = str | Result | BaseException  # Pieces of text, then one of the other two.
 
 
 class Reply:
-    def __init__(self, request: Request, seed: int | None, detokenizer: Detokenizer | None, stops: StopFilter) -> None:
-        self.request, self.seed = request, seed
-        self.token_ids: list[int] = []
-        self.text = ""
+    """Turns a generation's tokens into events."""
+
+    def __init__(
+        self, model: LoadedModel, request: Request, seed: int | None, detokenizer: Detokenizer | None, stops: StopFilter
+    ) -> None:
+        self.request, self.text = request, ""
+        self._placed, self._load_s, self._seed = model.placed, model.load_s, seed
         self._detokenizer, self._stops = detokenizer, stops
-        self._began = self._first_token_at = self._ended = time.perf_counter()
+        self._first_token_at = 0.0
 
-    @property
-    def met_stop_string(self) -> bool:
-        return self._stops.stopped
+    def generation(self, listener: Callable[[Event], object]) -> Generation:
+        """The ticket to submit. `listener` is called on whichever thread runs the scheduler."""
 
-    @property
-    def finish_reason(self) -> str:
-        """An end id is the only other way to fall short of max_tokens."""
-        return "stop" if self.met_stop_string or len(self.token_ids) < self.request.max_tokens else "length"
+        def on_news(generation: Generation) -> None:
+            self._first_token_at = self._first_token_at or time.perf_counter()
+            if generation.error:
+                listener(generation.error)
+                return
+            if piece := self._held_back() if generation.ended else self._push(generation):
+                self.text += piece
+                listener(piece)
+            if generation.ended:
+                listener(self._result(generation))
 
-    def push(self, token: int) -> str:
-        """The text that this token lets us show, often none."""
-        if not self.token_ids:
-            self._first_token_at = time.perf_counter()
-        self.token_ids.append(token)
-        piece = self._stops.push(self._detokenizer.push(token)) if self._detokenizer else ""
-        self.text += piece
+        return Generation(self.request, on_news)
+
+    def _push(self, generation: Generation) -> str:
+        """The text that the latest token lets us show, often none."""
+        piece = self._stops.push(self._detokenizer.push(generation.tokens[-1])) if self._detokenizer else ""
+        if self._stops.stopped:
+            generation.stop()
         return piece
 
-    def finish(self) -> str:
-        """The text that was still held back."""
-        self._ended = time.perf_counter()
-        if not self.token_ids:
-            self._first_token_at = self._ended
-        if self._detokenizer is None or self.met_stop_string:
+    def _held_back(self) -> str:
+        if self._detokenizer is None or self._stops.stopped:
             return ""
-        piece = self._stops.push(self._detokenizer.flush()) + self._stops.held
-        self.text += piece
-        return piece
+        return self._stops.push(self._detokenizer.flush()) + self._stops.held
 
-    def timing(self, load_s: float) -> Timing:
-        drew_end_id = self.finish_reason == "stop" and not self.met_stop_string
-        steps = len(self.token_ids) + drew_end_id - 1
-        prefill = len(self.request.prompt) / (self._first_token_at - self._began)
-        return Timing(load_s, prefill, steps / (self._ended - self._first_token_at) if steps else 0.0)
+    def _result(self, generation: Generation) -> Result:
+        prompt_tokens, stopped = len(self.request.prompt), generation.status is Status.STOPPED
+        steps = len(generation.tokens) + (stopped and not self._stops.stopped) - 1  # An end id took a step too.
+        prefill_rate = (prompt_tokens - generation.cached_tokens) / (self._first_token_at - generation.started_at)
+        decode_rate = steps / (time.perf_counter() - self._first_token_at) if steps else 0.0
+        return Result(
+            text=self.text,
+            token_ids=generation.tokens,
+            prompt_tokens=prompt_tokens,
+            finish_reason="stop" if stopped or self._stops.stopped else "length",
+            seed=self._seed,
+            backend=self._placed.loader.backend.name,
+            fallbacks=self._placed.fallbacks,
+            launches_in_graph=generation.launches_in_graph,
+            timing=Timing(self._load_s, prefill_rate, decode_rate),
+            cached_tokens=generation.cached_tokens,
+        )

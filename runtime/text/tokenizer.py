@@ -5,23 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from orbitquant.errors import InputError, one_line
+from orbitquant.runtime.support.checks import check_stop_strings, check_text
+from orbitquant.runtime.support.options import Messages
 
-Messages = Sequence[Mapping[str, Any]]
-
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARACTERS = 1024
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CONTEXT_IDS = 4  # A character spans at most four byte tokens.
-
-
-def check_text(name: str, text: object) -> str:
-    if not isinstance(text, str):
-        raise InputError(f"{name} must be a string, not {type(text).__name__}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{name} holds bytes that are not UTF-8. Convert it to UTF-8.") from None
-    return text
 
 
 class Tokenizer:
@@ -114,9 +102,7 @@ class StopFilter:
     """Holds text back for as long as it could be the start of a stop string."""
 
     def __init__(self, stops: str | Sequence[str]) -> None:
-        self.stops = [stops] if isinstance(stops, str) else [check_text("a stop string", stop) for stop in stops]
-        if len(self.stops) > MAX_STOP_STRINGS or not all(0 < len(s) <= MAX_STOP_CHARACTERS for s in self.stops):
-            raise InputError(f"give at most {MAX_STOP_STRINGS} stop strings, of 1 to {MAX_STOP_CHARACTERS} characters.")
+        self.stops = check_stop_strings("stop", stops)
         self.stopped = False
         self.held = ""
 

@@ -7,47 +7,56 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from orbitquant.runtime.engine.decoder import FIRST_CAPACITY, DecodeOptions, Decoder
-from orbitquant.runtime.engine.forward import LONGEST_UNCHUNKED_PROMPT, Forward
-from orbitquant.runtime.engine.request import Request, Sampling
-from orbitquant.runtime.engine.teacher_forcing import checked_finite, forced_logits, logit_blocks
-from orbitquant.runtime.network.network import Network
+from orbitquant.kernels.cache import PAGE_POSITIONS
+from orbitquant.runtime.engine.generation import Generation
+from orbitquant.runtime.engine.paged_cache import FIRST_PAGES_SAVING_MEMORY
+from orbitquant.runtime.engine.request import Request
+from orbitquant.runtime.engine.scheduler import Scheduler
+from orbitquant.runtime.engine.sequence import PagedSequence
+from orbitquant.runtime.engine.teacher_forcing import TeacherForcing, checked_finite
+from orbitquant.runtime.support.options import Sampling
 from orbitquant.runtime.verify.metrics import Decision, decisions, divergences, least_cosine
 
 STEPS = 32
-PROMPT_TOKENS = {"short": 16, "long": LONGEST_UNCHUNKED_PROMPT + 76, "growing": FIRST_CAPACITY - STEPS // 2}
+# The long prompt takes several chunks on a CPU, and the growing one outgrows a pool's first pages as it is continued.
+PROMPT_TOKENS = {"short": 16, "long": 1100, "growing": FIRST_PAGES_SAVING_MEMORY * PAGE_POSITIONS - STEPS // 2}
 
 
-@dataclass(frozen=True)
-class Runner:
-    """A network, and the way in which it decodes."""
-
-    network: Network
-    options: DecodeOptions
-
-    def logits(self, ids: Sequence[int], prefill: int) -> Tensor:
-        return forced_logits(self.network, self.options, ids, prefill)
-
-    def greedy(self, prompt: Sequence[int], steps: int) -> list[int]:
-        request = Request(prompt, Sampling(temperature=0), steps, range(self.network.architecture.vocabulary))
-        return list(Decoder.for_request(self.network, self.options, request).generate(request))
-
-    def continuation(self, prompt: Sequence[int], forced: Sequence[int]) -> tuple[Tensor, int]:
-        """The logits that predict each forced token, and how many cache rows changed after they were written."""
-        ids = [*prompt, *forced[:-1]]
-        forward = self.options.forward(self.network, 1, len(ids))
-        logits, written, done = [], [], 0
-        for block in logit_blocks(forward, ids, len(prompt), graph=self.options.graph):
-            written.append(_cache_rows(forward, slice(done, done := done + len(block))))
-            logits.append(block[-1].to("cpu", copy=True))
-        lost = (torch.cat(written) != _cache_rows(forward, slice(len(ids)))).any(dim=1)
-        return checked_finite(torch.stack(logits[-len(forced) :])), int(lost.sum())
+def greedy_tokens(scheduler: Scheduler, prompt: Sequence[int], steps: int) -> list[int]:
+    ids = range(scheduler.network.architecture.vocabulary)
+    scheduler.clear_cache()
+    return list(scheduler.tokens(Generation(Request(prompt, Sampling(temperature=0), steps, ids))))
 
 
-def _cache_rows(forward: Forward, positions: slice) -> Tensor:
-    """The bytes that all layers hold for each position."""
-    parts = (tensor[0, :, positions].transpose(0, 1) for cache in forward.caches for tensor in cache.tensors())
-    return torch.cat([part.new_empty(part.shape).copy_(part).flatten(1).view(torch.uint8) for part in parts], dim=1)
+def forced_continuation(scheduler: Scheduler, prompt: Sequence[int], forced: Sequence[int]) -> tuple[Tensor, int]:
+    """The logits that predict each forced token, and how many cached positions changed after they were written."""
+    ids = [*prompt, *forced[:-1]]
+    logits: list[Tensor] = []
+    written: list[Tensor] = []
+    lost: list[Tensor] = []
+
+    def consume(positions: slice, block: Tensor) -> None:
+        logits.append(block[-1].to("cpu", copy=True))
+        written.append(_cached_bytes(scheduler, ticket.sequences[0], positions))
+        if positions.stop == len(ids):
+            lost.append(torch.cat(written) != _cached_bytes(scheduler, ticket.sequences[0], slice(0, len(ids))))
+
+    scheduler.clear_cache()
+    scheduler.complete([ticket := TeacherForcing(ids, len(prompt), consume)])
+    return checked_finite(torch.stack(logits[-len(forced) :])), int(lost[0].any(dim=1).sum())
+
+
+def _cached_bytes(scheduler: Scheduler, sequence: PagedSequence, positions: slice) -> Tensor:
+    """What all layers hold for each position, with zeros where a sliding window will have given the page back."""
+    own, parts = slice(sequence.index, sequence.index + 1), []
+    for pool in scheduler.decoder.cache.pools:
+        given_back = max(0, pool.first_page_read(sequence.final_length - 1) * PAGE_POSITIONS - positions.start)
+        for cache in pool.caches.values():
+            for tensor in cache.gather(own, positions.start, positions.stop):
+                by_position = tensor[0].transpose(0, 1)
+                parts.append(by_position.new_empty(by_position.shape).copy_(by_position).flatten(1).view(torch.uint8))
+                parts[-1][:given_back] = 0
+    return torch.cat(parts, dim=1)
 
 
 @dataclass(frozen=True)
@@ -63,15 +72,15 @@ class CaseResult:
     steps: list[Decision]
 
 
-def run_case(name: str, subject: Runner, reference: Runner, text: Sequence[int], context: int) -> CaseResult:
+def run_case(name: str, subject: Scheduler, reference: Scheduler, text: Sequence[int], context: int) -> CaseResult:
     """Both models are forced along the reference's greedy continuation; the subject also generates on its own."""
     steps = min(STEPS, context // 2)
     prompt = list(islice(cycle(text), min(PROMPT_TOKENS[name], context - steps)))
     if name == "growing":
-        subject = replace(subject, options=replace(subject.options, grow_cache=True))
-    expected_tokens, tokens = reference.greedy(prompt, steps), subject.greedy(prompt, steps)
-    expected, _ = reference.continuation(prompt, expected_tokens)
-    logits, rows_lost = subject.continuation(prompt, expected_tokens)
+        subject = Scheduler(subject.network, replace(subject.options, saves_memory=True))
+    expected_tokens, tokens = greedy_tokens(reference, prompt, steps), greedy_tokens(subject, prompt, steps)
+    expected, _ = forced_continuation(reference, prompt, expected_tokens)
+    logits, rows_lost = forced_continuation(subject, prompt, expected_tokens)
 
     best = logits.argmax(dim=1).tolist()
     same_history = next((step for step in range(steps) if tokens[step] != expected_tokens[step]), steps) + 1

@@ -18,6 +18,15 @@ def divergences(reference: Tensor, logits: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class AcousticScore:
+    """Relative L2 errors. Each model is conditioned by its own token weights."""
+
+    frames: int
+    velocity_error: float  # The worst of three times, at the same states for both.
+    latent_error: float  # After each has solved from the same noise.
+
+
+@dataclass(frozen=True)
 class TextScore:
     tokens: int
     mean_kl: float

@@ -14,22 +14,21 @@ from orbitquant.errors import InputError, NumericalError
 from orbitquant.files import sha256
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.quantized_format import DamagedCheckpoint, QuantizedCheckpoint
-from orbitquant.runtime.engine.decoder import DecodeOptions
-from orbitquant.runtime.load import prepare
+from orbitquant.runtime.engine.options import EngineOptions
+from orbitquant.runtime.engine.scheduler import Scheduler
+from orbitquant.runtime.engine.teacher_forcing import forced_logits
+from orbitquant.runtime.load import place_model
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.samples import Budget, sample_text
-from orbitquant.runtime.song.samples import sample_songs
-from orbitquant.runtime.song.tokenizer import SongTokenizer
 from orbitquant.runtime.store.folder import ModelFolder, open_folder
 from orbitquant.runtime.store.placed_model import PlacedModel
 from orbitquant.runtime.support import environment
 from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.text.prompts import Prompter
-from orbitquant.runtime.verify.cases import PROMPT_TOKENS, CaseResult, Runner, run_case
-from orbitquant.runtime.verify.metrics import STRICT_TOLERANCE, TextScore, TextScorer
-from orbitquant.runtime.verify.songs import SONGS, AcousticScore, Side, score_acoustics
+from orbitquant.runtime.verify.cases import PROMPT_TOKENS, CaseResult, run_case
+from orbitquant.runtime.verify.metrics import STRICT_TOLERANCE, AcousticScore, TextScore, TextScorer
 from orbitquant.runtime.verify.weights import tensor_errors
 
 TEXT_TOKENS, WINDOW_TOKENS = 2048, 512
@@ -71,7 +70,7 @@ def verify(model: str, against: str | None, text: str | None, options: LoadOptio
         source = _open_source(given, against)
         if given.makes_songs and text is not None:
             raise InputError("a song model is measured on its own songs. Leave out --text-file.")
-        placed = prepare(given, options)
+        placed = place_model(given, options)
         receipt.model, receipt.source = _identity(placed.folder), _identity(source)
         receipt.arithmetic = _arithmetic(placed)
         receipt.limits = {
@@ -121,7 +120,7 @@ def _changed_files(folder: ModelFolder, digests: dict[str, str]) -> list[str]:
 
 
 def _arithmetic(placed: PlacedModel) -> dict[str, Any]:
-    decoding, loader = placed.decoding, placed.loader
+    decoding, loader = placed.engine_options, placed.loader
     return environment.hardware(loader.backend) | {
         "weights": loader.checkpoint.recipe,
         "activations": asdict(loader.activations),
@@ -148,10 +147,10 @@ def _usual_velocity_limit(placed: PlacedModel) -> float:
 
 
 def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: str | None) -> None:
-    subject = Runner(placed.network(), placed.decoding)
+    subject = Scheduler(placed.load_network(), placed.engine_options)
     context = min(subject.network.max_length, source.architecture.rope_switch or subject.network.max_length)
     exact = Loader(source.checkpoint, TorchBackend(placed.loader.backend.device, torch.float32), ACTIVATIONS["none"])
-    reference = Runner(Network(source.architecture, exact, context), DecodeOptions(torch.float32))
+    reference = Scheduler(Network(source.architecture, exact, context), EngineOptions(torch.float32))
 
     errors = {name: error if math.isfinite(error) else 1e30 for name, error in tensor_errors(placed.folder, source)}
     worst = max(errors, key=errors.__getitem__)
@@ -159,10 +158,11 @@ def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: s
 
     prompter = Prompter(source)
     if source.makes_songs:
+        from orbitquant.runtime.verify.songs import Side, compare_songs
+
         receipt.text_origin = "songs sampled from the source"
-        songs = sample_songs(reference.network, SongTokenizer(source.path), SONGS)
         sides = Side(placed.folder, placed.loader, subject.network), Side(source, exact, reference.network)
-        receipt.acoustics, windows = score_acoustics(*sides, songs), [song.tokens for song in songs]
+        receipt.acoustics, windows = compare_songs(*sides)
     elif text is None:
         receipt.text_origin = "sampled from the source"
         windows = sample_text(reference.network, prompter, _SAMPLED.within(context))
@@ -172,7 +172,7 @@ def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: s
     with progress("Comparing with the source", len(windows) + len(PROMPT_TOKENS)) as advance:
         scorer = TextScorer()
         for ids in windows:
-            scorer.add(ids, reference.logits(ids, len(ids)), subject.logits(ids, 1))
+            scorer.add(ids, forced_logits(reference, ids, len(ids)), forced_logits(subject, ids, 1))
             advance(1)
         receipt.text = scorer.score()
         for name in PROMPT_TOKENS:

@@ -11,22 +11,15 @@ from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.song.acoustic import AcousticNetwork, Flow, draw_noise
 from orbitquant.runtime.song.conditioning import condition
-from orbitquant.runtime.song.samples import OwnSong, SongBudget
+from orbitquant.runtime.song.samples import OwnSong, SongBudget, sample_songs
+from orbitquant.runtime.song.tokenizer import SongTokenizer
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.support.progress import progress
+from orbitquant.runtime.verify.metrics import AcousticScore
 
 SONGS = SongBudget(songs=3, score_tokens=32, frames=64, seed=1)  # One in each cot mode; not calibration's seed.
 _STEPS = 2
 _TIMES = (1.0, 0.5, 0.1)
-
-
-@dataclass(frozen=True)
-class AcousticScore:
-    """Relative L2 errors. Each model is conditioned by its own token weights."""
-
-    frames: int
-    velocity_error: float  # The worst of three times, at the same states for both.
-    latent_error: float  # After each has solved from the same noise.
 
 
 @dataclass(frozen=True)
@@ -51,14 +44,17 @@ class Side:
         return solved, torch.cat(velocities, dim=1)
 
 
-def score_acoustics(subject: Side, reference: Side, songs: Sequence[OwnSong]) -> AcousticScore:
+def compare_songs(subject: Side, reference: Side) -> tuple[AcousticScore, list[list[int]]]:
+    """Scores the subject's acoustic stage on songs that the reference samples, and gives those songs' tokens."""
+    songs = sample_songs(reference.network, SongTokenizer(reference.folder.path), SONGS)
     expected_latents, expected_velocities = reference.run(songs, None)
     latents, velocities = subject.run(songs, expected_latents)
-    return AcousticScore(
+    score = AcousticScore(
         frames=sum(song.frames for song in songs),
         velocity_error=max(map(_relative_error, velocities, expected_velocities)),
         latent_error=_relative_error(torch.cat(latents), torch.cat(expected_latents)),
     )
+    return score, [song.tokens for song in songs]
 
 
 def _relative_error(values: Tensor, expected: Tensor) -> float:

@@ -131,7 +131,6 @@ def test_a_full_disk_leaves_no_half_result(cli, job, model, tmp_path):
         (CLEAN.encode(), ("--workers", 2), "--ray"),
         (CLEAN.encode(), ("--ray", ""), "--ray is empty"),
         (CLEAN.encode(), ("--ray", "local"), "pip install ray"),
-        (CLEAN.encode(), ("--draw", "torch"), "--draw"),
     ],
 )
 def test_a_job_that_cannot_start_is_refused_before_loading(refusal, job, monkeypatch, tmp_path, content, flags, cause):

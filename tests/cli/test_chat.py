@@ -1,11 +1,10 @@
 import io
-import signal
 
 import pytest
 
 import orbitquant
-from orbitquant.runtime.engine.forward import Forward
-from orbitquant.runtime.text.reply import Reply
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.text.model import Stream
 from tests.tiny_models import edited_copy
 
 SETTINGS = dict(seed=1, max_new_tokens=12, ignore_eos=True)
@@ -41,32 +40,35 @@ def test_each_turn_sees_the_earlier_ones(chat, answer, typed):
     assert chat(typed, "--system", "Be brief.") == (0, f"{first}\n{second}\n", "[cut off at --max-new-tokens]\n" * 2)
 
 
-def test_a_later_turn_prefills_only_what_is_new(chat, monkeypatch):
-    starts, prefill = [], Forward.prefill
+@pytest.mark.parametrize("flags, reuses", [(["--fast"], True), (["--memory"], True), (["--no-prompt-cache"], False)])
+def test_a_later_turn_prefills_only_what_is_new(chat, monkeypatch, flags, reuses):
+    spans, prefill = [], Decoder.prefill
 
-    def spy(forward, tokens, span):
-        starts.append((span.first_position, len(tokens)))
-        return prefill(forward, tokens, span)
+    def spy(decoder, sequence, end):
+        spans.append((sequence.length, end))
+        return prefill(decoder, sequence, end)
 
-    monkeypatch.setattr(Forward, "prefill", spy)
-    chat(b"A long first question\nMore\n")
-    (_, first_length), (kept, _) = starts[-2:]
-    assert kept >= first_length > 20
+    monkeypatch.setattr(Decoder, "prefill", spy)
+    chat(b"A long first question. " * 15 + b"\nMore\n", *flags)
+    (_, first_length), (kept, _) = spans[-2:]
+    assert first_length > 300 and (kept >= first_length if reuses else kept == 0)
 
 
 def test_ctrl_c_ends_the_reply_and_not_the_conversation(chat, answer, monkeypatch):
-    shown, push = [], Reply.push
+    shown, read = [], Stream.__next__
 
-    def push_and_interrupt(reply, token):
-        if (piece := push(reply, token)) and reply.request.max_tokens == 12 and not shown:
-            shown.append(reply.text)
-            signal.raise_signal(signal.SIGINT)
-        return piece
+    def read_or_interrupt(stream):
+        if len(shown) == 1:
+            shown.append(None)
+            raise KeyboardInterrupt
+        shown.append(read(stream))
+        return shown[-1]
 
-    monkeypatch.setattr(Reply, "push", push_and_interrupt)
-    status, out, err = chat(b"Hi\nGo on\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(Stream, "__next__", read_or_interrupt)
+        status, out, err = chat(b"Hi\nGo on\n")
     assert (status, out) == (0, f"{shown[0]}\n{answer('Hi', shown[0], 'Go on')}\n") and shown[0] != answer("Hi")
-    assert err.startswith("[interrupted]\n") and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert err.startswith("[interrupted]\n")
 
 
 def test_clear_forgets_and_exit_leaves(chat, answer):
@@ -83,4 +85,3 @@ def test_what_cannot_chat_is_refused(refusal, tiny, tmp_path):
     folder = edited_copy(tiny(tokenizer=True), tmp_path / "base")
     (folder / "chat_template.jinja").unlink()
     assert "no chat template" in refusal("chat", "--model", folder, "--recipe", "none")
-    assert "--draw" in refusal("chat", "--model", folder, "--draw", "torch")

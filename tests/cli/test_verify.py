@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import orbitquant
 from orbitquant.files import sha256
 from orbitquant.quantized_format import MANIFEST
-from orbitquant.runtime.engine.forward import Forward
+from orbitquant.runtime.engine.pages import PagePool
 from orbitquant.runtime.verify.metrics import TextScorer, decisions
 
 WEIGHTS = "weights-00001.safetensors"
@@ -83,11 +83,11 @@ def test_a_changed_companion_file_fails(verify, folder):
 
 
 def test_a_cache_that_loses_rows_as_it_grows_fails(verify, monkeypatch):
-    def lossy(self, length, most, grow=Forward.grow_to_hold):
-        grow(self, length, most)
-        self.caches[1].values[:, :, 7:10] = 0
+    def lossy(pool, size, resize=PagePool.resize):
+        resize(pool, size)
+        [*pool.caches.values()][1].values[0, :, 7:10] = 0
 
-    monkeypatch.setattr(Forward, "grow_to_hold", lossy)
+    monkeypatch.setattr(PagePool, "resize", lossy)
     assert "the cache lost 3 row(s) after the growing prompt." in verify()["failures"]
 
 

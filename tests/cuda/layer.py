@@ -8,7 +8,7 @@ from orbitquant.kernels.matmul import Activation, Combine, Matmul
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, RmsQuant
 from orbitquant.rotation import Rotation
-from tests.kernels.inputs import filled_cache, make_rows, random_rope, random_weight
+from tests.kernels.inputs import filled_cache, in_pages, make_rows, random_rope, random_weight
 
 
 def quantization(x, norm=Norm.RMS, dtype=torch.int8):
@@ -36,6 +36,7 @@ def layer(positions, *, format=Format.CODEBOOK4, cache_type=torch.int8, sizes=(2
         queries, mixed = table(query_heads * head_size), table(query_heads * head_size)
         rows, rope = make_rows(device, position=positions, **row_fields), random_rope(capacity, head_size // 2, device)
         cache = filled_cache(*torch.randn(2, count, cache_heads, capacity, head_size), positions, cache_type, device)
+        cache = in_pages(cache)
         norms = [(torch.rand(heads * head_size) + 0.5).to(device) for heads in (query_heads, cache_heads)]
         ops = [
             *project(residual, Norm.RMS, qkv),

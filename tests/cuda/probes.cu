@@ -31,7 +31,7 @@ __device__ inline uint4 apply(Probe probe, const uint4* input) {
       return {uint32_t(sums.at[0]), uint32_t(sums.at[1]), uint32_t(sums.at[2]), uint32_t(sums.at[3])};
     }
     case Probe::look_up: {
-      const auto [added, subtracted] = Codebook(*reinterpret_cast<const int8_t(*)[16]>(input)).look_up(b.x);
+      const auto [added, subtracted] = Codebook(*reinterpret_cast<const int8_t (*)[16]>(input)).look_up(b.x);
       return {added.x, added.y, subtracted.x, subtracted.y};
     }
     default: {

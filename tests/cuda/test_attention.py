@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from orbitquant.kernels.attention import Attention, AttentionLayout
-from orbitquant.kernels.kv_append import Cache, KvAppend
+from orbitquant.kernels.cache import Cache
+from orbitquant.kernels.kv_append import KvAppend
 from tests.backends import ORACLE, relative_error, run
 from tests.kernels.inputs import make_rows, random_rope
 from tests.kernels.test_attention import CACHE_TYPES, attend
@@ -36,7 +37,7 @@ def in_layout(layout, build):
 @pytest.mark.parametrize("dtype", CACHE_TYPES)
 @pytest.mark.parametrize(("head_size", "group", "lengths", "options"), SHAPES)
 def test_ordered_has_the_bits_of_plain(kernels, dtype, head_size, group, lengths, options):
-    build = attend(dtype, lengths, head_size, group, **options)
+    build = attend(dtype, lengths, head_size, group, paged=True, **options)
     [ordered], [plain] = (run(kernels, in_layout(AttentionLayout[name], build)) for name in ("ORDERED", "PLAIN"))
     assert torch.equal(ordered.view(torch.int32), plain.view(torch.int32))
     assert relative_error(plain, run(ORACLE, build)[0]) < 1e-5
@@ -44,7 +45,7 @@ def test_ordered_has_the_bits_of_plain(kernels, dtype, head_size, group, lengths
 
 @pytest.mark.parametrize("length", [9001, 33900])
 def test_long_contexts_in_longer_and_then_more_chunks(kernels, length):
-    build = attend(torch.int8, [length], 32, 1, capacity=34000)
+    build = attend(torch.int8, [length], 32, 1, capacity=34000, paged=True)
     [ordered], [plain] = (run(kernels, in_layout(AttentionLayout[name], build)) for name in ("ORDERED", "PLAIN"))
     assert torch.equal(ordered, plain)
     assert relative_error(ordered, run(ORACLE, build)[0]) < 1e-5
@@ -52,7 +53,7 @@ def test_long_contexts_in_longer_and_then_more_chunks(kernels, length):
 
 @pytest.mark.parametrize(("head_size", "group", "lengths", "options"), SHAPES)
 def test_subwarp_is_within_its_tolerance(kernels, head_size, group, lengths, options):
-    build = attend(torch.int8, lengths, head_size, group, **options)
+    build = attend(torch.int8, lengths, head_size, group, paged=True, **options)
     [result], [expected] = run(kernels, in_layout(AttentionLayout.SUBWARP, build)), run(ORACLE, build)
     assert 1e-5 < relative_error(result, expected) < SUBWARP_TOLERANCE
 
@@ -65,13 +66,13 @@ def test_subwarp_refuses_a_bf16_cache(kernels):
 @pytest.mark.parametrize("layout", AttentionLayout)
 def test_offsets_past_32_bits(kernels, layout):
     """Pages of the cache that nothing touches cost no memory on a CPU."""
-    device, slots, capacity = kernels.device, 1025, 4096
-    cache = Cache.empty((slots, 1, capacity, 512), torch.int8, device)
+    device, sequences, capacity = kernels.device, 1025, 4096
+    cache = Cache.empty((sequences, 1, capacity, 512), torch.int8, device)
     assert cache.keys[:-1].numel() == 2**31
     for tensor in cache.tensors():
         tensor[0] = 3
     qkv, (queries, out) = torch.randn(1, 3 * 512).to(device), torch.empty(2, 1, 512, device=device)
-    rows, rope = make_rows(device, position=[capacity - 1], slot=slots - 1), random_rope(capacity, 0, device)
+    rows, rope = make_rows(device, position=[capacity - 1], sequence=sequences - 1), random_rope(capacity, 0, device)
     append = KvAppend(rows, qkv, rope, cache, queries)
     kernels.record([append, Attention(rows, queries, cache, rope, 0.1, out, window=1, layout=layout)])()
     assert relative_error(out, qkv[:, 1024:]) < 0.02

@@ -1,5 +1,7 @@
 """Fusing and overlapping launches must change nothing but the time."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -38,8 +40,8 @@ def test_fused_attention_skips_inactive_rows(tuned):
     assert_fused_equals_unfused(tuned, layer([300, 4, 256], active=[1, 0, 1]))
 
 
-def test_fused_attention_sees_the_other_rows_of_its_slot(tuned):
-    assert_fused_equals_unfused(tuned, layer([254, 255, 256, 257], slot=0))
+def test_fused_attention_sees_the_other_rows_of_its_sequence(tuned):
+    assert_fused_equals_unfused(tuned, layer([254, 255, 256, 257], sequence=0))
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(1, 5), (2, 9), (8, 9)])
@@ -69,7 +71,7 @@ def test_attention_right_after_a_draw_sees_the_new_position(tuned):
     def build(backend):
         (_, _, append, attention, *_), _ = layer([20])(backend)
         append.rows.copy_(make_rows(backend.device, position=[19]))
-        sample = Sample(make_scoring(torch.randn(1, 64), [{}], backend.device), append.rows)
+        sample = Sample(replace(make_scoring(torch.randn(1, 64), [{}], backend.device), rows=append.rows))
         return [sample, append, attention], [attention.out]
 
     assert_fused_equals_unfused(tuned, build)

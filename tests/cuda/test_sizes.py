@@ -64,7 +64,7 @@ def test_the_sampler_cuts_exactly(kernels, shape):
 
 def test_a_vocabulary_of_262144(kernels):
     logits = 3 * torch.randn(1, 262144, generator=torch.Generator().manual_seed(0))
-    settings = [dict(top_k=40, top_p=0.95, penalty=1.3, history=logits[0].topk(9).indices.tolist())]
+    settings = [dict(top_k=40, top_p=0.95, repetition_penalty=1.3, history=logits[0].topk(9).indices.tolist())]
 
     def choose(backend):
         device = backend.device

@@ -21,10 +21,18 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 
-struct alignas(8) uint2 { uint32_t x, y; };
-struct alignas(16) uint4 { uint32_t x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
 
 struct dim3 {
   unsigned x, y, z;
@@ -106,11 +114,17 @@ using std::max;
 using std::min;
 
 template <typename T>
-T atomicAdd(T* target, std::type_identity_t<T> value) { return std::exchange(*target, *target + value); }
+T atomicAdd(T* target, std::type_identity_t<T> value) {
+  return std::exchange(*target, *target + value);
+}
 template <typename T>
-T atomicMax(T* target, std::type_identity_t<T> value) { return std::exchange(*target, max(*target, value)); }
+T atomicMax(T* target, std::type_identity_t<T> value) {
+  return std::exchange(*target, max(*target, value));
+}
 template <typename T>
-T __ldg(const T* source) { return *source; }
+T __ldg(const T* source) {
+  return *source;
+}
 
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
@@ -124,7 +138,9 @@ inline int multiprocessors() { return 3; }  // Few, so that blocks take several 
 inline int l2_bytes() { return 1 << 19; }
 
 template <typename... Args>
-bool prepare(void (*)(Args...), int) { return true; }
+bool prepare(void (*)(Args...), int) {
+  return true;
+}
 
 template <typename... Args>
 void launch(void (*kernel)(Args...), dim3 grid, int threads, size_t shared_bytes, uintptr_t, bool overlap,

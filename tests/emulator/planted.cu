@@ -21,7 +21,9 @@ __global__ void reverse(Reversal op, Context context) {
   const int32_t too_early = op.fault == Fault::read_before_wait ? op.source[i] : 0;
   if (op.fault != Fault::no_wait) wait_for_previous_kernel();
   staged[i] = op.fault == Fault::read_before_wait ? too_early : op.source[i];
-  if (op.fault == Fault::read_past_end) [[maybe_unused]] volatile int32_t unused = op.source[i + 1];
+  if (op.fault == Fault::read_past_end) {
+    [[maybe_unused]] volatile int32_t unused = op.source[i + 1];
+  }
   if (op.fault == Fault::misaligned) load_streaming(reinterpret_cast<const uint4*>(op.source + 1));
   if (op.fault == Fault::divergent_shuffle && i % 2) __shfl_xor_sync(kAllLanes, i, 2);
   if (op.fault != Fault::missing_barrier) __syncthreads();

@@ -3,7 +3,8 @@
 import torch
 
 from orbitquant.codebook import Codebook
-from orbitquant.kernels.kv_append import Cache, Rope
+from orbitquant.kernels.cache import PAGE_POSITIONS, Cache, count_pages
+from orbitquant.kernels.kv_append import Rope
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.op import ROW, absmax_int8
 from orbitquant.kernels.rms_quant import Activations
@@ -47,10 +48,10 @@ def random_activations(format, rows, columns, device):
 
 
 def make_rows(device, **fields):
-    """Active rows with a slot each, unless the fields say otherwise."""
+    """Active rows with a sequence each, unless the fields say otherwise."""
     count = len(next(iter(fields.values())))
     rows = ROW.zeros(count)
-    for name, values in {"slot": range(count), "active": 1, **fields}.items():
+    for name, values in {"sequence": range(count), "active": 1, **fields}.items():
         rows[name] = values
     return ROW.tensor(rows).to(device)
 
@@ -61,20 +62,35 @@ def random_rope(positions, pairs, device):
 
 
 def filled_cache(keys, values, lengths, dtype, device):
-    """The given [slots, heads, capacity, head_size], with NaN past each slot's length."""
+    """The given [sequences, heads, capacity, head_size], with NaN past each sequence's length."""
     tensors = [keys.to(dtype), values.to(dtype), None, None]
     if dtype == torch.int8:
         tensors[0::2], tensors[1::2] = absmax_int8(keys), absmax_int8(values)
-    for slot, length in enumerate(lengths):
+    for sequence, length in enumerate(lengths):
         for tensor in tensors[2:] if dtype == torch.int8 else tensors[:2]:
-            tensor[slot, :, length:] = torch.nan
+            tensor[sequence, :, length:] = torch.nan
     return Cache(*(None if tensor is None else tensor.to(device) for tensor in tensors))
+
+
+def in_pages(cache):
+    """The same content, in shuffled pages."""
+    sequences, pages = len(cache.keys), count_pages(cache.capacity)
+    table = torch.randperm(sequences * pages, generator=torch.Generator().manual_seed(0)).to(cache.keys.device)
+
+    def shuffled(tensor):
+        padded = tensor.new_zeros(sequences, cache.heads, pages * PAGE_POSITIONS, *tensor.shape[3:])
+        padded[:, :, : cache.capacity] = tensor
+        return padded.unflatten(2, (pages, -1)).transpose(1, 2).flatten(0, 1)[table.argsort()].contiguous()
+
+    tensors = (cache.keys, cache.values, cache.key_scales, cache.value_scales)
+    return Cache(*(None if tensor is None else shuffled(tensor) for tensor in tensors), table.int().view(sequences, -1))
 
 
 def make_scoring(logits, settings, device, *, first_id=0, ring_size=16):
     """One dict of sampler fields per row, or None for an idle one. The key `history` lists earlier tokens."""
-    samplers, history = SAMPLER.zeros(len(logits)), torch.zeros(len(logits), ring_size, dtype=torch.int32)
-    defaults = dict(temperature=1, top_p=1, penalty=1, guidance=1, least_kept=1, max_tokens=1 << 30)
+    count = len(logits)
+    samplers, history = SAMPLER.zeros(count), torch.zeros(count, ring_size, dtype=torch.int32)
+    defaults = dict(temperature=1, top_p=1, repetition_penalty=1, guidance=1, least_kept=1, max_tokens=1 << 30)
     defaults |= dict(allowed_begin=first_id, allowed_end=first_id + logits.shape[1], status=Status.RUNNING)
     for row, fields in enumerate(settings):
         if fields is None:
@@ -85,4 +101,8 @@ def make_scoring(logits, settings, device, *, first_id=0, ring_size=16):
             history[row, index % ring_size] = token
         for name, value in (fields | {"history_length": len(earlier), "end_ids": (ends + [-1] * 8)[:8]}).items():
             samplers[name][row] = value
-    return Scoring(logits.to(device), SAMPLER.tensor(samplers).to(device), history.to(device), first_id)
+    # Row i names the sampler at order[i], so that a kernel that takes the row's number for it is caught.
+    order = torch.arange(count).roll(1)
+    rows = make_rows(device, position=range(10, 10 + count), sampler=order.tolist())
+    samplers, history = SAMPLER.tensor(samplers)[order.argsort()], history[order.argsort()]
+    return Scoring(logits.to(device), rows, samplers.to(device), history.to(device), first_id)

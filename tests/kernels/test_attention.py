@@ -4,14 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orbitquant.kernels.attention import Attention, PromptAttention
-from orbitquant.kernels.kv_append import Cache, KvAppend
+from orbitquant.kernels.cache import Cache
+from orbitquant.kernels.kv_append import KvAppend
 from tests.backends import ORACLE, relative_error, run, run_beside_oracle
-from tests.kernels.inputs import filled_cache, make_rows, random_rope
+from tests.kernels.inputs import filled_cache, in_pages, make_rows, random_rope
 
 CACHE_TYPES = [torch.int8, torch.bfloat16]
 
 
-def attend(dtype, lengths, head_size=64, group=3, *, capacity=700, window=0, biased=False):
+def attend(dtype, lengths, head_size=64, group=3, *, capacity=700, window=0, biased=False, paged=False):
     """A row of length 0 is inactive. A row's data depends on its length alone."""
 
     def build(backend):
@@ -24,6 +25,7 @@ def attend(dtype, lengths, head_size=64, group=3, *, capacity=700, window=0, bia
             queries[row].normal_(0, 2, generator=generator)
         rows = make_rows(device, position=[n - 1 for n in lengths], active=[n > 0 for n in lengths], rope_offset=3)
         cache, rope = filled_cache(keys, values, lengths, dtype, device), random_rope(capacity + 3, 8, device)
+        cache = in_pages(cache) if paged else cache
         bias = torch.randn(2 * head_size).to(device) if biased else None
         out = torch.full(queries.shape, torch.nan, device=device)
         return [Attention(rows, queries.to(device), cache, rope, head_size**-0.5, out, window, bias)], [out]
@@ -38,9 +40,10 @@ def attend(dtype, lengths, head_size=64, group=3, *, capacity=700, window=0, bia
     group=st.sampled_from([1, 2, 3, 4, 7, 16]),
     window=st.sampled_from([0, 0, 8, 300]),
     biased=st.booleans(),
+    paged=st.booleans(),
 )
-def test_attention_equals_the_reference(backend, dtype, lengths, head_size, group, window, biased):
-    build = attend(dtype, [*lengths, 0], head_size, group, window=window, biased=biased)
+def test_attention_equals_the_reference(backend, dtype, lengths, head_size, group, window, biased, paged):
+    build = attend(dtype, [*lengths, 0], head_size, group, window=window, biased=biased, paged=paged)
     [(result, expected)] = run_beside_oracle(backend, build)
     assert relative_error(result, expected) < 1e-5
     assert not result[-1].any()
@@ -53,20 +56,27 @@ def test_capacity_and_neighbours_change_no_bit(backend, dtype):
     assert torch.equal(alone[0], among_others[2])
 
 
-@pytest.mark.parametrize("window", [0, 8])
-@pytest.mark.parametrize("start", [0, 270])
+@pytest.mark.parametrize("dtype", CACHE_TYPES)
+@pytest.mark.parametrize("window", [0, 300])
+def test_pages_change_no_bit(backend, dtype, window):
+    whole, paged = (run(backend, attend(dtype, [128, 0, 129, 700], window=window, paged=p))[0] for p in (False, True))
+    assert torch.equal(whole, paged)
+
+
+@pytest.mark.parametrize("window", [0, 8, 400])
+@pytest.mark.parametrize("start", [0, 250])
 @pytest.mark.parametrize("biased", [False, True])
 def test_prompt_attention_is_attention_row_by_row(backend, window, start, biased):
     def build(backend):
         device = backend.device
-        cache = filled_cache(*torch.randn(2, 2, 2, 300, 32), [0, start + 21], torch.bfloat16, device)
-        rows = make_rows(device, position=range(start, start + 21), slot=1)
+        cache = in_pages(filled_cache(*torch.randn(2, 2, 2, 300, 32), [0, start + 21], torch.bfloat16, device))
+        rows = make_rows(device, position=range(start, start + 21), sequence=1)
         queries, out = torch.randn(21, 192).to(device), torch.empty(21, 192, device=device)
         bias = torch.randn(64).to(device) if biased else None
         arguments = (rows, queries, cache, random_rope(300, 16, device), 0.2, out, window, bias)
         if backend is ORACLE:
             return [Attention(*arguments)], [out]
-        return [PromptAttention(*arguments, slot=1, first_position=start, rope_offset=0)], [out]
+        return [PromptAttention(*arguments, sequence=1, first_position=start, rope_offset=0)], [out]
 
     [(result, expected)] = run_beside_oracle(backend, build)
     assert relative_error(result, expected) < (1e-2 if backend.device.type == "cuda" else 1e-5)  # BF16 on a GPU
@@ -84,7 +94,7 @@ def test_key_outliers_do_not_ruin_the_int8_cache(backend, outlier):
 
     def build(backend):
         device, dtype = backend.device, torch.float32 if backend is ORACLE else torch.int8
-        rows, cache = make_rows(device, position=range(256), slot=0), Cache.empty((1, 8, 256, 128), dtype, device)
+        rows, cache = make_rows(device, position=range(256), sequence=0), Cache.empty((1, 8, 256, 128), dtype, device)
         rope = random_rope(256, 64, device)
         rope.table.copy_(torch.cat([angles.cos(), angles.sin()], dim=1))
         queries, out = torch.empty(256, 1024, device=device), torch.empty(8, 1024, device=device)

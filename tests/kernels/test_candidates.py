@@ -16,7 +16,7 @@ def test_each_row_chooses_for_itself(backend, softcap, ids):
         favourites = logits[1].topk(12).indices.tolist()
         settings = [
             dict(temperature=0),
-            dict(top_k=4, history=favourites, penalty=9.0),
+            dict(top_k=4, history=favourites, repetition_penalty=9.0),
             dict(top_k=5),
             None,
             dict(top_k=2, guided=1, guidance=2.0, allowed_begin=40, allowed_end=90, end_ids=[3]),

@@ -3,12 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orbitquant.kernels.kv_append import Cache, KvAppend
+from orbitquant.kernels.cache import Cache
+from orbitquant.kernels.kv_append import KvAppend
 from tests.backends import relative_error, run, run_beside_oracle
-from tests.kernels.inputs import make_rows, random_rope
+from tests.kernels.inputs import in_pages, make_rows, random_rope
 
 CACHE_TYPES = [torch.int8, torch.bfloat16]
-ROWS = dict(position=[7, 1 << 20, 0, 8], slot=[2, 99, 0, 2], rope_offset=[0, 0, 5, 0], active=[1, 0, 1, 1])
+ROWS = dict(position=[7, 1 << 20, 0, 8], sequence=[2, 99, 0, 2], rope_offset=[0, 0, 5, 0], active=[1, 0, 1, 1])
 
 
 def append(dtype, head_size, pairs, *, fill=None, norms=False, **options):
@@ -35,6 +36,31 @@ def test_the_cache_equals_the_reference_exactly(backend, dtype, head_size, pairs
     assert all(torch.equal(*pair) for pair in cache)
 
 
+@pytest.mark.parametrize("dtype", CACHE_TYPES)
+def test_a_page_table_decides_where_a_position_goes(backend, dtype):
+    built = []
+
+    def build(backend):
+        device, cache = backend.device, Cache.empty((2, 2, 300, 32), dtype, backend.device)
+        for tensor in cache.tensors():
+            tensor.fill_(3)
+        rows, qkv = (
+            make_rows(device, position=[0, 127, 128, 299], sequence=[1, 0, 0, 1]),
+            torch.randn(4, 192).to(device),
+        )
+        queries, rope, caches = (
+            torch.empty(4, 64, device=device),
+            random_rope(300, 16, device),
+            (cache, in_pages(cache)),
+        )
+        built.append(caches)
+        return [KvAppend(rows, qkv, rope, each, queries) for each in caches], []
+
+    run(backend, build)
+    whole, paged = (cache.gather(slice(None), 0, 300) for cache in built[0])
+    assert all(map(torch.equal, whole, paged)) and (whole[0] != 3).any(dim=3).sum() == 4 * 2
+
+
 @given(dtype=st.sampled_from(CACHE_TYPES), across=st.booleans(), values=st.booleans(), shared=st.booleans())
 def test_norms(backend, dtype, across, values, shared):
     build = append(dtype, 64, 32, norms=True, norm_across_heads=across, norm_values=values, keys_as_values=shared)
@@ -46,5 +72,5 @@ def test_norms(backend, dtype, across, values, shared):
 @pytest.mark.parametrize("fill", [0.0, 5.0, 1e-30, torch.nan])
 def test_degenerate_rows_come_back(backend, fill):
     _, *tensors = run(backend, append(torch.int8, 32, 0, fill=fill))
-    for stored in Cache(*tensors).read(slice(0, 1), 1):
+    for stored in Cache(*tensors).read(slice(0, 1), 0, 1):
         torch.testing.assert_close(stored, torch.full_like(stored, fill), rtol=1e-6, atol=0, equal_nan=True)

@@ -8,16 +8,15 @@ from orbitquant.kernels.philox import philox
 from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import SAMPLER, Status
 from tests.backends import run, run_beside_oracle
-from tests.kernels.inputs import make_rows, make_scoring
+from tests.kernels.inputs import make_scoring
 
 
 def sampling(logits, settings, *, steps=1, noise=None, wanted=None, **options):
     def build(backend):
         device = backend.device
         scoring = make_scoring(logits, settings, device, **options)
-        rows = make_rows(device, position=range(10, 10 + len(logits)))
-        op = Sample(scoring, rows, *(None if t is None else t.to(device) for t in (wanted, noise)))
-        return [op] * steps, [scoring.history, scoring.samplers, rows]
+        op = Sample(scoring, *(None if t is None else t.to(device) for t in (wanted, noise)))
+        return [op] * steps, [scoring.history, scoring.samplers, scoring.rows]
 
     return build
 
@@ -37,7 +36,7 @@ def settings_for(ids):
             top_p=st.sampled_from([1.0, 0.95, 0.5, 1e-8]),
             min_p=st.sampled_from([0.0, 0.05]),
             least_kept=st.sampled_from([1, 3]),
-            penalty=st.sampled_from([1.0, 1.5, 0.5]),
+            repetition_penalty=st.sampled_from([1.0, 1.5, 0.5]),
             penalty_window=st.sampled_from([0, 5]),
             history=st.lists(st.sampled_from(ids[:9]), max_size=20),
             allowed_begin=st.sampled_from([ids[0], ids[5]]),
@@ -88,7 +87,7 @@ def test_extreme_settings_pick_the_best_token(backend, settings):
 
 
 def test_a_penalty_counts_once_per_id_unless_it_has_a_window(backend):
-    settings = dict(history=[0, 0, 0], penalty=1.5, temperature=0)
+    settings = dict(history=[0, 0, 0], repetition_penalty=1.5, temperature=0)
     assert draw(backend, [-1.0, -1.2], **settings)[0] == 1
     assert draw(backend, [-1.0, -1.6], **settings)[0] == 0
     assert draw(backend, [-1.0, -1.6], **settings, penalty_window=2)[0] == 1
@@ -110,7 +109,7 @@ def test_bans_come_after_guidance(backend):
     logits = torch.tensor([[1.0, 2.0, 0.0, torch.nan], [-1.0, 2.5, 0.0, 0.0]])
     leader = dict(guided=1, guidance=3, temperature=0, allowed_end=3, end_ids=[0])
     _, samplers, rows = run(backend, sampling(logits, [leader, None], steps=2))
-    assert SAMPLER.records(samplers)[["step", "status"]].tolist() == [(1, Status.STOPPED), (0, Status.IDLE)]
+    assert SAMPLER.records(samplers)[["step", "status"]].tolist() == [(0, Status.IDLE), (1, Status.STOPPED)]
     assert ROW.records(rows)[["token", "position", "active"]].tolist() == [(0, 11, 0), (0, 12, 0)]
 
 
@@ -118,7 +117,9 @@ def test_only_wanted_tiles_are_read(backend):
     logits = torch.full((1, 40), torch.nan)
     logits[0, 16:32] = torch.arange(16)
     wanted = torch.tensor([[0, 1, 0]], dtype=torch.uint8)
-    history, *_ = run(backend, sampling(logits, [dict(temperature=0, history=[3], penalty=2)], wanted=wanted))
+    history, *_ = run(
+        backend, sampling(logits, [dict(temperature=0, history=[3], repetition_penalty=2)], wanted=wanted)
+    )
     assert history[0, 1] == 31
 
 

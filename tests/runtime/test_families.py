@@ -6,7 +6,6 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import orbitquant
 from orbitquant import InputError
-from orbitquant.runtime.network.layer import PromptSpan
 from tests import tiny_models
 from tests.backends import ORACLE, named_backend, relative_error
 from tests.tiny_models import FAMILIES, edited_copy, random_ids, reference_logits
@@ -138,11 +137,10 @@ def test_longrope_switches_with_the_sequence_length(tiny, max_length):
 @pytest.mark.parametrize("count", [7, 8, 9, 40])
 @pytest.mark.parametrize("options", [EXACT, dict(calibration="none", kv="int8", device="cpu")], ids=["torch", "cpu"])
 def test_prefill_chunks_never_change_a_sliding_window(tiny, options, count, chunk):
-    placed = (model := orbitquant.load(tiny("gemma4_text"), **options)).placed
-    whole, chunked = (
-        placed.decoding.forward(model.network, 1, count).prefill(random_ids(count), PromptSpan(0, 0), chunk=size)
-        for size in (count, chunk)
-    )
+    model = orbitquant.load(tiny("gemma4_text"), **options)
+    whole = model.logits(random_ids(count), prefill=count)
+    model.scheduler.decoder.chunk_size = chunk
+    chunked = model.logits(random_ids(count), prefill=count)
     assert relative_error(chunked, whole) < 1e-5
 
 

@@ -6,7 +6,6 @@ import torch
 from benchmarks.models import RandomCheckpoint
 from orbitquant.kernels.attention import AttentionLayout
 from orbitquant.kernels.cpu import CpuBackend
-from orbitquant.runtime.engine.forward import make_rows
 from orbitquant.runtime.families import describe
 from orbitquant.runtime.network.layer import Layer, PromptSpan, rope_table
 from orbitquant.runtime.network.projection import Loader
@@ -40,7 +39,7 @@ def three_tokens_through(architecture, index, backend, run):
     torch.manual_seed(0)
     spec, device, checkpoint = architecture.layers[index], backend.device, RandomCheckpoint(architecture, "w4a8")
     layer = Layer(spec, Loader(checkpoint, backend, checkpoint.activations), rope_table(spec.attention.rope, 4, device))
-    start, rows = torch.randn(3, architecture.width), make_rows([0] * 3, PromptSpan(0, 0)).to(device)
+    start, rows = torch.randn(3, architecture.width), PromptSpan(0, 0).rows([0] * 3).to(device)
     residual, cache = start.to(device, copy=True), layer.empty_cache(1, 4, torch.int8)
 
     def attend(qkv, queries, out):

@@ -9,10 +9,9 @@ import pytest
 import uvicorn
 
 import orbitquant
-from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.step_queue import StepQueue
 from orbitquant.runtime.serve.app import create_app
-from orbitquant.runtime.serve.engine import Engine
-from orbitquant.runtime.serve.scheduler import Scheduler
+from orbitquant.runtime.serve.model_thread import ModelThread
 
 MAX_QUEUE = 2
 
@@ -24,8 +23,8 @@ def model(tiny):
 
 @contextlib.contextmanager
 def serving(model, max_queue):
-    with socket.create_server(("127.0.0.1", 0)) as listener, Engine(Scheduler(model)) as engine:
-        app = create_app(engine, "org/tiny", max_queue=max_queue)
+    with socket.create_server(("127.0.0.1", 0)) as listener, ModelThread(model) as model_thread:
+        app = create_app(model_thread, "org/tiny", max_queue=max_queue)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=5))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -58,8 +57,8 @@ def client(url):
 @pytest.fixture
 def resume(monkeypatch):
     """Until this event is set, requests take their rows and first tokens but get no further."""
-    resumed, advance = threading.Event(), Decoder.advance
-    monkeypatch.setattr(Decoder, "advance", lambda decoder: resumed.wait(0.005) and advance(decoder))
+    resumed, advance = threading.Event(), StepQueue.advance
+    monkeypatch.setattr(StepQueue, "advance", lambda *arguments: not resumed.wait(0.005) or advance(*arguments))
     yield resumed
     resumed.set()
 

@@ -7,7 +7,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.step_queue import StepQueue
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -174,9 +174,23 @@ def test_a_wrong_route_gets_openais_error_too(http, path, status):
     assert response.status_code == status and set(response.json()["error"]) == {"message", "type", "param", "code"}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_usage_counts_the_cached_tokens(client, stream):
+    def usage():
+        streaming = dict(stream=True, stream_options={"include_usage": True}) if stream else {}
+        reply = client.chat.completions.create(
+            messages=[{"role": "user", "content": f"{stream} " * 9}], **ASK, **streaming
+        )
+        return ([*reply][-1] if stream else reply).usage
+
+    first, second = usage(), usage()
+    assert first.prompt_tokens_details.cached_tokens < 20
+    assert second.prompt_tokens_details.cached_tokens == second.prompt_tokens - 1
+
+
 def test_a_failure_of_the_model_is_an_error_and_never_a_short_answer(client, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "advance", lambda _: 1 / 0)
+        patch.setattr(StepQueue, "advance", lambda *_: 1 / 0)
         with pytest.raises(openai.InternalServerError, match="division"):
             client.chat.completions.create(messages=HI, **ASK)
         with pytest.raises(openai.APIError, match="division"):

@@ -60,4 +60,4 @@ def command(quantized, keys, tmp_path):
 @pytest.fixture
 def no_weights(monkeypatch):
     """Fails the test if any weights begin to load."""
-    monkeypatch.setattr("orbitquant.runtime.load.prepare", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("orbitquant.runtime.load.place_model", lambda *_: pytest.fail("weights were loaded"))

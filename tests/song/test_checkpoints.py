@@ -62,7 +62,7 @@ def test_full_calibration_beats_none(cli, source, small_budgets, exact_velocity,
 
 
 def test_verify_measures_both_sets(cli, quantized, source, monkeypatch, tmp_path):
-    monkeypatch.setattr(receipt, "SONGS", SongBudget(1, 4, 12, seed=1))
+    monkeypatch.setattr("orbitquant.runtime.verify.songs.SONGS", SongBudget(1, 4, 12, seed=1))
     monkeypatch.setattr(receipt, "PROMPT_TOKENS", {"short": 16})
     monkeypatch.setattr(cases, "STEPS", 4)
     status, out, _ = cli("verify", "--model", quantized, "--json")

@@ -1,7 +1,7 @@
 """The float32 torch path against the outputs of the model authors' code."""
 
 import json
-import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 import orbitquant
 from orbitquant.kernels.op import ROW
 from orbitquant.kernels.sample import Sample
-from orbitquant.kernels.scoring import SAMPLER, Scoring
-from orbitquant.runtime.network.layer import PromptSpan
-from orbitquant.runtime.network.workspace import Workspace
+from orbitquant.kernels.scoring import SAMPLER, RowSamplers, Scoring
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.samplers import sampler_record
+from orbitquant.runtime.engine.ticket import prefill_chunk
 from orbitquant.runtime.song import stages
 from orbitquant.runtime.song.acoustic import Flow, draw_noise
 from orbitquant.runtime.song.conditioning import chunk_tokens, chunks, condition
@@ -59,9 +60,10 @@ def test_the_tokenizer(model, golden):
 
 
 def test_the_tokenizer_with_the_real_vocabulary(golden):
-    if not (folder := os.environ.get("ORBITQUANT_QWEN_VOCABULARY")):
-        pytest.skip("ORBITQUANT_QWEN_VOCABULARY does not name a folder with Qwen's own qwen.tiktoken")
-    tokenizer, cases = SongTokenizer(Path(folder)), golden["encode"]
+    """The makers of Qwen ship it in their package dashscope, which `make test` installs."""
+    if not (package := find_spec("dashscope")):
+        pytest.skip("needs Qwen's vocabulary: pip install --no-deps dashscope")
+    tokenizer, cases = SongTokenizer(Path(package.origin).with_name("resources")), golden["encode"]
     assert [tokenizer.encode(case["text"]) for case in cases] == [case["real_ids"] for case in cases]
 
 
@@ -99,10 +101,15 @@ def test_logits(model, arrays, branch):
 
 def test_logits_far_into_the_context(model, golden, arrays):
     ids, network = (hashed(5000, golden["formula"]["salts"]["long"]) % 184704).tolist(), model.network
-    hidden = model.placed.decoding.forward(network, 1, len(ids)).prefill(ids, PromptSpan(0, 0), chunk=len(ids))
+    decoder = Decoder(network, model.scheduler.options)
+    [sequence], decoder.chunk_size = decoder.cache.open([ids], 0), len(ids)
+    with pytest.raises(StopIteration) as end:
+        slices = prefill_chunk(decoder, sequence, len(ids))
+        while next(slices):
+            pass
+    hidden = end.value.value
     hidden = hidden[arrays["ar.long.positions"].long()]
-    logits = torch.empty(len(hidden), 184704)
-    network.backend.record(list(network.head.ops(hidden, logits, Workspace(len(hidden), hidden.device))))()
+    logits = decoder.logits(hidden)
     assert_close(logits[:, arrays["ar.columns"].long()], arrays["ar.long.logits"])
 
 
@@ -112,18 +119,18 @@ def test_sampling_scores(model, golden, arrays):
         own = {key.rpartition(".")[2]: value for key, value in arrays.items() if key.startswith(f"sampling.{name}.")}
         keys = {"style": "", "lyrics": "", "cfg_scale": 1, f"{case['phase']}_sampling": case["params"]}
         prompts = model.source.prompts(parse_request(keys | {"cot": "off" if case["cot_off"] else "full"}))
-        samplers = (prompts.score_request() if case["phase"] == "abc" else prompts.codes_request([])).samplers()
+        samplers = sampler_record(prompts.score_request() if case["phase"] == "abc" else prompts.codes_request([]))
         samplers["step"], samplers["history_length"] = case["step"], len(own["history"])
         history = torch.cat([own["history"], torch.zeros(1, dtype=torch.int32)])
         logits = background.index_put([own["set_ids"].long()], own["set_values"])
-        scoring = Scoring(logits[None], SAMPLER.tensor(samplers), history[None])
+        scoring = Scoring(logits[None], ROW.tensor(ROW.zeros(1)), SAMPLER.tensor(samplers), history[None])
 
         ids, temperature = own["ids"].long(), case["params"]["temperature"]
-        scores = scoring.scores(scoring.logits)[0]
+        scores = RowSamplers(scoring).scores(scoring.logits)[0]
         assert int(scores.argmax()) == case["argmax"], name
         assert_close(scores[ids] / (temperature or 1), own["scores"])
         if temperature:
-            kept = Sample(scoring, ROW.tensor(ROW.zeros(1))).filtered_scores()[0][0]
+            kept = Sample(scoring).filtered_scores(RowSamplers(scoring))[0][0]
             assert kept.isfinite().nonzero()[:, 0].tolist() == sorted(ids.tolist()), name
             assert_close(kept.softmax(dim=0)[ids], own["probs"])
 

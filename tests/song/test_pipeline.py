@@ -10,13 +10,12 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import orbitquant
-from orbitquant.kernels.kv_append import Cache
+from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.engine.forward import make_rows
-from orbitquant.runtime.network.layer import PromptSpan
+from orbitquant.runtime.engine.samplers import IDLE_SAMPLER
+from orbitquant.runtime.engine.ticket import prefill
 from orbitquant.runtime.network.workspace import Workspace
-from orbitquant.runtime.song import stages
 from orbitquant.runtime.song.acoustic import Flow, LatentAdapter, attend_to_all, draw_noise
 from orbitquant.runtime.song.conditioning import chunk_tokens, chunks, condition
 from orbitquant.runtime.song.protocol import ABC_END, CODES, MUSIC_END
@@ -30,12 +29,13 @@ def same_tokens(first, second):
 
 def forced(model, tokens, frames):
     """The logits of the first codes after a decode step, then a velocity."""
-    network, device = model.network, model.network.backend.device
-    forward, work = model.placed.decoding.forward(network, 1, len(tokens)), Workspace(1, device)
-    forward.prefill(tokens[:-1], PromptSpan(0, 0))
-    forward.rows.copy_(make_rows(tokens[-1:], PromptSpan(0, len(tokens) - 1)))
-    logits = work.floats("logits", 512)
-    network.backend.record([*forward.step_ops(work), *network.head.ops(forward.residual, logits, work, 151840)])()
+    network, decoder = model.network, model.scheduler.decoder
+    [sequence], work = decoder.cache.open([tokens], 0), Workspace(1, network.backend.device)
+    list(prefill(decoder, sequence, len(tokens) - 1))
+    hidden, logits = work.floats("hidden", network.architecture.width), work.floats("logits", 512)
+    decoder.set_rows([(sequence, IDLE_SAMPLER)])
+    ops = decoder.step_ops(decoder._rows[:1], hidden, work, len(tokens))
+    network.backend.record([*ops, *network.head.ops(hidden, logits, work, 151840)])()
     flow = Flow(model.weights.acoustic(), condition(network, tokens), frames)
     return logits.cpu(), flow.velocity(draw_noise(0, frames, 64), 0.7).cpu()
 
@@ -63,27 +63,29 @@ def test_captured_and_uncaptured_sampling_give_the_same_song(quantized, device, 
 
 
 def test_each_token_stage_reads_only_its_rows_of_the_head(model, keys, monkeypatch):
-    read, record = [], Decoder._recorded
+    read, record = [], Decoder._record
 
-    def spy(decoder, rows):
-        replays = record(decoder, rows)
+    def spy(decoder, shape):
+        replays = record(decoder, shape)
         head = [op for op in replays[0].program.ops if isinstance(op, Matmul)][-1]
         read.append((len(replays), head.x.rows, head.weight.rows))
         return replays
 
-    monkeypatch.setattr(Decoder, "_recorded", spy)
+    monkeypatch.setattr(Decoder, "_record", spy)
+    model.scheduler.decoder.steps.clear()
     model.generate_song(**keys, ode_steps=1)
     assert set(read) == {(1, 1, ABC_END + 1), (1, 2, len(CODES) + 1 + MUSIC_END % 16)}
 
 
-@pytest.mark.parametrize("kv, passes", [("bf16", 0), ("int8", 1)])
-def test_the_decode_cache_conditions_the_flow_unless_it_is_int8(quantized, device, keys, monkeypatch, kv, passes):
-    model, calls = orbitquant.load(quantized, device=device, kv=kv), []
-    monkeypatch.setattr(stages, "condition", lambda *a, **k: calls.append(a) or condition(*a, **k))
+@pytest.mark.parametrize("kv, reuses", [("bf16", True), ("int8", False)])
+def test_the_decode_cache_conditions_the_flow_unless_it_is_int8(quantized, device, keys, monkeypatch, kv, reuses):
+    model, starts, prefill = orbitquant.load(quantized, device=device, kv=kv), [], Decoder.prefill
+    monkeypatch.setattr(Decoder, "prefill", lambda self, s, end: starts.append(s.length) or prefill(self, s, end))
     song = model.generate_song(**keys, ode_steps=2)
+    assert starts[-1] == (len(song.prefix) + 11 if reuses else 0)
     flow = Flow(model.weights.acoustic(), condition(model.network, chunk_tokens(song.prefix, song.codes)), 12)
     expected = flow.solve(draw_noise(song.request.seed, 12, 64), 2)
-    assert len(calls) == passes and relative_error(torch.from_numpy(song.latents), expected) < 0.02
+    assert relative_error(torch.from_numpy(song.latents), expected) < 0.02
 
 
 def test_the_memory_profile_holds_one_stage_at_a_time_and_gives_the_same_song(quantized, device, keys, monkeypatch):
@@ -96,9 +98,8 @@ def test_the_memory_profile_holds_one_stage_at_a_time_and_gives_the_same_song(qu
         def alone():
             assert not any(held() for _, held in loads)
             part = load()
-            loads.append(
-                (name, weakref.ref(part.layers[0].projections[part.layers[0].spec.up] if name != "vae" else part))
-            )
+            network = part.network if name == "tokens" else part
+            loads.append((name, weakref.ref(part if name == "vae" else network.layers[0])))
             return part
 
         return get(weights, name, alone)

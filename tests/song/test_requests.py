@@ -9,7 +9,8 @@ import pytest
 
 from orbitquant import InputError
 from orbitquant.files import read_json
-from orbitquant.runtime.cli.song import SongFlags
+from orbitquant.runtime.cli.song import read_request
+from orbitquant.runtime.cli.song_flags import SongFlags
 from orbitquant.runtime.song.request import MAX_CHARACTERS, parse_request
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -33,7 +34,7 @@ def test_line_ends_and_a_bom_do_not_change_the_request(keys, tmp_path, save):
         (tmp_path / name).write_bytes(save(text))
     for lyrics in (None, tmp_path / "ended.txt", tmp_path / "unended.txt"):
         flags = SongFlags(tmp_path / "request.json", lyrics_file=lyrics)
-        assert flags.song_request(None, None) == parse_request(keys | {"abc": SCORE})
+        assert read_request(flags, None, None) == parse_request(keys | {"abc": SCORE})
 
 
 def test_files_from_windows_give_the_same_song(cli, command, model, keys, tmp_path):
@@ -52,7 +53,7 @@ def test_flags_override_the_file_and_the_file_overrides_the_config(tmp_path):
     (tmp_path / "score.abc").write_text(SCORE)
     files = {"request": "request.json", "config": "config.json", "abc_file": "score.abc"}
     flags = SongFlags(**{key: tmp_path / name for key, name in files.items()}, style="folk", cot="melody", id="b")
-    request = flags.song_request(0, 0.0)
+    request = read_request(flags, 0, 0.0)
     assert request.as_json() == dict(style="folk", lyrics="a", cot="melody", seed=0, abc=SCORE, cfg_scale=0, id="b")
     assert (request.config.semantic.top_k, request.config.semantic.top_p, request.config.ode_steps) == (5, 0.5, 4)
 
@@ -65,7 +66,7 @@ def test_a_matching_prompt_an_agreeing_alias_and_numpy_numbers_are_accepted(keys
 
 def test_the_two_examples_are_one_song():
     from_lyrics = SongFlags(EXAMPLES / "song.json", lyrics_file=EXAMPLES / "lyrics.txt")
-    assert from_lyrics.song_request(None, None) == parse_request(read_json(EXAMPLES / "song.json"))
+    assert read_request(from_lyrics, None, None) == parse_request(read_json(EXAMPLES / "song.json"))
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,12 @@
 """The decode loop's promises, on the CPU's recorded step and, where there is one, in a CUDA graph."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
 import orbitquant
 from orbitquant import InputError, NumericalError
-from orbitquant.kernels.scoring import Status
-from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.text.prompts import Settings
 from tests.backends import named_backend, relative_error
 from tests.tiny_models import EOS, edited_copy, random_ids, reference_logits, reference_model
 
@@ -21,7 +17,7 @@ LIVELY = dict(max_new_tokens=24, temperature=1.5, repetition_penalty=1.2, ignore
 
 @pytest.fixture(scope="module")
 def load(tiny, device):
-    defaults = dict(device=device, backend="native", kv="int8", calibration="none")
+    defaults = dict(device=device, backend="native", kv="int8", calibration="none", prompt_cache=device == "cpu")
     return lambda folder=None, **options: orbitquant.load(folder or tiny(), **defaults | options)
 
 
@@ -40,7 +36,13 @@ def test_one_seed_gives_the_same_tokens_under_every_switch(load, model, draw):
     expected = tokens(model, **settings)
     assert len(set(expected)) > 50
     assert tokens(model, capture_sampling=False, **settings) == expected
-    for options in (dict(graph=False), dict(profile="memory"), dict(threads=1), dict(threads=3)):
+    for options in (
+        dict(graph=False),
+        dict(profile="memory"),
+        dict(threads=1),
+        dict(threads=3),
+        dict(prompt_cache=False),
+    ):
         assert tokens(load(**options), **settings) == expected, options
 
 
@@ -56,7 +58,7 @@ def test_the_callers_generator_ends_where_an_uncaptured_run_leaves_it(load, mode
         return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if device == "cuda" else [])]
 
     before, queued = global_states(), load()
-    queued.placed.__dict__["decoding"] = replace(queued.placed.decoding, queue_depth=4)
+    queued.scheduler._steps._depth = 4
     expected = state_after(load(graph=False, profile="memory"), capture_sampling=False, top_k=0)
     assert torch.equal(state_after(model, top_k=0), expected) and torch.equal(state_after(queued, top_k=0), expected)
     assert not torch.equal(expected, torch.Generator(device).manual_seed(0).get_state())
@@ -144,62 +146,42 @@ def test_nan_that_first_appears_inside_the_graph_is_an_error(tiny, load, tmp_pat
         tokens(load(folder, recipe="none"), seed=1)
 
 
-def request(model, prompt=PROMPT, **settings):
-    return model.begin_reply(prompt, Settings(**LIVELY | settings))[0].request
-
-
-def shared_decoder(model, **changes):
-    options = replace(model.placed.decoding, **changes)
-    return Decoder(model.network, options, rows=8, positions=700, ids=range(320))
-
-
 def test_capture_freezes_neither_seed_nor_settings(load, model, device):
-    decoder, eager = shared_decoder(model), load(graph=False)
-    changes = [{}, dict(seed=2), {}, dict(temperature=0.3), dict(top_k=2), dict(top_p=0.4)]
+    eager, changes = load(graph=False), [{}, dict(seed=2), {}, dict(temperature=0.3), dict(top_k=2), dict(top_p=0.4)]
     changes += [dict(negative_prompt=[5], cfg_scale=scale) for scale in (2, 4)]
     runs = []
     for change in changes:
         torch.rand(3, device=device)
-        runs.append(list(decoder.generate(request(model, **dict(seed=1) | change))))
+        runs.append(tokens(model, **dict(seed=1) | change))
         assert runs[-1] == tokens(eager, capture_sampling=False, **dict(seed=1) | change)
     assert runs[0] == runs[2] and len(set(map(tuple, runs))) == len(runs) - 1
 
 
-def test_a_grown_cache_leaves_no_graph_with_old_addresses(model, device):
-    decoder = shared_decoder(model, grow_cache=True)
-    first, sizes = (
-        list(decoder.generate(request(model, seed=1))),
-        [t.nbytes for t in decoder.forward.caches[0].tensors()],
-    )
-    assert list(decoder.generate(request(model, seed=2, max_new_tokens=600))) == tokens(
-        model, seed=2, max_new_tokens=600
-    )
+def cache_tensors(model):
+    pools = model.scheduler.decoder.cache.pools
+    return [tensor for pool in pools for cache in pool.caches.values() for tensor in cache.tensors()]
+
+
+def test_a_grown_cache_leaves_no_graph_with_old_addresses(load, device):
+    model = load()
+    first, sizes = tokens(model, seed=1), [tensor.nbytes for tensor in cache_tensors(model)]
+    tokens(model, random_ids(1200), seed=2)
     markers = [torch.full((size,), 0x5A, dtype=torch.uint8, device=device) for size in sizes * 4]
-    assert decoder.forward.capacity == 700 and list(decoder.generate(request(model, seed=1))) == first
+    assert cache_tensors(model)[0].nbytes > sizes[0] and tokens(model, seed=1) == first
     assert all((marker == 0x5A).all() for marker in markers)
 
 
 @pytest.mark.parametrize("kv", ["int8", "bf16"])
-def test_no_request_leaks_into_the_next(load, kv):
-    decoder = shared_decoder(model := load(kv=kv))
-    abandoned = decoder.generate(request(model, random_ids(90), seed=0, max_new_tokens=300, repetition_penalty=5))
+@pytest.mark.parametrize("family, backend", [("llama", "native"), ("gemma4_text", "native"), ("gemma4_text", "torch")])
+def test_no_request_leaks_into_the_next(tiny, load, kv, family, backend):
+    model = load(tiny(family, tokenizer=True), kv=kv, backend=backend, prompt_cache=False)
+    expected = tokens(model, random_ids(120), seed=1)
+    abandoned = model.stream(random_ids(90), seed=0, max_new_tokens=300, repetition_penalty=5, ignore_eos=True)
     [next(abandoned) for _ in range(30)]
     abandoned.close()
-    for tensor in (tensor for cache in decoder.forward.caches for tensor in cache.tensors()):
+    for tensor in cache_tensors(model):
         tensor.fill_(math.nan if tensor.is_floating_point() else 127)
-    assert list(decoder.generate(request(model, seed=1))) == tokens(model, seed=1)
-
-
-def test_rows_get_the_tokens_that_they_get_alone(model):
-    decoder, sequences = shared_decoder(model), []
-    settings = [dict(prompt=random_ids(3 + 40 * i, i), seed=i, top_k=10 * i, max_new_tokens=30 - i) for i in range(7)]
-    settings[2] |= dict(negative_prompt=[7, 8], cfg_scale=2)
-    for each in settings:
-        sequences.append(decoder.admit(request(model, **each)))
-        decoder.advance()
-    while any(sequence.status is Status.RUNNING for sequence in sequences):
-        decoder.advance()
-    assert [sequence.output for sequence in sequences] == [tokens(model, **each) for each in settings]
+    assert tokens(model, random_ids(120), seed=1) == expected
 
 
 def test_the_context_ends_a_text_and_refuses_a_longer_prompt(tiny, load):
@@ -210,12 +192,6 @@ def test_the_context_ends_a_text_and_refuses_a_longer_prompt(tiny, load):
             model.generate(**prompts | {long: random_ids(1025)})
         result = model.generate(**prompts | {long: random_ids(1020)})
         assert (len(result.token_ids), result.finish_reason) == (4, "length")
-
-
-def test_a_cache_too_large_for_memory_is_refused(model, monkeypatch):
-    monkeypatch.setattr("orbitquant.runtime.engine.forward._free_bytes", lambda device: 10_000)
-    with pytest.raises(InputError, match="a cache of 1008 positions"):
-        model.generate(PROMPT, max_new_tokens=1000)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma4_text", "phi3"])
@@ -243,6 +219,6 @@ def test_the_emulated_cuda_kernels_decode_like_the_cpu(tiny):
 
 
 def test_the_bf16_fallback_tracks_the_kernels(load, model):
-    fallback = load(backend="torch")
+    fallback = load(backend="torch", prompt_cache=False)
     assert relative_error(fallback.logits(PROMPT, prefill=4), model.logits(PROMPT, prefill=4)) < 0.05
     assert tokens(fallback, seed=1) == tokens(fallback, seed=1, capture_sampling=False)

@@ -1,0 +1,32 @@
+"""How the engine keeps its cache and launches its steps."""
+
+from dataclasses import dataclass
+
+import torch
+
+from orbitquant.kernels.attention import AttentionLayout
+from orbitquant.kernels.backend import Backend
+from orbitquant.runtime.support.options import LoadOptions
+
+_QUEUED_STEPS = 4  # An estimate: enough that a GPU never waits for Python, few enough to waste little past a stop.
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    cache_dtype: torch.dtype
+    layout: AttentionLayout = AttentionLayout.ORDERED
+    saves_memory: bool = False  # The pools of pages grow as late as they can, and shrink when no request is left.
+    queue_depth: int = 1  # Steps launched before the host waits for the first of them.
+    graph: bool = True
+    prompt_cache: bool = False
+
+    @classmethod
+    def of(cls, options: LoadOptions, backend: Backend) -> "EngineOptions":
+        return cls(
+            cache_dtype=torch.int8 if options.kv == "int8" else backend.dtype,
+            layout=AttentionLayout[options.attention.upper()],
+            saves_memory=options.profile == "memory",
+            queue_depth=_QUEUED_STEPS if options.profile == "fast" and backend.device.type == "cuda" else 1,
+            graph=options.graph,
+            prompt_cache=options.prompt_cache,
+        )

@@ -1,0 +1,110 @@
+"""A pool of cache pages, shared by all sequences."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from orbitquant.kernels.cache import PAGE_POSITIONS, count_pages
+from orbitquant.kernels.graph import release_unused_memory
+from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.runtime.engine.prefixes import PrefixIndex
+from orbitquant.runtime.network.layer import Layer
+
+
+class PagePool:
+    """The pages of the layers that have one attention window. A page is the same positions in each of those layers.
+
+    A page is held by one or more sequences, or is free, or is idle: kept for the tokens that it holds, until the
+    space is needed.
+    """
+
+    def __init__(
+        self, layers: Sequence[Layer], dtype: torch.dtype, max_length: int, before_resize: Callable[[], object]
+    ) -> None:
+        """`before_resize` must drop everything that holds the addresses of the pool's tensors."""
+        self.window, self._before_resize = layers[0].spec.attention.window, before_resize
+        self._device = layers[0].rope.table.device
+        self.table = torch.zeros(MAX_DECODE_ROWS, count_pages(max_length), dtype=torch.int32, device=self._device)
+        self.caches = {
+            layer: replace(layer.empty_cache(1, PAGE_POSITIONS, dtype), page_table=self.table) for layer in layers
+        }
+        self.page_bytes = sum(tensor.nbytes for cache in self.caches.values() for tensor in cache.tensors())
+        self.size = self.limit = 1  # The pages that it has, and the most that it may have.
+        self.planned_size = 1  # Growing ahead of need stops here.
+        self.most_idle = 0  # With more idle pages than this, the oldest is reused before a new one is touched.
+        self.holders: Counter[int] = Counter()
+        self.forget()
+
+    def forget(self) -> None:
+        """Makes every page free. None may be held."""
+        self.index = PrefixIndex()
+        self.idle: dict[int, None] = {}  # The least recently used first.
+        self.touched = 0  # Pages from this one on have never been written, so on a CPU they take no memory yet.
+        self._free: list[int] = []
+        self.table.zero_()
+
+    @property
+    def available(self) -> int:
+        """How many pages can still be taken."""
+        return self.limit - len(self.holders)
+
+    def first_page_read(self, position: int) -> int:
+        """The place, in its sequence, of the first page that a token at this position attends to."""
+        return max(0, position + 1 - self.window) // PAGE_POSITIONS if self.window else 0
+
+    def take(self) -> int:
+        """Holds a page for writing. One must be available."""
+        if not self._free and self.idle and (len(self.idle) > self.most_idle or self.touched >= self.limit):
+            self._make_free(next(iter(self.idle)))
+        if not self._free:
+            self.reserve(self.touched + 1)
+            self._free.append(self.touched)
+            self.touched += 1
+        self.hold(page := self._free.pop())
+        return page
+
+    def hold(self, page: int) -> None:
+        self.idle.pop(page, None)
+        self.holders[page] += 1
+
+    def release(self, page: int) -> None:
+        self.holders[page] -= 1
+        if self.holders[page]:
+            return
+        del self.holders[page]
+        if page not in self.index:
+            self._make_free(page)
+            return
+        self.idle[page] = None
+        for other in self.index.covered_by(page):
+            if other in self.idle:
+                self._make_free(other)
+
+    def _make_free(self, page: int) -> None:
+        self.idle.pop(page, None)
+        self.index.remove(page)
+        self._free.append(page)
+
+    def copy(self, source: int, target: int, positions: int) -> None:
+        """Copies the first positions of a page."""
+        if source != target:
+            for tensor in (tensor for cache in self.caches.values() for tensor in cache.tensors()):
+                tensor[target, :, :positions] = tensor[source, :, :positions]
+
+    def reserve(self, pages: int) -> None:
+        """Grows to at least so many pages, within the limit. It doubles if it may, since growing copies the pool."""
+        if min(pages, self.limit) > self.size:
+            self.resize(min(max(pages, min(2 * self.size, self.planned_size)), self.limit))
+
+    def resize(self, size: int) -> None:
+        """Moves to new tensors, a layer at a time, so that the old and the new pool are never both whole."""
+        self._before_resize()
+        for layer, old in self.caches.items():
+            new = replace(layer.empty_cache(size, PAGE_POSITIONS, old.keys.dtype), page_table=self.table)
+            for target, source in zip(new.tensors(), old.tensors(), strict=True):
+                target[: self.touched] = source[: self.touched]
+            self.caches[layer] = new
+        self.size = size
+        release_unused_memory(self._device)

@@ -1,0 +1,56 @@
+"""The running requests' sampling settings, progress and history, which live on the device."""
+
+import numpy as np
+import torch
+
+from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.scoring import MAX_END_IDS, SAMPLER, Status
+from orbitquant.runtime.engine.request import Request
+
+IDLE_SAMPLER = 0  # Named by the rows that draw nothing: those of a prompt, and guidance's second row.
+
+
+class Samplers:
+    def __init__(self, max_length: int, device: torch.device) -> None:
+        count = 1 + MAX_DECODE_ROWS
+        self.records = SAMPLER.tensor(SAMPLER.zeros(count)).to(device)
+        self.history = torch.empty(count, max_length, dtype=torch.int32, device=device)
+        self._free = [index for index in range(count) if index != IDLE_SAMPLER]
+
+    def open(self, request: Request) -> int:
+        """Sets a free sampler up for a request, and returns its index."""
+        record, history = sampler_record(request), torch.tensor(_first_history(request), dtype=torch.int32)
+        index = self._free.pop()
+        self.records[index] = SAMPLER.tensor(record)[0]
+        self.history[index, : len(history)] = history
+        return index
+
+    def close(self, index: int) -> None:
+        self._free.append(index)
+
+
+def _first_history(request: Request) -> list[int]:
+    """The tokens that the penalty counts before any is drawn."""
+    return [] if request.penalty_window else list(request.prompt)
+
+
+def sampler_record(request: Request) -> np.ndarray:
+    """One SAMPLER record, as it is before the request's first token."""
+    record = SAMPLER.zeros(1)
+    fields = request.sampling.sampling_values() | {
+        "least_kept": request.least_kept,
+        "penalty_window": request.penalty_window,
+        "history_length": len(_first_history(request)),
+        "guidance": request.cfg_scale,
+        "guided": request.negative_prompt is not None,
+        "allowed_begin": request.allowed.start,
+        "allowed_end": request.allowed.stop,
+        "min_tokens": request.min_tokens,
+        "max_tokens": request.max_tokens,
+        "status": Status.RUNNING,
+        "end_ids": [*request.end_ids, *[-1] * (MAX_END_IDS - len(request.end_ids))],
+        "key": (request.key & 0xFFFFFFFF, request.key >> 32),
+    }
+    for name, value in fields.items():
+        record[name][0] = value
+    return record

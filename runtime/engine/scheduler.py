@@ -1,0 +1,210 @@
+"""Decides what runs next. Every use of a network goes through its scheduler."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from orbitquant.errors import InputError
+from orbitquant.kernels.graph import fixed_stream, synchronize
+from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.generation import Generation
+from orbitquant.runtime.engine.options import EngineOptions
+from orbitquant.runtime.engine.step_queue import StepQueue
+from orbitquant.runtime.engine.ticket import Ticket
+from orbitquant.runtime.engine.turns import Turns
+from orbitquant.runtime.network.network import Network
+
+_PREFILL_TO_DECODE = 4  # While there is both to do, prefill gets so many times as long.
+
+
+class Scheduler:
+    """Admits tickets in the order of their arrival. No ticket's result depends on the others. Any thread may call it."""
+
+    def __init__(self, network: Network, options: EngineOptions) -> None:
+        self.network, self.options = network, options
+        self.rows = MAX_DECODE_ROWS  # The most sequences that run at once.
+        self.shrinks_when_idle = options.saves_memory
+        self.waiting: deque[Ticket] = deque()
+        self.running: list[Ticket] = []
+        self._turns, self._stream = Turns(), fixed_stream(network.backend.device)
+        self._next_step_at = 0.0
+        self._closed = False
+        self._reset()
+
+    def _reset(self) -> None:
+        with torch.inference_mode(False):  # Tensors made in that mode could not be written outside it.
+            self.decoder = Decoder(self.network, self.options)
+        self._steps = StepQueue(self.decoder, self.options.queue_depth)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def submit(self, ticket: Ticket) -> None:
+        if len(ticket.prompts) > self.rows:
+            raise InputError("guidance takes two rows, and there is only one. Raise --rows.")
+        self.waiting.append(ticket)
+
+    def run_until(self, condition: Callable[[], object]) -> None:
+        """Works on all tickets until the condition holds. It must hold by the time that none is left."""
+        self._turns.repeat(partial(self._guarded, self._tick), condition)
+
+    def complete(self, tickets: Sequence[Ticket]) -> None:
+        """Runs the tickets to their end, and raises the first one's error that has one."""
+        with self.submitted(*tickets):
+            for ticket in tickets:
+                self.run_until(partial(getattr, ticket, "ended"))
+                if ticket.error:
+                    raise ticket.error
+
+    def tokens(self, generation: Generation) -> Generator[int, None, None]:
+        """Runs a generation, and yields each token as it comes. Closing the iterator cancels it."""
+        taken = 0
+
+        def has_news() -> bool:
+            return len(generation.tokens) > taken or generation.ended
+
+        with self.submitted(generation):
+            while True:
+                self.run_until(has_news)
+                if taken == len(generation.tokens):
+                    break
+                yield generation.tokens[taken]
+                taken += 1
+        if generation.error:
+            raise generation.error
+
+    @contextlib.contextmanager
+    def submitted(self, *tickets: Ticket) -> Iterator[None]:
+        """Submits the tickets, and cancels those that have not ended when the block does."""
+        try:
+            for ticket in tickets:
+                self.submit(ticket)
+            yield
+        finally:
+            if unfinished := [ticket for ticket in tickets if not ticket.ended]:
+                for ticket in unfinished:
+                    ticket.cancelled = True
+                self._turns.try_turn(partial(self._guarded, self._retire))
+
+    def clear_cache(self) -> None:
+        """Forgets all prompts and gives their memory back, unless a ticket is running."""
+
+        def clear() -> None:
+            if not self.running:
+                self.decoder.cache.clear()
+
+        self._turns.try_turn(partial(self._guarded, clear))
+
+    def close(self) -> None:
+        """Fails every ticket, now and later, and frees the cache, the graphs and the hold on the network."""
+        self._closed = True
+        self.run_until(lambda: not hasattr(self, "decoder"))
+
+    def _guarded(self, work: Callable[[], object]) -> None:
+        """Does a turn's work. If that breaks, nothing on the device can be trusted, and the running tickets fail."""
+        if self._closed:
+            return self._shut_down()
+        try:
+            with self._stream(), torch.inference_mode(False):
+                work()
+        except BaseException as error:
+            failed, self.running = self.running, []
+            self._reset()
+            for ticket in failed:
+                ticket.slices = None
+                ticket.end(error)
+            if not isinstance(error, Exception):
+                raise
+
+    def _shut_down(self) -> None:
+        if hasattr(self, "decoder"):
+            with self._stream():
+                synchronize(self.network.backend.device)
+            del self.decoder, self._steps, self.network
+        self.waiting.extend(self.running)
+        self.running = []
+        while self.waiting:
+            (ticket := self.waiting.popleft()).slices, ticket.sequences = None, []
+            ticket.end(InputError("the model was closed. Load it again."))
+
+    def _tick(self) -> None:
+        """One slice of a prefill, and one decode step if that is due."""
+        self._retire()
+        self._admit()
+        prefilled = self._run_a_slice()
+        if (not prefilled or time.perf_counter() >= self._next_step_at) and not self._run_a_step() and not prefilled:
+            self._break_deadlock()
+        self._retire()
+
+    def _admit(self) -> None:
+        """Nobody overtakes the first in line, or a ticket that needs two rows could wait for ever."""
+        while self.waiting and (not self.running or self._can_share([*self.running, self.waiting[0]])):
+            self.running = [*self.running, ticket := self.waiting[0]]
+            self.waiting.popleft()
+            try:
+                ticket.start(self.decoder)
+            except Exception as error:  # noqa: BLE001 (it has changed nothing that the others use)
+                self._end(ticket, error)
+
+    def _can_share(self, tickets: list[Ticket]) -> bool:
+        rows = sum(len(ticket.prompts) for ticket in tickets)
+        return rows <= self.rows and not any(ticket.runs_alone or ticket.waits_for_pages for ticket in tickets)
+
+    def _run_a_slice(self) -> bool:
+        """Advances the ticket with the fewest tokens left, so that a short prompt never waits for a long one."""
+        working = [ticket for ticket in self.running if ticket.slices and not ticket.cancelled]
+        if len(working) > 1:
+            working.sort(key=lambda ticket: ticket.tokens_left(self.decoder))
+        for ticket in working:
+            assert ticket.slices
+            try:
+                ticket.waits_for_pages = not next(ticket.slices)
+                if ticket.waits_for_pages:
+                    continue
+            except StopIteration:
+                ticket.slices, ticket.waits_for_pages = None, False
+                self._steps.invalidate_rows()
+            except Exception as error:  # noqa: BLE001 (it wrote only to its own pages)
+                self._end(ticket, error)
+            return True
+        return False
+
+    def _run_a_step(self) -> bool:
+        generations = [ticket for ticket in self.running if isinstance(ticket, Generation) and not ticket.slices]
+        began = time.perf_counter()
+        if not self._steps.advance(generations):
+            return any(generation.slices for generation in generations)  # One may have gone back to prefill.
+        ended = time.perf_counter()
+        self._next_step_at = ended + _PREFILL_TO_DECODE * (ended - began)
+        return True
+
+    def _break_deadlock(self) -> None:
+        """Every ticket is waiting for pages, so the largest cannot fit even alone."""
+        if self.running and not any(ticket.finished or ticket.cancelled for ticket in self.running):
+            largest = max(self.running, key=lambda ticket: self.decoder.cache.holds(ticket.sequences))
+            positions = sum(len(sequence.tokens) for sequence in largest.sequences)
+            message = (
+                f"a cache of {positions} positions does not fit in the free memory. Use --kv int8 or fewer tokens."
+            )
+            self._end(largest, InputError(message))
+
+    def _retire(self) -> None:
+        for ticket in [ticket for ticket in self.running if ticket.finished or ticket.cancelled]:
+            self._end(ticket, None)
+        while self.waiting and self.waiting[0].cancelled:
+            self.waiting.popleft().end(None)
+        if self.shrinks_when_idle and not self.busy and self.decoder.cache.has_grown:
+            self.decoder.cache.clear()
+
+    def _end(self, ticket: Ticket, error: Exception | None) -> None:
+        if isinstance(ticket, Generation):
+            self._steps.leave(ticket)
+        ticket.release(self.decoder)
+        self.running = [each for each in self.running if each is not ticket]
+        ticket.end(error)

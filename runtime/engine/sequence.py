@@ -1,0 +1,33 @@
+"""One run of tokens in the cache."""
+
+from collections.abc import Iterable, Sequence
+
+from orbitquant.kernels.cache import PAGE_POSITIONS
+from orbitquant.runtime.engine.pages import PagePool
+from orbitquant.runtime.engine.prefixes import PageKey
+
+
+class PagedSequence:
+    """A request has one of these, and a guided request two."""
+
+    def __init__(self, index: int, tokens: Sequence[int], final_length: int, pools: Iterable[PagePool]) -> None:
+        self.index = index  # Its row in the page tables.
+        self.tokens = list(tokens)  # As far as the host knows them. The last ones may not be cached yet.
+        self.final_length = final_length  # The most positions that it will cache.
+        self.pages: dict[PagePool, dict[int, int]] = {pool: {} for pool in pools}  # By their place in the sequence.
+        self.restart(0)
+
+    def restart(self, rope_offset: int) -> None:
+        """Marks nothing as cached. It must hold no pages."""
+        self.rope_offset = rope_offset
+        self.length = 0  # The positions that are cached, or that steps in the queue will cache.
+        self.room = 0  # Its pages reach up to this position.
+        self.published = 0  # The positions that other sequences can find.
+        self._digests = [rope_offset.to_bytes(32)]
+
+    def page_key(self, place: int, length: int) -> PageKey:
+        """The key of one of its pages, if that page holds only the tokens before position `length`."""
+        while len(self._digests) <= place:
+            self._digests.append(self.page_key(len(self._digests) - 1, length).digest())
+        begin = place * PAGE_POSITIONS
+        return PageKey(self._digests[place], tuple(self.tokens[begin : min(begin + PAGE_POSITIONS, length)]))

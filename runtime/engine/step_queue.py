@@ -1,0 +1,78 @@
+"""Decode steps that have been launched, and whose tokens the host has not read yet."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from orbitquant.kernels.graph import Snapshot
+from orbitquant.kernels.scoring import SAMPLER
+from orbitquant.runtime.engine.decoder import Decoder, Draw, StepShape, reach_for
+from orbitquant.runtime.engine.generation import Generation
+
+
+@dataclass(frozen=True)
+class _Step:
+    samplers: Snapshot
+    members: list[Generation]
+    random_state: Tensor | None  # Of the request's own generator, before the step.
+
+
+class StepQueue:
+    """Each step moves its rows on by itself, so a GPU can run several before the host has seen a token."""
+
+    def __init__(self, decoder: Decoder, depth: int) -> None:
+        self._decoder, self._depth = decoder, depth
+        self._steps: deque[_Step] = deque()
+        self._members: list[Generation] = []  # Those whose rows are set, in order.
+
+    def advance(self, generations: Sequence[Generation]) -> bool:
+        """Fills the queue, and hands out the tokens of its oldest step. False if there was none."""
+        while len(self._steps) < self._depth and self._launch(generations):
+            pass
+        if not self._steps:
+            return False
+        step = self._steps.popleft()
+        samplers = SAMPLER.records(step.samplers.read())
+        for member in step.members:
+            if not (member.finished or member.ended):
+                member.accept(samplers)
+        return True
+
+    def invalidate_rows(self) -> None:
+        """Makes the next launch set the rows again, because a request has moved on outside the steps."""
+        self._members = []
+
+    def leave(self, generation: Generation) -> None:
+        """Takes back the random numbers that steps queued past a request's end have drawn."""
+        if generation.request.generator and self._steps and self._steps[0].members == [generation]:
+            assert self._steps[0].random_state is not None
+            generation.request.generator.set_state(self._steps[0].random_state)
+        for step in self._steps:
+            if generation in step.members:
+                step.members.remove(generation)
+        self._steps = deque(step for step in self._steps if step.members)
+        if generation in self._members:
+            self.invalidate_rows()
+
+    def _launch(self, generations: Sequence[Generation]) -> bool:
+        decoder = self._decoder
+        if not (members := [generation for generation in generations if generation.prepare_step(decoder)]):
+            return False
+        if members != self._members:
+            if self._steps:  # Rows are set from the latest tokens, so the host has to see those first.
+                return False
+            decoder.set_rows([row for member in members for row in member.rows()])
+            self._members, self._draw = members, Draw.serving([member.request for member in members])
+
+        sequences = [sequence for member in members for sequence in member.sequences]
+        shape = StepShape(len(sequences), reach_for(max(sequence.length for sequence in sequences) + 1), self._draw)
+        random_state = self._draw.generator.get_state() if self._draw.generator else None
+        launches = decoder.step(shape)
+        for sequence in sequences:
+            sequence.length += 1
+        for member in members:
+            member.launched, member.launches_in_graph = member.launched + 1, launches
+        self._steps.append(_Step(Snapshot(decoder.samplers.records), list(members), random_state))
+        return True

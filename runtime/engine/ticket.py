@@ -1,0 +1,84 @@
+"""A piece of work in the scheduler, and the prefill that every kind of work begins with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+
+from torch import Tensor
+
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.sequence import PagedSequence
+
+# Work that a ticket does by itself, in slices between which others run. It yields True after a slice, and False if it
+# is waiting for pages.
+Slices = Generator[bool, None, None]
+
+
+class Ticket(ABC):
+    def __init__(self, prompts: Sequence[Sequence[int]], new_positions: int = 0, *, reuses_cache: bool = True) -> None:
+        """Each prompt starts a sequence, which may grow by `new_positions`."""
+        self.prompts, self.new_positions, self.reuses_cache = prompts, new_positions, reuses_cache
+        self.sequences: list[PagedSequence] = []
+        self.slices: Slices | None = None  # None once its own work is done.
+        self.waits_for_pages = False
+        self.cancelled = False  # Any thread may set it. The ticket then leaves before the next slice or step.
+        self.ended = False
+        self.error: BaseException | None = None
+
+    @property
+    def runs_alone(self) -> bool:
+        return False
+
+    @property
+    def finished(self) -> bool:
+        """Whether nothing is left to compute."""
+        return self.slices is None
+
+    def start(self, decoder: Decoder) -> None:
+        self.sequences = decoder.cache.open(self.prompts, self.new_positions)
+        self.slices = self.work(decoder)
+
+    def release(self, decoder: Decoder) -> None:
+        """Gives back all that `start` took."""
+        if self.sequences:
+            decoder.cache.close(self.sequences)
+        self.sequences, self.slices = [], None
+
+    def end(self, error: BaseException | None) -> None:
+        """Called once, after it has finished, failed or been cancelled."""
+        self.error, self.ended = error, True
+
+    @abstractmethod
+    def work(self, decoder: Decoder) -> Slices: ...
+
+    def tokens_left(self, decoder: Decoder) -> int:
+        """How many tokens it has still to compute by itself."""
+        left = 0
+        for sequence in self.sequences:
+            will_reuse = self.reuses_cache and not sequence.room
+            left += len(sequence.tokens) - (decoder.cache.cached_prefix(sequence)[0] if will_reuse else sequence.length)
+        return left
+
+    def reuse_prefix(self, decoder: Decoder, sequence: PagedSequence) -> Slices:
+        """Starts an empty sequence from what is cached of it, if that is allowed."""
+        while self.reuses_cache and not sequence.room and not decoder.cache.start_from_prefix(sequence):
+            yield False
+
+
+def prefill_chunk(decoder: Decoder, sequence: PagedSequence, end: int) -> Generator[bool, None, Tensor]:
+    """Caches a sequence's next chunk of tokens before `end`, a layer in each slice. Returns their hidden states."""
+    end = min(end, sequence.length + decoder.chunk_size)
+    yield from wait_for_pages(decoder, sequence, end)
+    return (yield from decoder.prefill(sequence, end))
+
+
+def prefill(decoder: Decoder, sequence: PagedSequence, end: int) -> Generator[bool, None, Tensor]:
+    """Caches a sequence's tokens before `end`, of which at least one is missing. Returns the last one's state."""
+    while True:
+        hidden = (yield from prefill_chunk(decoder, sequence, end))[-1].clone()
+        if sequence.length == end:
+            return hidden
+
+
+def wait_for_pages(decoder: Decoder, sequence: PagedSequence, end: int) -> Slices:
+    while not decoder.cache.extend(sequence, end):
+        yield False

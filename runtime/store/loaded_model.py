@@ -1,0 +1,106 @@
+"""What text models and song models have in common."""
+
+import contextlib
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from orbitquant.errors import InputError, NumericalError
+from orbitquant.kernels.graph import release_unused_memory
+from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.runtime.engine.generation import Generation
+from orbitquant.runtime.engine.request import Request
+from orbitquant.runtime.engine.scheduler import Scheduler
+from orbitquant.runtime.engine.teacher_forcing import forced_logits
+from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.store.placed_model import PlacedModel
+from orbitquant.runtime.store.placement import torch_threads
+from orbitquant.runtime.support.checks import check_integer
+from orbitquant.runtime.support.options import Prompt, Sampling
+
+
+class LoadedModel(ABC):
+    def __init__(self, placed: PlacedModel) -> None:
+        self._placed: PlacedModel | None = placed
+        self.name, self.load_s = placed.name, 0.0
+
+    @property
+    def placed(self) -> PlacedModel:
+        return self._check_open()
+
+    @property
+    @abstractmethod
+    def scheduler(self) -> Scheduler: ...
+
+    @property
+    def network(self) -> Network:
+        return self.scheduler.network
+
+    def logits(self, ids: Prompt, *, prefill: int = 1) -> Tensor:
+        """float32 [len(ids), vocabulary], teacher-forced: `prefill` ids at once, the rest by decode steps."""
+        tokens = self._encode(ids)
+        check_integer("prefill", prefill, 1, len(tokens))
+        with self.threads():
+            return forced_logits(self.scheduler, tokens, prefill)
+
+    def close(self) -> None:
+        """Frees the weights, the cache and the graphs. Requests that are under way fail, and so do later ones."""
+        if self._placed:
+            device, self._placed = self._placed.loader.backend.device, None
+            self._unload()
+            release_unused_memory(device)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def threads(self) -> contextlib.AbstractContextManager[None]:
+        """Gives the torch back end the threads that were asked for. The native ones have their own."""
+        on_torch = self.placed.loader.backend.name == "torch"
+        return torch_threads(self.placed.options.threads) if on_torch else contextlib.nullcontext()
+
+    @abstractmethod
+    def warm_up(self) -> None:
+        """Does now what would slow the first request down."""
+
+    @abstractmethod
+    def _unload(self) -> None: ...
+
+    def _check_open(self) -> PlacedModel:
+        if self._placed is None:
+            raise InputError(f"{self.name} was closed. Load it again.")
+        return self._placed
+
+    def _encode(self, ids: Prompt) -> list[int]:
+        return checked_ids(ids, self.network.architecture.vocabulary, self.network.max_length, "ids")
+
+    def _run_first_request(self, allowed: range) -> None:
+        """Starts the threads, or loads and compiles a GPU's kernels, those for many rows too, and records a step."""
+        rows = 2 * MAX_DECODE_ROWS if self.network.backend.device.type == "cuda" else 1
+        prompt = [0] * min(rows, self.network.max_length - 1)
+        request = Request(prompt, Sampling(temperature=0), min(2, self.network.max_length - len(prompt)), allowed)
+        with contextlib.suppress(NumericalError):  # A real request will report it.
+            self.scheduler.complete([Generation(request)])
+        self.scheduler.clear_cache()
+
+
+def checked_ids(given: object, vocabulary: int, most: int, name: str) -> list[int]:
+    """A list, an array or a tensor of one to `most` token ids, as a list."""
+    ids = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
+    if not isinstance(ids, Sequence) or not ids:
+        raise InputError(f"{name} is empty, or is neither text, a list of messages nor a list of token ids.")
+    if len(ids) > most:
+        raise InputError(
+            f"{name} has {len(ids)} tokens, but max_length leaves room for {most}. "
+            "Shorten it, or load the model with a larger max_length."
+        )
+    for token in ids:
+        if not isinstance(token, numbers.Integral) or not 0 <= int(token) < vocabulary:
+            raise InputError(f"{name} holds {token!r}, but token ids run from 0 to {vocabulary - 1}.")
+    return list(map(int, ids))

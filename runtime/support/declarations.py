@@ -1,0 +1,105 @@
+"""How an option is declared: once, as a dataclass field. Keywords, flags and JSON keys are all derived from that."""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from enum import Flag, auto
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from orbitquant.runtime.support.checks import MAX_COUNT, check_choice, check_integer, check_number
+
+Check = Callable[[str, Any], object]  # Given an option's name and value, raises InputError if the value is bad.
+Keywords = ParamSpec("Keywords")
+Owner = TypeVar("Owner")
+Argument = TypeVar("Argument")
+Returned = TypeVar("Returned")
+Declared = TypeVar("Declared", bound="Options")
+
+
+class Offered(Flag):
+    """Where an option can be given, besides as a Python keyword."""
+
+    PYTHON_ONLY = 0
+    FLAG = auto()  # Of every command that takes these options.
+    BATCH = auto()  # A key of a batch file's lines.
+    SERVER = auto()  # A key of a request's body.
+    EVERYWHERE = FLAG | BATCH | SERVER
+
+
+@dataclass(frozen=True)
+class Declaration:
+    help: str
+    check: Check | None = None
+    offered: Offered = Offered.FLAG
+    flag: str | None = None  # If it is not the option's name, or a switch has no --no- form.
+    flag_type: object = None  # If the keyword also takes what a command line cannot give.
+    is_ab_switch: bool = False  # It changes the speed and not the result.
+    usual: object = None  # What None means, if the model has no default of its own.
+
+
+def option(default: Any, help: str, check: Check | None = None, **details: Any) -> Any:
+    """A field of an Options class. `details` are further fields of its Declaration."""
+    return field(default=default, metadata={"declaration": Declaration(help, check, **details)})
+
+
+def one_of(*choices: object) -> Check:
+    return partial(check_choice, choices=choices)
+
+
+def integer(least: int, most: int = MAX_COUNT) -> Check:
+    return partial(check_integer, least=least, most=most)
+
+
+def number(least: float, most: float, *, above: bool = False) -> Check:
+    return partial(check_number, least=least, most=most, above=above)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A group of options. Making one checks every value that is not a default."""
+
+    def __post_init__(self) -> None:
+        for name, declaration in self.declarations():
+            if declaration.check and (value := getattr(self, name)) is not getattr(type(self), name):
+                declaration.check(name, value)
+
+    @classmethod
+    def declarations(cls, offered: Offered = Offered.PYTHON_ONLY) -> Iterator[tuple[str, Declaration]]:
+        """The names and declarations of the options that are offered in that way; by default of all."""
+        for each in fields(cls):
+            if offered in (declaration := each.metadata["declaration"]).offered:
+                yield each.name, declaration
+
+
+def function_with_keywords(
+    options: Callable[Keywords, Declared],
+) -> Callable[[Callable[[Argument, Declared], Returned]], Callable[Concatenate[Argument, Keywords], Returned]]:
+    """Replaces a function's last parameter, an Options, by a keyword for each option. `help` and mypy see them."""
+    return partial(_spread_keywords, options)
+
+
+def method_with_keywords(
+    options: Callable[Keywords, Declared],
+) -> Callable[
+    [Callable[[Owner, Argument, Declared], Returned]], Callable[Concatenate[Owner, Argument, Keywords], Returned]
+]:
+    """The same for a method."""
+    return partial(_spread_keywords, options)
+
+
+def _spread_keywords(options: Callable[..., Options], function: Callable[..., Any]) -> Callable[..., Any]:
+    declarations, signature = dict(cast(type[Options], options).declarations()), inspect.signature(function)
+    *leading, last = signature.parameters.values()
+
+    @wraps(function)
+    def call(*arguments: object, **keywords: object) -> Any:
+        given = {name: keywords.pop(name) for name in declarations if name in keywords}
+        return function(*arguments, **keywords, **{last.name: options(**given)})
+
+    parameters = [*leading, *inspect.signature(options).parameters.values()]
+    call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    listing = "\n".join(f"{name}: {declaration.help}" for name, declaration in declarations.items())
+    call.__doc__ = f"{inspect.getdoc(function)}\n\nKeywords:\n{textwrap.indent(listing, '    ')}"
+    return call

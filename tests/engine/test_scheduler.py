@@ -1,0 +1,238 @@
+"""Requests that share a model: none can tell that it has neighbours."""
+
+import gc
+import signal
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import orbitquant
+from orbitquant import InputError, NumericalError
+from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.step_queue import StepQueue
+from tests.engine.tools import assert_no_page_leaks, drain, limit_pages, submit, tick
+from tests.tiny_models import edited_copy, random_ids
+
+LONG = dict(seed=1, max_new_tokens=30, ignore_eos=True)
+VARIED = [
+    dict(temperature=0),
+    dict(temperature=1.5, top_k=0, top_p=1.0),
+    dict(top_k=5, repetition_penalty=1.8),
+    dict(negative_prompt=[5, 6], cfg_scale=2.0),
+    dict(min_p=0.2, ignore_eos=True, capture_sampling=False),
+    dict(stop=["e", "a", "1"]),
+]
+
+
+@pytest.fixture
+def model(tiny):
+    return orbitquant.load(tiny(tokenizer=True), calibration="none", device="cpu", threads=1)
+
+
+@pytest.mark.parametrize(
+    "family, options",
+    [
+        ("llama", {}),
+        ("llama", dict(kv="int8", profile="memory")),
+        ("llama", dict(full_head=False)),
+        ("phi3", {}),  # Its requests pass LongRoPE's length at different steps.
+        ("gemma4_text", {}),
+    ],
+)
+@pytest.mark.parametrize("queue_depth", [1, 4])
+def test_each_request_gets_what_it_would_alone(tiny, device, family, options, queue_depth):
+    folder, options = tiny(family, tokenizer=True), options | dict(device=device, prompt_cache=device == "cpu")
+    model = orbitquant.load(folder, calibration="none", threads=1, **options)
+    model.scheduler._steps._depth = queue_depth
+    requests = [
+        (random_ids(250 if i == 9 else 3 + 2 * i, i), dict(seed=i, max_new_tokens=1 + 7 * i % 40, **VARIED[i % 6]))
+        for i in range(18)
+    ]
+    tickets = [submit(model, prompt, **settings) for prompt, settings in requests]
+    model.scheduler.run_until(
+        lambda: any(shape.rows >= 4 for shape in model.scheduler.decoder.steps) or not model.scheduler.busy
+    )
+    assert model.scheduler.busy
+    drain(model)
+    for (prompt, settings), ticket in zip(requests, tickets, strict=True):
+        (*pieces, result), alone = ticket.events, model.generate(prompt, **settings)
+        assert (result.token_ids, result.finish_reason) == (alone.token_ids, alone.finish_reason)
+        assert "".join(pieces) == result.text == alone.text
+    assert_no_page_leaks(model)
+
+
+def test_threads_share_steps_and_get_their_own_tokens(model):
+    expected = [model.generate(f"Hi {i}", **LONG | dict(max_new_tokens=200)).token_ids for i in range(10)]
+    together = threading.Barrier(10)
+
+    def ask(i):
+        together.wait()
+        return model.generate(f"Hi {i}", **LONG | dict(max_new_tokens=200)).token_ids
+
+    with ThreadPoolExecutor(10) as pool:
+        assert list(pool.map(ask, range(10))) == expected
+    assert max(shape.rows for shape in model.scheduler.decoder.steps) > 1
+
+
+@pytest.mark.parametrize("draw", ["philox", "torch"])
+def test_one_thread_may_read_more_streams_in_turn_than_there_are_rows(model, draw):
+    streams = [model.stream(f"Hi {i}", draw=draw, **LONG) for i in range(10)]
+    openings = [next(stream) for stream in streams]
+    texts = [opening + "".join(stream) for opening, stream in zip(openings, streams, strict=True)]
+    assert texts == [model.generate(f"Hi {i}", draw=draw, **LONG).text for i in range(10)]
+
+
+def test_a_lone_request_takes_one_row_whatever_ran_before(model, monkeypatch):
+    for count in [3] * 7 + [60]:
+        submit(model, "Hi", **LONG | dict(max_new_tokens=count))
+    rows, step = [], Decoder.step
+    monkeypatch.setattr(Decoder, "step", lambda decoder, shape: rows.append(shape.rows) or step(decoder, shape))
+    drain(model)
+    assert set(rows[-50:]) == {1}
+
+
+def test_graphs_are_kept_from_request_to_request(model):
+    steps = dict(model.scheduler.decoder.steps)
+    model.generate("Hi", **LONG), model.generate("Ho", temperature=0)
+    assert steps and model.scheduler.decoder.steps == steps
+
+
+def test_a_long_prefill_lets_others_run_and_can_be_given_up(model, monkeypatch):
+    monkeypatch.setattr("orbitquant.runtime.engine.scheduler._PREFILL_TO_DECODE", 0)
+    stream = submit(model, "Hi", **LONG)
+    tick(model, 4)
+    long, before = submit(model, random_ids(2000), **LONG), len(stream.tokens)
+    tick(model, 3)
+    assert len(stream.tokens) == before + 3
+
+    short = submit(model, "Ho", max_new_tokens=1)
+    tick(model, 3)
+    assert short.ended and not long.tokens
+    long.cancelled = True
+    tick(model)
+    assert long.ended and not long.events
+    drain(model)
+    assert_no_page_leaks(model)
+    assert model.generate(random_ids(2000), max_new_tokens=1).cached_tokens == 512
+
+
+def test_ctrl_c_ends_a_prefill_between_layers_and_spares_the_others(model, monkeypatch):
+    expected, beside, layers = model.generate("Hi", **LONG).token_ids, submit(model, "Hi", **LONG), []
+    prefill = Decoder.prefill
+
+    def interrupted(decoder, sequence, end):
+        for done in prefill(decoder, sequence, end):
+            layers.append(done)
+            signal.raise_signal(signal.SIGINT)
+            yield done
+
+    tick(model, 4)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Decoder, "prefill", interrupted)
+        model.generate(random_ids(2000))
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert len(layers) == 1 and model.scheduler.running == [beside]
+    drain(model)
+    assert beside.events[-1].token_ids == expected
+
+
+def test_a_cancelled_request_gives_its_row_to_the_next(model):
+    model.scheduler.rows = 1
+    running, waiting, last = (submit(model, prompt, repetition_penalty=2.0, **LONG) for prompt in "abc")
+    tick(model, 4)
+    running.cancelled = waiting.cancelled = True
+    drain(model)
+    assert all(isinstance(event, str) for event in running.events) and not waiting.events
+    assert last.events[-1].token_ids == model.generate("c", repetition_penalty=2.0, **LONG).token_ids
+
+
+def test_nobody_overtakes_a_request_that_needs_two_rows(model):
+    model.scheduler.rows = 2
+    for guidance in ({}, dict(negative_prompt="x", cfg_scale=2), {}):
+        submit(model, "a", **LONG, **guidance)
+    tick(model)
+    assert (len(model.scheduler.running), len(model.scheduler.waiting)) == (1, 2)
+
+
+def test_guidance_is_refused_with_one_row(model):
+    model.scheduler.rows = 1
+    with pytest.raises(InputError, match="--rows"):
+        model.generate("Hi", negative_prompt="x", cfg_scale=2)
+
+
+def test_nan_in_one_row_stays_there(tiny, tmp_path):
+    def spoil(tensors):
+        tensors["model.embed_tokens.weight"][300] = torch.nan
+
+    model = orbitquant.load(edited_copy(tiny(tokenizer=True), tmp_path / "nan", tensors=spoil), recipe="none")
+    model.scheduler.rows = 2
+    spoiled, beside, after = (submit(model, prompt, **LONG) for prompt in ([7, 300, 8], "Hi", "Hi"))
+    drain(model)
+    assert [type(event) for event in spoiled.events] == [NumericalError]
+    assert beside.events[-1].token_ids == after.events[-1].token_ids == model.generate("Hi", **LONG).token_ids
+
+
+def test_only_a_request_that_cannot_fit_alone_fails(model, monkeypatch):
+    expected = model.generate("Hi", **LONG).token_ids
+    limit_pages(model, monkeypatch, 2)
+    growing, too_long, short = (submit(model, p, **LONG) for p in (random_ids(250), random_ids(300, 1), "Hi"))
+    drain(model)
+    assert "a cache of 257 positions" in str(growing.events[-1]) and isinstance(too_long.events[-1], InputError)
+    assert short.events[-1].token_ids == expected
+    assert_no_page_leaks(model)
+
+
+def test_requests_without_a_token_limit_still_share_a_small_pool(model, monkeypatch):
+    limit_pages(model, monkeypatch, 24)  # Each could take 16 pages.
+    tickets = [submit(model, f"Hi {i}", **LONG | dict(max_new_tokens=2000)) for i in range(8)]
+    model.scheduler.run_until(lambda: len(tickets[0].tokens) == 50)
+    assert all(ticket.tokens for ticket in tickets)
+
+
+def test_the_memory_profile_gives_a_grown_pool_back(tiny):
+    model = orbitquant.load(tiny(tokenizer=True), calibration="none", profile="memory")
+    [pool], ticket = model.scheduler.decoder.cache.pools, submit(model, random_ids(300), max_new_tokens=1500)
+    model.scheduler.run_until(lambda: ticket.tokens)
+    assert pool.size == 4
+    ticket.cancelled = True
+    drain(model)
+    assert pool.size == 2
+
+
+def test_after_a_broken_step_the_queue_is_still_served(model, monkeypatch):
+    model.scheduler.rows = 1
+    running, waiting = (submit(model, "Hi", **LONG) for _ in range(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(StepQueue, "advance", lambda *_: 1 / 0)
+        model.scheduler.run_until(lambda: running.ended)
+    drain(model)
+    assert isinstance(running.events[-1], ZeroDivisionError)
+    assert waiting.events[-1].token_ids == model.generate("Hi", **LONG).token_ids
+
+
+def test_a_request_in_inference_mode_does_not_spoil_the_next(tiny):
+    with torch.inference_mode():
+        model = orbitquant.load(tiny(), calibration="none", device="cpu")
+        first, logits = model.generate(random_ids(1200), **LONG), model.logits(random_ids(5))
+    assert model.generate(random_ids(1200), **LONG).token_ids == first.token_ids
+    assert torch.equal(model.logits(random_ids(5)), logits)
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_the_weights_and_the_cache_are_freed_without_the_collector(tiny, device, closes):
+    model = orbitquant.load(tiny(tokenizer=True), calibration="none", device=device)
+    next(stream := model.stream("Hi", **LONG))
+    parts = [weakref.ref(part) for part in (model.network, model.scheduler.decoder.cache.pools[0])]
+    gc.disable()
+    try:
+        if closes:
+            model.close()
+        else:
+            del model, stream
+        assert not any(part() for part in parts)
+    finally:
+        gc.enable()
