@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD := $(BIN)/python setup.py --quiet build_ext --inplace
+NATIVE_SOURCES := $(shell find csrc kernel-source tests -name "*.h" -o -name "*.cpp" -o -name "*.cu" -o -name "*.cuh")
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: run test test-pretend-gpu lint build gpu-check
+.PHONY: run test test-pretend-gpu lint format build gpu-check
 
 # Compiles CUDA only for a GPU that is present, which saves minutes.
 run: export ORBITQUANT_CUDA_ARCHS ?= native
@@ -23,6 +24,12 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: .venv/installed
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 # Compiles only what has changed.
 build: .venv/installed
@@ -36,4 +43,5 @@ gpu-check:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	ORBITQUANT_CUDA_ARCHS=none $(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps dashscope # Only for its copy of Qwen's vocabulary, which a golden test reads.
 	touch $@

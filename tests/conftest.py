@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 def pytest_configure():
     """Parallel workers share the cores out. Threads that spin while they wait for one would slow them all."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
     if worker := os.environ.get("PYTEST_XDIST_WORKER"):
         cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         own = cores[int(worker.removeprefix("gw")) % len(cores) :: workers]
@@ -28,6 +30,16 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Under CI a test that could read the reference data must run, since a skip would hide that it is broken."""
+    report = yield
+    must_run = os.environ.get("CI") and SHARED.is_dir() and "shared" in item.fixturenames
+    if report.skipped and must_run and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"a golden test may not skip under CI: {report.longrepr[2]}"
+    return report
 
 
 @pytest.fixture(scope="session", params=NATIVE_BACKENDS)
