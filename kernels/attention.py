@@ -14,7 +14,7 @@ from orbitquant.kernels.kv_append import Rope, check_heads
 from orbitquant.kernels.op import Op, check_floats, check_tensor, row_fields
 
 GPU_SDPA_DTYPE = torch.bfloat16
-# Not cuDNN's, which builds a plan for every new prompt length.
+# cuDNN's kernel is left out, because it builds a plan for every new prompt length.
 _SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -36,7 +36,7 @@ class Attention(Op):
     scale: float
     out: Tensor
     window: int = 0
-    key_bias: Tensor | None = None  # The cached keys lack it.
+    key_bias: Tensor | None = None  # Added to the keys as they are read; the cache stores them without it.
     layout: AttentionLayout = AttentionLayout.ORDERED
 
     def __post_init__(self) -> None:
@@ -48,7 +48,7 @@ class Attention(Op):
     def reference(self) -> None:
         cache = self.cache
         active, positions, sequences, offsets = row_fields(self.rows, "position", "sequence", "rope_offset")
-        # Only a CPU can look at the positions without breaking capture.
+        # On a GPU, reading the positions would break graph capture, so the whole cache is read and masked.
         length = int(positions.max()) + 1 if positions.is_cpu else cache.capacity
         keys, values = self._keys_and_values(sequences, offsets[:, None, None], 0, length, torch.float32)
         visible = self._visible(positions, 0, length)[:, None]
@@ -95,7 +95,10 @@ class PromptAttention(Attention):
         self.out.copy_(mixed[0].transpose(0, 1).flatten(1))
 
     def _masking(self, begin: int, end: int) -> dict[str, Any]:
-        """SDPA's keywords. A mask that is a real tensor rules out flash attention, so it comes last."""
+        """The keyword arguments that give SDPA its mask.
+
+        An explicit mask tensor rules out flash attention, so it is the last resort.
+        """
         start, device = self.first_position, self.out.device
         if not self.window or end - begin <= self.window:
             if start == begin:
@@ -108,7 +111,7 @@ class PromptAttention(Attention):
 
 
 def sdpa_dtype(device: torch.device, *, precise: bool) -> torch.dtype:
-    """A CPU stays with float32, since many only emulate BF16 products."""
+    """The dtype to run SDPA in. A CPU stays with float32, since many only emulate BF16 products."""
     return GPU_SDPA_DTYPE if device.type == "cuda" and not precise else torch.float32
 
 

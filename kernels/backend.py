@@ -1,4 +1,4 @@
-"""A back end holds weights its own way, and records a list of ops as something to run again and again."""
+"""Back ends: each stores weights in its own layout, and records a list of ops as a program to run repeatedly."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from orbitquant.weights import Weight
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    ops: Sequence[Op]  # Native code holds bare pointers into their tensors.
+    ops: Sequence[Op]  # Kept alive here, because native code holds raw pointers into their tensors.
     segments: Sequence[Callable[[], object]]
     launches: int  # An op that runs as torch counts as one.
 
@@ -28,11 +28,11 @@ class Program:
 class Backend(ABC):
     name: str
     device: torch.device
-    dtype = torch.bfloat16  # Of an unquantized cache.
+    dtype = torch.bfloat16  # The dtype of an unquantized KV cache.
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
-        """Why some of its ops run on torch after all."""
+        """The reasons, if any, why some of this back end's ops fall back to torch."""
         return ()
 
     @property
@@ -53,7 +53,7 @@ class Backend(ABC):
 
 
 class TorchBackend(Backend):
-    """Every op's reference. Products in float64 are exact, which is what tests hold the kernels to."""
+    """Runs every op's torch reference. Products in float64 are exact, so tests compare the kernels with those."""
 
     name = "torch"
 
@@ -70,7 +70,7 @@ class TorchBackend(Backend):
 
 
 class NativeBackend(Backend):
-    """Each run of ops that have kernels becomes one native call."""
+    """A back end with compiled kernels. Consecutive ops that have kernels become one native call."""
 
     layout: Layout
 
@@ -102,9 +102,9 @@ class NativeBackend(Backend):
         return op.kernel is not None
 
     def outside_kernels(self, op: Op) -> Callable[[], object]:
-        """What runs an op that has no kernel here by design."""
+        """The function that runs an op for which this back end deliberately has no kernel."""
         return op.reference
 
     @abstractmethod
     def record_native(self, ops: Sequence[Op]) -> tuple[Callable[[], object], int]:
-        """The call, and the number of launches it makes."""
+        """Records the ops as one native call. Returns that call and the number of launches it makes."""

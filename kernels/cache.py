@@ -92,7 +92,7 @@ class Cache:
     def read(
         self, sequences: Tensor | slice, begin: int, end: int, dtype: torch.dtype = torch.float32
     ) -> tuple[Tensor, Tensor]:
-        """Like `gather`, but gives just the keys and the values, dequantized."""
+        """Like `gather`, but returns just the keys and the values, dequantized."""
         keys, values, *scales = self.gather(sequences, begin, end)
         if not scales:
             return keys.to(dtype), values.to(dtype)
@@ -100,5 +100,5 @@ class Cache:
 
 
 def _dequantize(levels: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Multiplies in float32, without storing the product in that width."""
+    """Returns levels * scales as `dtype`. The product is computed in float32, but never stored in that width."""
     return torch.mul(levels, scales[..., None], out=levels.new_empty(levels.shape, dtype=dtype))

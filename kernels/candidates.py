@@ -1,4 +1,4 @@
-"""The middle of the selected-logit head: from coarse logits to the tiles worth scoring exactly."""
+"""The middle step of the selected-logit head: uses coarse logits to choose the tiles worth scoring exactly."""
 
 from dataclasses import dataclass
 
@@ -17,12 +17,15 @@ CANDIDATES_PER_KEPT_TOKEN = 4
 
 @dataclass(frozen=True, eq=False)
 class Candidates(Op):
-    """Tiles rather than tokens: one row of a tile costs as many cache lines as all sixteen."""
+    """Marks each row's best `count` tiles of 16 tokens in `wanted_tiles`, or all if its sampler keeps many tokens.
+
+    It chooses tiles rather than tokens, because reading one row of a tile costs as many cache lines as all sixteen.
+    """
 
     kernel = "candidates"
     scoring: Scoring
     x: Activations
-    mean_row: Tensor  # What the coarse rows lack.
+    mean_row: Tensor  # The mean of the head's rows, which was subtracted from the coarse copy.
     wanted_tiles: Tensor
     count: int
     softcap: float = 0.0

@@ -24,7 +24,7 @@ def supported_instruction_sets() -> list[str]:
 
 
 def best_instruction_set() -> str:
-    """The fastest that this CPU has, and at most the one that ORBITQUANT_CPU names."""
+    """The fastest instruction set that this CPU supports, up to the one that ORBITQUANT_CPU names."""
     ceiling = os.environ.get("ORBITQUANT_CPU") or INSTRUCTION_SETS[0]
     if ceiling not in INSTRUCTION_SETS:
         raise InputError(f"ORBITQUANT_CPU is {ceiling!r}; unset it, or use one of {', '.join(INSTRUCTION_SETS)}.")
@@ -45,10 +45,13 @@ class CpuBackend(NativeBackend):
         self._arena = torch.empty(0, dtype=torch.int32)
 
     def allocate_words(self, count: int) -> Tensor:
-        """Matrices follow one another in huge pages, so a step streams them with few TLB misses."""
+        """Allocates `count` int32 words from an arena of huge pages.
+
+        Matrices follow one another there, so a step streams them with few TLB misses.
+        """
         if len(self._arena) < count:
             memory = mmap.mmap(-1, max(4 * count, _ARENA_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and not every kernel.
+            with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages, and not in every build.
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._arena = torch.frombuffer(memory, dtype=torch.int32)
         words, self._arena = self._arena[:count], self._arena[round_up(count, 16) :]

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Tuning:
-    """The choices that only a GPU can make. None changes a bit of any kernel's result.
+    """Performance settings whose best values only a real GPU can show. None changes any kernel's result.
 
     The defaults are estimates for an H100; `make gpu-check` times them against VARIANTS.
     """
@@ -34,10 +34,11 @@ class Tuning:
     # Lets the next kernel start while the previous one still runs. Two blocks of a GEMV can then land on one
     # multiprocessor, which halves their speed.
     release_before_wait: bool = False
-    fuse_append: bool = True  # Attention does the KvAppend before it.
-    fuse_quant_width: int = 8192  # Up to this width, an RmsQuant joins a post-norm before it or a one-row GEMV.
-    prefetch_percent: int = 25  # Of the L2 cache, which a GEMV fills with weights ahead of their use.
-    blocks_per_multiprocessor: int = 1  # Of a GEMV. With two, the next kernel has no room to start early.
+    fuse_append: bool = True  # The attention kernel also does the work of the KvAppend before it.
+    # Up to this width, an RmsQuant is fused into the post-norm before it or into a one-row GEMV.
+    fuse_quant_width: int = 8192
+    prefetch_percent: int = 25  # The share of the L2 cache that a GEMV fills with weights ahead of their use.
+    blocks_per_multiprocessor: int = 1  # For a GEMV. With two, the next kernel has no room to start early.
     selected_head: bool = True  # What `full_head=None` means. See Backend.prefers_selected_head.
 
 
@@ -57,9 +58,9 @@ VARIANTS = {
 
 
 class CudaBackend(NativeBackend):
-    """Raises extensions.Unavailable if the extension is missing or cannot run on this GPU.
+    """Runs ops with the CUDA kernels. Raises Unavailable if the extension is missing or cannot run on this GPU.
 
-    It takes the kernels on trust; self_test.checked_backend does not.
+    It does not check the kernels' results; use self_test.checked_backend for that.
     """
 
     name = "cuda"
@@ -85,7 +86,7 @@ class CudaBackend(NativeBackend):
         return self.tuning.selected_head
 
     def selected(self) -> AbstractContextManager[object]:
-        """Our kernels and Triton's go to whichever device is current."""
+        """A context that makes this GPU the current device, which is where our kernels and Triton's launch."""
         return torch.cuda.device(self.device)
 
     def has_kernel(self, op: Op) -> bool:
@@ -104,7 +105,7 @@ class CudaBackend(NativeBackend):
 
     def launch(self, program: "_cuda.Program", scratch: Tensor, trace: Tensor | None = None) -> None:
         with self.selected():
-            stream = torch.cuda.current_stream().cuda_stream  # Never kept, since a capture changes it.
+            stream = torch.cuda.current_stream().cuda_stream  # Never cached, since graph capture changes it.
             program.run(scratch.data_ptr(), stream, 0 if trace is None else trace.data_ptr())
 
     def outside_kernels(self, op: Op) -> Callable[[], object]:

@@ -13,7 +13,7 @@ from orbitquant.rotation import butterflies
 
 @dataclass(frozen=True, eq=False)
 class Embed(Op):
-    """Read each row's token from the table and undo the mixing, so a tied table is stored once, as the head."""
+    """Looks up each row's token in the table and undoes the mixing, so a tied table is stored once, as the head."""
 
     kernel = "embed"
     rows: Tensor

@@ -12,7 +12,7 @@ class Unavailable(RuntimeError):
 
 
 def load_extension(name: str) -> ModuleType:
-    """`_cpu` or `_cuda`. In a checkout, a build of other sources than today's is refused."""
+    """Imports the extension `_cpu` or `_cuda`. In a checkout, it refuses one that was built from other sources."""
     try:
         module = importlib.import_module(f"orbitquant.{name}")
     except ModuleNotFoundError:

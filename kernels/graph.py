@@ -1,4 +1,4 @@
-"""Capture, generator registration and reading back behind the queue: all that only a real GPU exercises."""
+"""CUDA graph capture, generator registration and asynchronous reads: the code that only a real GPU exercises."""
 
 import contextlib
 import gc
@@ -16,13 +16,14 @@ from orbitquant.kernels.host import release_freed_memory
 from orbitquant.kernels.op import Op
 
 _CAPTURE_LOCK = threading.Lock()
-_REGISTERS_GENERATORS_ITSELF = "2.14"  # From this version on torch does, and warns if it is asked to.
+# From this version on, torch registers generators with a graph itself, and warns if it is asked to.
+_REGISTERS_GENERATORS_ITSELF = "2.14"
 
 
 @dataclass(frozen=True, eq=False)
 class Replay:
     run: Callable[[], object]
-    program: Program  # A graph holds bare addresses of its buffers, so the two go together.
+    program: Program  # Kept alive here, because the graph holds raw addresses of its buffers.
 
 
 def record_replay(
@@ -33,9 +34,9 @@ def record_replay(
     state: Sequence[Tensor] = (),
     generator: torch.Generator | None = None,
 ) -> Replay:
-    """The ops as one CUDA graph or one native call; without `graph`, a call for each.
+    """Records the ops as one CUDA graph or one native call, or without `graph` as one call for each op.
 
-    Capture needs a real run first. What that does to `state` and to `generator` is undone.
+    Capture needs a warm-up run first, whose changes to `state` and `generator` are undone.
     """
     if not graph and backend.device.type != "cuda":
         programs = [backend.record([op]) for op in ops]
@@ -74,10 +75,10 @@ def record_replay(
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Keeps away two things that would invalidate a capture.
+    """Holds the capture lock and pauses garbage collection, to prevent two things that would invalidate a capture.
 
     Freeing cached memory waits for the whole device, so no other thread may do that meanwhile. And the garbage
-    collector could come upon an abandoned request, whose end waits for the device and destroys a graph.
+    collector could finalize an abandoned request, whose cleanup waits for the device and destroys a graph.
     """
     with _CAPTURE_LOCK:
         collecting = gc.isenabled()
@@ -90,7 +91,7 @@ def _undisturbed() -> Iterator[None]:
 
 
 class Snapshot:
-    """A tensor as it is once the work queued so far is done. Later work may be queued before it is read."""
+    """A host copy of a tensor, taken once the work queued so far is done. More may be queued before it is read."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._done = None
@@ -113,7 +114,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def fixed_stream(device: torch.device) -> Callable[[], contextlib.AbstractContextManager[object]]:
-    """Makes contexts in which work goes to the stream that is current now, whichever thread enters them."""
+    """Returns a factory of contexts that send work to the stream that is current now, from whichever thread."""
     if device.type != "cuda":
         return contextlib.nullcontext
     return partial(torch.cuda.stream, torch.cuda.current_stream(device))

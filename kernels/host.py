@@ -16,13 +16,16 @@ def _words(path: Path) -> list[str]:
 
 
 def _own_cgroups(root: Path) -> list[Path]:
-    """The process's cgroup and its ancestors: a limit on any of them binds it."""
+    """The folders of the process's cgroup and its ancestors, since a limit on any of them applies to it."""
     own = next((line[4:] for line in _words(Path("/proc/self/cgroup")) if line.startswith("0::/")), "")
     return [root / part for part in (Path(own), *Path(own).parents)]
 
 
 def default_threads(cgroup: Path = CGROUP) -> int:
-    """One per physical core, within the affinity mask and the CPU quota. Spinning threads must not share a core."""
+    """The default thread count: one per physical core, within the affinity mask and the CPU quota, and at most 16.
+
+    The pool's threads spin while they wait, so they must not share a core.
+    """
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     limits = [_MOST_DEFAULT_THREADS, len({tuple(_words(Path(topology.format(cpu)))) or cpu for cpu in cpus})]
@@ -45,6 +48,9 @@ def available_memory_bytes(cgroup: Path = CGROUP) -> int:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed tensors that lie between live ones. Loading leaves 40% of a model's size that way."""
+    """Returns freed heap memory to the system.
+
+    glibc keeps freed tensors that lie between live ones, and loading leaves 40% of a model's size that way.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

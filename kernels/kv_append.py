@@ -18,7 +18,7 @@ class Rope:
         return self.table.shape[1] // 2
 
     def turn(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Rotate x [..., head_size]; positions broadcasts against its leading axes."""
+        """Rotates x [..., head_size] by RoPE. `positions` broadcasts against its leading axes."""
         if not self.pairs:
             return x
         cos, sin = self.table[positions].chunk(2, dim=-1)
@@ -28,7 +28,7 @@ class Rope:
 
 
 def check_heads(rows: Tensor, queries: Tensor, cache: Cache, rope: Rope) -> None:
-    """What appending and attending both ask of their arguments."""
+    """Checks the arguments that KvAppend and Attention have in common."""
     device, width = cache.keys.device, queries.shape[-1]
     check_tensor("rows", rows, torch.int32, (len(rows), ROW.words), device)
     check_floats("queries", queries, (len(rows), width), device)
@@ -41,7 +41,7 @@ def check_heads(rows: Tensor, queries: Tensor, cache: Cache, rope: Rope) -> None
 
 @dataclass(frozen=True, eq=False)
 class KvAppend(Op):
-    """Split qkv [M, queries | keys | values], write the queries out, and cache the rest at each row's position."""
+    """Splits qkv [M, queries | keys | values], writes the queries out, and caches the rest at each row's position."""
 
     kernel = "kv_append"
     rows: Tensor
@@ -84,8 +84,8 @@ class KvAppend(Op):
         angles = (positions + offsets)[:, None]
         self.queries.copy_(self.rope.turn(queries, angles).reshape(count, -1))
 
-        # No row may be left out under capture. So an inactive one repeats the write of the first active row,
-        # and if there is none, they all write back what they find.
+        # Graph capture needs fixed shapes, so inactive rows cannot be skipped. They repeat the first active row's
+        # write, and if no row is active, they all write back what the cache already holds.
         writer = torch.where(active, torch.arange(count, device=active.device), active.int().argmax())
         pages, places = cache.locate(sequences[writer], positions[writer])
         where = (pages, slice(None), places)

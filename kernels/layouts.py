@@ -15,10 +15,10 @@ TILE_COLUMNS = 64
 
 @dataclass(frozen=True)
 class Layout:
-    """A tile viewed as [*row_axes, *word_axes] lies in memory with those axes in `order`."""
+    """A memory order for tiles: a tile viewed as [*row_axes, *word_axes] is stored with those axes in `order`."""
 
     row_axes: tuple[int, ...]
-    word_axes: tuple[int, ...]  # The first is -1: it takes up the matrix's width.
+    word_axes: tuple[int, ...]  # The first is -1, which is inferred from the matrix's width.
     order: tuple[int, ...]
 
     def tile(self, words: Tensor) -> Tensor:
@@ -27,14 +27,14 @@ class Layout:
         return tiles.permute(0, *(axis + 1 for axis in self.order))
 
     def untile(self, tiles: Tensor) -> Tensor:
-        """int32 [tiles, 16 * W] back to row-major [N, W]."""
+        """Converts int32 [tiles, 16 * W] back to row-major [N, W]."""
         width = tiles.shape[1] // TILE_ROWS
         sizes = (*self.row_axes, width // math.prod(self.word_axes[1:]), *self.word_axes[1:])
         stored = tiles.view(len(tiles), *(sizes[axis] for axis in self.order))
         return stored.permute(0, *(self.order.index(axis) + 1 for axis in range(len(sizes)))).reshape(-1, width)
 
 
-# [word][row]: each INT32 lane of a vector is one output, so no horizontal sum is left.
+# [word][row]: each INT32 lane of a vector is one output, so no horizontal sum is needed.
 CPU_LAYOUT = Layout(row_axes=(16,), word_axes=(-1,), order=(1, 0))
 
 # [chunk of 8 words][g][t][row g or g + 8][2 words]: lane 4g + t of a warp loads its share of an mma's

@@ -1,4 +1,4 @@
-"""PlacedModel rows times a matrix: the GEMV for up to 8 rows, the GEMM above."""
+"""Activation rows times a weight matrix: a GEMV for up to 8 rows, and a GEMM for more."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -36,14 +36,17 @@ class Combine(IntEnum):
 
 
 def gated_row_order(width: int) -> Tensor:
-    """The rows of [gate; up] in the order of a gated matrix. The last tile is filled up with repeats."""
+    """The row order of a gated matrix, as indices into [gate; up].
+
+    Each tile holds 8 gate rows and then their 8 up rows. The last tile is padded with repeats.
+    """
     gates = torch.arange(round_up(width, _HALF_TILE)).clamp_max(width - 1).view(-1, _HALF_TILE)
     return torch.cat([gates, gates + width], dim=1).flatten()
 
 
 @dataclass(frozen=True, eq=False)
 class Matmul(Op):
-    """out [M, N] from x [M, K] and weight [N, K]; a gated weight has twice the rows, in gated_row_order."""
+    """Computes out [M, N] from x [M, K] and weight [N, K]. A gated weight has twice the rows, in gated_row_order."""
 
     kernel = "matmul"
     x: Activations
@@ -80,7 +83,7 @@ class Matmul(Op):
         self.finish(sums.float())
 
     def finish(self, sums: Tensor) -> None:
-        """The epilogue, on float32 sums [M, padded N], which it overwrites."""
+        """Applies the epilogue to float32 sums [M, padded N], overwriting them, and writes the result to `out`."""
         y = sums.mul_(self.x.scales[:, None] * self.weight.scales)
         if self.bias is not None:
             y += self.bias

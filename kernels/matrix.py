@@ -46,7 +46,7 @@ class Matrix:
 
     @classmethod
     def tiled(cls, weight: Weight, layout: Layout, allocate: Callable[[int], Tensor]) -> "Matrix":
-        """Repack for native kernels, into the int32 words that `allocate` returns."""
+        """Repacks a weight for the native kernels, into the int32 words that `allocate` returns."""
         format, levels, scales = _integer_form(weight)
         padded_columns = round_up(weight.columns, TILE_COLUMNS)
         elements = padded_columns // 2 if format is Format.CODEBOOK4 else padded_columns
@@ -64,7 +64,10 @@ class Matrix:
 
     @classmethod
     def expanded(cls, weight: Weight, dtype: torch.dtype, device: torch.device, *, exact: bool) -> "Matrix":
-        """One number per weight, for the torch ops. `exact` takes the centroids instead of their surrogates."""
+        """Unpacks a weight to one number per element, for the torch ops.
+
+        With `exact`, codes become their centroids instead of the INT8 surrogates.
+        """
         weight = weight.to(device)
         format, levels, scales = _integer_form(weight)
         if format is Format.INT8_GROUPS or (exact and weight.codebook):
@@ -89,7 +92,7 @@ class Matrix:
         return sum(t.nbytes for t in (self.data, self.scales, self.group_scales) if t is not None)
 
     def levels(self) -> Tensor:
-        """[padded rows, K] with the group scales applied, in the type that the torch product is taken in."""
+        """The levels [padded rows, K] with any group scales applied, in the dtype that torch multiplies them in."""
         if self.layout is None:
             return self.data
         levels = self.layout.untile(self.data).view(_ELEMENT_TYPES[self.format])
@@ -129,7 +132,7 @@ def _integer_form(weight: Weight) -> tuple[Format, Tensor, Tensor]:
 
 
 def _pad_to_tiles(table: Tensor, columns: int) -> Tensor:
-    """Contiguous and aligned, with zeros up to `columns` and to a whole tile of rows."""
+    """The table padded with zeros to `columns` and to whole tiles of rows, contiguous and 4-byte aligned."""
     padding = (0, columns - table.shape[1], 0, -len(table) % TILE_ROWS)
     if any(padding):
         return pad(table, padding).contiguous()

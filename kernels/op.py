@@ -1,4 +1,4 @@
-"""What every op is, and the state that ops share. csrc/ops.h states each op's arithmetic."""
+"""The base class of ops, and the state and checks that they share. csrc/ops.h states each op's arithmetic."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,16 +16,16 @@ LEAST_PEAK = 2.0**-120
 class Op(ABC):
     """One launch over buffers that outlive it. Native kernels read its attributes by name."""
 
-    kernel: ClassVar[str | None] = None  # None: it always runs as torch.
+    kernel: ClassVar[str | None] = None  # The native kernel's name, or None if the op always runs as torch.
 
     @abstractmethod
     def reference(self) -> None:
-        """The same work in plain PyTorch. A decode op never waits for the device, so it can be captured."""
+        """Does the op's work in plain PyTorch. A decode op never waits for the device, so it can be captured."""
 
 
 @dataclass(frozen=True)
 class TorchCall(Op):
-    """PyTorch code that has its place in a list of ops."""
+    """An op that calls arbitrary PyTorch code."""
 
     function: Callable[[], object]
 
@@ -47,7 +47,7 @@ class Record:
         return torch.from_numpy(records.view(np.int32).reshape(-1, self.words))
 
     def records(self, words: Tensor | np.ndarray) -> np.ndarray:
-        """A view of words on the CPU."""
+        """Views int32 words [count, words] on the CPU as a structured array."""
         return np.asarray(words).view(self.dtype)[:, 0]
 
     def field(self, tensor: Tensor, name: str) -> Tensor:
@@ -62,7 +62,10 @@ ROW = Record(*((name, "i4") for name in ("token", "position", "sequence", "sampl
 
 
 def row_fields(rows: Tensor, *names: str) -> list[Tensor]:
-    """Which rows are active, then the named fields as indices. Inactive rows read as zero, which is in range."""
+    """Returns the mask of active rows, then the named fields as int64 indices.
+
+    The fields of inactive rows read as zero, which is always a valid index.
+    """
     active = ROW.field(rows, "active") != 0
     return [active, *(ROW.field(rows, name).long() * active for name in names)]
 
@@ -74,7 +77,10 @@ def round_up(value: int, step: int) -> int:
 def check_tensor(
     name: str, tensor: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device
 ) -> None:
-    """Kernels get bare pointers, so this is all that stands between a mistake and a wild write."""
+    """Raises ValueError unless the tensor is None, or contiguous with this dtype, shape and device.
+
+    Kernels get raw pointers, so this check is all that keeps a mistake from becoming an out-of-bounds write.
+    """
     if tensor is None:
         return
     if tensor.dtype != dtype or tensor.shape != shape or tensor.device != device or not tensor.is_contiguous():
@@ -99,7 +105,8 @@ def check_floats(name: str, table: Tensor, shape: tuple[int, int], device: torch
 
 
 def absmax_int8(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric INT8 along the last axis: the levels, and each row's scale."""
+    """Quantizes to symmetric INT8 along the last axis. Returns the levels and each row's scale."""
     peak = values.abs().amax(dim=-1, keepdim=True).clamp_min(LEAST_PEAK)
-    top = torch.full_like(peak, 127)  # Dividing by or into a Python number goes through a rounded reciprocal.
+    # This is a tensor because torch divides with a Python number by way of a rounded reciprocal.
+    top = torch.full_like(peak, 127)
     return (values * (top / peak)).round().to(torch.int8), (peak / top)[..., 0]

@@ -7,7 +7,7 @@ _WORD = 0xFFFFFFFF
 
 
 def _multiply(constant: int, word: Tensor) -> tuple[Tensor, Tensor]:
-    product = word * constant  # Wraps into the sign bit, which leaves all 64 bits right.
+    product = word * constant  # This may overflow into the sign bit, but all 64 bits are still correct.
     return (product >> 32) & _WORD, product & _WORD
 
 
@@ -23,7 +23,10 @@ def philox(counter: tuple[Tensor, Tensor, Tensor, Tensor], key: tuple[Tensor, Te
 
 
 def exponentials(keys: Tensor, steps: Tensor, first_id: int, count: int) -> Tensor:
-    """e [rows, count] for int32 keys [rows, 2], steps [rows] and the ids from first_id, a multiple of 4."""
+    """Exponential noise [rows, count] for the token ids from `first_id`, which must be a multiple of 4.
+
+    `keys` is int32 [rows, 2] and `steps` is [rows].
+    """
     blocks = torch.arange(first_id // 4, (first_id + count + 3) // 4, device=keys.device)
     zero = torch.zeros_like(blocks)
     low, high = (keys.long() & _WORD)[:, :, None].unbind(1)

@@ -26,7 +26,7 @@ class Quantizer(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Activations:
-    """x [M, K] = scales * values, with the values padded by zeros to whole tiles."""
+    """A matmul's input x [M, K] = scales * values, with the values padded by zeros to whole tiles."""
 
     values: Tensor
     scales: Tensor
@@ -107,7 +107,7 @@ class ActivationCodebook:
 
 
 def _standardize(x: Tensor, norm: Norm, eps: float) -> tuple[Tensor, Tensor]:
-    """u [M, K] and rho [M, 1], whose product is the normalized x."""
+    """Returns u [M, K] and rho [M, 1], whose product is the normalized x."""
     wide = x.double()
     if norm is Norm.LAYER:
         variance, mean = torch.var_mean(wide, dim=1, correction=0, keepdim=True)
@@ -119,7 +119,7 @@ def _standardize(x: Tensor, norm: Norm, eps: float) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class RmsQuant(Op):
-    """Prepare x [M, K] once for every product that reads it."""
+    """Normalizes, rotates and quantizes x [M, K], once for all the matmuls that read it."""
 
     kernel = "rms_quant"
     x: Tensor

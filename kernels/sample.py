@@ -1,4 +1,4 @@
-"""Filter the scores, draw a token, and advance the rows that drew it."""
+"""The op that filters the scores, draws a token, and advances the rows that drew it."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class Sample(Op):
     kernel = "sample"
     scoring: Scoring
     wanted_tiles: Tensor | None = None
-    noise: Tensor | None = None  # Exponentials [vocabulary] to use instead of Philox's.
+    noise: Tensor | None = None  # Exponential noise [vocabulary] to use instead of Philox's.
 
     def __post_init__(self) -> None:
         scoring = self.scoring
@@ -26,7 +26,7 @@ class Sample(Op):
             check_tensor("noise", self.noise, torch.float32, (max(len(self.noise), scoring.first_id + ids),), device)
 
     def filtered_scores(self, state: RowSamplers) -> tuple[Tensor, Tensor]:
-        """(score - best) / temperature with -inf for what the filters drop, and the best score [rows, 1]."""
+        """Returns (score - best) / temperature, with -inf for filtered-out tokens, and the best score [rows, 1]."""
         scores = state.scores(state.logits)
         if self.wanted_tiles is not None:
             wanted = self.wanted_tiles.repeat_interleave(TILE_ROWS, dim=1)[:, : scores.shape[1]]

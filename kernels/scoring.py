@@ -1,4 +1,4 @@
-"""A request's sampling state, and what it makes of logits: guidance, allowed ids and the penalty."""
+"""A request's sampling state, and how it turns logits into scores: guidance, allowed ids and the penalty."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -72,11 +72,11 @@ class RowSamplers:
         self._scoring.samplers[self._indices], self._scoring.history[self._indices] = self.samplers, self.history
 
     def with_partners(self, leaders: Tensor) -> Tensor:
-        """Extend a bool table [rows, ...] from each guided row to the next."""
+        """Extends a mask [rows, ...] from each guided row to the next row, which runs its negative prompt."""
         return leaders | (leaders & (self["guided"] != 0)).roll(1, 0)
 
     def scores(self, logits: Tensor) -> Tensor:
-        """float32 [rows, ids], -inf where an id is not allowed."""
+        """The logits after guidance and the penalty: float32 [rows, ids], with -inf where an id is not allowed."""
         negative = logits.roll(-1, 0)
         scores = torch.where(self["guided"] != 0, negative + self["guidance"] * (logits - negative), logits)
 
@@ -92,7 +92,7 @@ class RowSamplers:
         return scores.masked_fill(~torch.where(ends, self["step"] >= self["min_tokens"], in_range), -torch.inf)
 
     def _occurrences(self) -> Tensor:
-        """How often each id stands in the part of the history that the penalty reads."""
+        """How often each id occurs in the part of the history that the penalty reads."""
         length, window, count = self["history_length"], self["penalty_window"], self.logits.shape[1]
         age = (length - 1 - torch.arange(self.ring_size, device=length.device)) % self.ring_size
         columns = self.history.long() - self.first_id

@@ -1,6 +1,6 @@
-"""Before a build is trusted on a GPU model, child processes check a small captured step and the GEMM against torch.
+"""Checks a build before its first use on a kind of GPU: child processes compare a step and the GEMM with torch.
 
-A faulty kernel can hang, or end its CUDA context. In a child, that costs the caller only the kernels.
+A faulty kernel can hang, or destroy its CUDA context. If that happens in a child, the caller can still use torch.
 """
 
 import contextlib
@@ -42,20 +42,21 @@ from orbitquant.weights import GROUP_COLUMNS, Weight
 
 TIMEOUT_S = 120
 FAILURE_KEPT_S = 3600  # A busy machine can fail the check too, so a failure is tried again later.
-TOLERANCE = 0.05  # Relative L2. One rounding that tips an INT8 level spreads through the later layers.
+TOLERANCE = 0.05  # Relative L2 error. One INT8 level that rounds the other way spreads through the later layers.
 
 _STEPS, _WIDTH, _HEAD_SIZE, _VOCABULARY = 3, 256, 64, 2560
-_POSITIONS = (300, 5)  # Two chunks of attention, and one.
+_POSITIONS = (300, 5)  # The first row's attention spans two chunks, and the second's spans one.
 _GEMM_ROWS, _GEMM_COLUMNS = 150, 168  # Each fills one block and part of another.
-# Rows and columns. The first needs more than the 48 KB of shared memory that a kernel has without asking, and the
+# Rows and columns. The first needs more than the 48 KB of shared memory that a kernel gets by default, and the
 # second has more tiles than any GPU has warps for, so its blocks take a second round.
 _LARGE_PRODUCTS = ((2048, 8192), (81920, 64))
 _ORACLE = TorchBackend(torch.device("cpu"), torch.float64)
 
 
 def checked_backend(device: torch.device) -> CudaBackend:
-    """Raises Unavailable if the CUDA kernels fail. If only Triton does, the back end warns and does without it.
+    """Returns a CUDA back end that has passed the self-test, or raises Unavailable if the CUDA kernels fail it.
 
+    If only Triton fails, the back end warns and does without it.
     Call it before anything is put on the GPU: in exclusive compute mode a child needs it to itself.
     """
     if failure := step_failure(device):
@@ -77,7 +78,7 @@ def step_failure(device: torch.device) -> str | None:
 
 
 def gemm_failure(device: torch.device) -> str | None:
-    """The same for the Triton product."""
+    """None if the Triton GEMM works on this GPU, else the cause in one line."""
     try:
         version = importlib.import_module("triton").__version__
     except ImportError as error:
@@ -102,7 +103,10 @@ def driver_version() -> str:
 
 
 def remembered_failure(setup: Sequence[str], command: Sequence[str], timeout_s: float = TIMEOUT_S) -> str | None:
-    """Why `command` fails, found out once for each `setup`. Processes that start together each run it."""
+    """Runs `command` and returns why it failed, or None. The answer is cached on disk for each `setup`.
+
+    Processes that start at the same time each run it.
+    """
     path = cache_folder() / "self-test" / f"{hashlib.sha256(json.dumps(setup).encode()).hexdigest()[:32]}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         known = json.loads(path.read_text())["failure"]
@@ -112,7 +116,7 @@ def remembered_failure(setup: Sequence[str], command: Sequence[str], timeout_s: 
             return f"{known} (delete {path} to check again)"
 
     failure = _run_child(command, timeout_s)
-    if failure is None or "out of memory" not in failure:  # That says nothing about the kernels.
+    if failure is None or "out of memory" not in failure:  # Running out of memory says nothing about the kernels.
         with contextlib.suppress(OSError):  # A read-only cache only costs time, and a locked one is being written.
             path.parent.mkdir(parents=True, exist_ok=True)
             with locked_folder(path.parent):
@@ -121,7 +125,8 @@ def remembered_failure(setup: Sequence[str], command: Sequence[str], timeout_s: 
 
 
 def _run_child(command: Sequence[str], timeout_s: float) -> str | None:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}  # This very package.
+    # The child must import the same copy of this package.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     try:
         child = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s, check=False
@@ -166,18 +171,18 @@ def _agrees(result: Tensor, expected: Tensor) -> bool:
 
 
 class _Inputs:
-    """Random numbers that are the same for every back end."""
+    """Makes random inputs that are the same for every back end."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.device, self.generator = backend, backend.device, torch.Generator().manual_seed(0)
 
     def matrix(self, format: Format, rows: int, columns: int) -> Matrix:
-        """Its rows have a length near one half."""
+        """A random matrix whose rows have a norm near one half."""
         levels = torch.randint(-127, 128, (rows, columns), dtype=torch.int8, generator=self.generator)
         scales = torch.full((rows, columns // GROUP_COLUMNS), columns**-0.5 / 150)
         match format:
             case Format.CODEBOOK4:
-                codes = levels.view(torch.uint8)[:, : columns // 2]  # Any bytes are packed codes.
+                codes = levels.view(torch.uint8)[:, : columns // 2]  # Any byte is a valid pair of codes.
                 weight = Weight(codes, columns, torch.full((rows,), 0.4), Codebook.solve(columns))
             case Format.INT8:
                 weight = Weight(levels, columns, scales[:, 0])
@@ -200,7 +205,7 @@ class _Inputs:
 
 
 class _Step(_Inputs):
-    """Every op, weight format and cache type."""
+    """A small decode step that uses every op, weight format and cache type."""
 
     def __init__(self, backend: Backend, count: int) -> None:
         super().__init__(backend)
@@ -279,7 +284,7 @@ class _Step(_Inputs):
         yield from project(inner, self.residual)
 
     def prepare(self, x: Tensor, dtype: torch.dtype) -> RmsQuant:
-        """A row wider than the model's arrives permuted, as a down projection's input does."""
+        """An RmsQuant of x. A row wider than the model counts as permuted already, like a down projection's input."""
         width = x.shape[1]
         mixing = Mixing.of(Rotation.draw(width), torch.ones(width), None, self.device)
         mixing = mixing.for_permuted_input() if width > _WIDTH else mixing
@@ -291,4 +296,5 @@ if __name__ == "__main__":
         with torch.cuda.device(gpu := torch.device(sys.argv[2])):
             sys.exit((gemm_mismatch if sys.argv[1] == "gemm" else step_mismatch)(CudaBackend(gpu)))
     except Exception as error:  # noqa: BLE001
-        sys.exit(one_line(error))  # CUDA's and Triton's messages have several lines, of which the last says least.
+        # The parent reports only the last line, which is the least useful one in CUDA's and Triton's messages.
+        sys.exit(one_line(error))

@@ -1,4 +1,4 @@
-"""Names a build by its sources. setup.py runs this file too, so it imports nothing of the package."""
+"""Hashes the sources of an extension. setup.py runs this file too, so it imports nothing from the package."""
 
 import hashlib
 from pathlib import Path
@@ -13,7 +13,7 @@ def source_files(root: Path, extension: str) -> list[Path]:
 
 
 def source_hashes(root: Path, extension: str) -> str:
-    """`folder:hash` for each source folder, joined by `+`, since nvcc splits a definition at its commas."""
+    """Returns `folder:hash` for each source folder, joined by `+` because nvcc splits a -D value at its commas."""
     folders: dict[str, bytes] = {}
     for path in source_files(root, extension):
         folder = path.parent.relative_to(root).as_posix()

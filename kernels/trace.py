@@ -1,4 +1,4 @@
-"""Where and when the blocks of each CUDA launch ran. Launches overlap, so a profiler's durations would mislead."""
+"""Records where and when each CUDA launch's blocks ran. Launches overlap, so a profiler's durations would mislead."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class LaunchTrace:
 
 
 def trace_launches(backend: CudaBackend, ops: Sequence[Op], replays: int) -> list[LaunchTrace]:
-    """Runs the ops as one graph, once to warm up and then `replays` times."""
+    """Traces the ops as one CUDA graph, which runs once to warm up and then `replays` times."""
     program = backend.plan(ops)
     scratch = torch.zeros(program.scratch_bytes, dtype=torch.uint8, device=backend.device)
     blocks = torch.zeros(sum(program.blocks), 2, dtype=torch.int64, device=backend.device)

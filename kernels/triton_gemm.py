@@ -3,8 +3,8 @@
 A block takes 128 weight rows and 128 tokens. The weights are the left operand, which a tensor core
 accepts from registers, where they are decoded. Sums are INT32, so they equal the GEMV's.
 
-Only the weight's format and the epilogue select a compiled kernel. No size does, and no alignment
-that an Activations or a Matrix does not guarantee.
+A kernel is compiled for each weight format and epilogue. It is not specialized on any size, nor on
+any alignment beyond what Activations and Matrix guarantee.
 """
 
 # mypy: allow-untyped-decorators
@@ -24,7 +24,8 @@ from orbitquant.weights import GROUP_COLUMNS
 # Fused multiply-adds would round the epilogue differently from the GEMV's.
 OPTIONS = {"num_warps": 8, "num_stages": 4, "enable_fp_fusion": False}
 BLOCK = tl.constexpr(128)
-_TOKENS_PER_STORE = tl.constexpr(16)  # With more, a thread passes the 128 registers that let two blocks share an SM.
+# With more, a thread needs over 128 registers, and two blocks no longer fit on one SM.
+_TOKENS_PER_STORE = tl.constexpr(16)
 
 _TILE_ROWS, _TILE_COLUMNS = tl.constexpr(TILE_ROWS), tl.constexpr(TILE_COLUMNS)
 _GROUP_COLUMNS = tl.constexpr(GROUP_COLUMNS)
@@ -57,7 +58,7 @@ _LOOK_UP_CONSTRAINTS = tl.constexpr("=r,=r" + ",r" * 17)
 
 @triton.jit
 def _look_up(codes: tl.tensor, table: tl.tuple) -> tl.tensor:
-    """uint8 [N, K / 2] to the int8 levels [N, K], low nibble first."""
+    """Decodes packed codes, uint8 [N, K / 2], to int8 levels [N, K], low nibble first."""
     even, odd = tl.inline_asm_elementwise(
         LOOK_UP_PTX, _LOOK_UP_CONSTRAINTS, [codes, table[0], table[1], table[2], table[3]], (tl.int8, tl.int8), True, 4
     )
@@ -66,7 +67,7 @@ def _look_up(codes: tl.tensor, table: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _byte_offsets(BYTES: tl.constexpr) -> tl.tensor:
-    """Where CUDA_LAYOUT puts a row's first so many bytes, from its first: in runs of 8, four to a step."""
+    """The offsets of a row's first BYTES bytes from its start in CUDA_LAYOUT: runs of 8 bytes, four to a chunk."""
     byte = tl.arange(0, BYTES)
     return tl.max_contiguous(tl.multiple_of(byte // 32 * 512 + byte % 32 // 8 * 16 + byte % 8, 8), 8)
 
@@ -81,7 +82,7 @@ def _sum_products(
     width: tl.tensor,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [weight rows, tokens]. `tokens` points at the start of each."""
+    """A block's dot products, float32 [weight rows, tokens]. `tokens` points at each token's first value."""
     COLUMNS: tl.constexpr = _GROUP_COLUMNS if FORMAT == _INT8_GROUPS else _TILE_COLUMNS
     BYTES: tl.constexpr = COLUMNS // 2 if FORMAT == _CODEBOOK4 else COLUMNS
     steps = width // COLUMNS
@@ -199,7 +200,7 @@ def gemm(
 
 
 def arguments(op: Matmul) -> dict[str, Any]:
-    """Of `gemm`, for INT8 rows and a quantized weight in CUDA_LAYOUT."""
+    """The arguments of `gemm` for an op with INT8 rows and a quantized weight in CUDA_LAYOUT."""
     x, weight = op.x, op.weight
     table = struct.unpack("<4i", struct.pack("16b", *weight.codebook, *[0] * (16 - len(weight.codebook))))
     return {
@@ -225,6 +226,6 @@ def arguments(op: Matmul) -> dict[str, Any]:
 
 
 def launch(op: Matmul) -> None:
-    """On the current device and stream. The first call for a format and an epilogue compiles."""
+    """Launches the GEMM on the current device and stream. The first call for a format and an epilogue compiles it."""
     grid = (triton.cdiv(op.x.rows, BLOCK.value), triton.cdiv(op.weight.tiles * TILE_ROWS, BLOCK.value))
     gemm[grid](**arguments(op), **OPTIONS)

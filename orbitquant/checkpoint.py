@@ -1,4 +1,4 @@
-"""What the runtime asks of any stored model, and the answer for an unquantized one."""
+"""The interface to any stored model, and its implementation for an unquantized one."""
 
 from dataclasses import dataclass
 
@@ -54,7 +54,7 @@ class Checkpoint:
         return False
 
     def require(self, linear: Linear) -> list[str]:
-        """The tensors that hold a module's weight, once their types and shapes are found right."""
+        """Checks the types and shapes of the tensors that hold a module's weight, and returns their names."""
         shape = (linear.inputs, linear.outputs) if linear.transposed else (linear.outputs, linear.inputs)
         return [self.files.require(f"{linear.name}.weight", shape)]
 
@@ -66,7 +66,10 @@ class Checkpoint:
         return self.files[name]
 
     def codebook(self, width: int, bits: int) -> Codebook:
-        """The same object each time, which is how weights show that they can share a matrix."""
+        """The codebook for this input width and bit count.
+
+        It is the same object each time, because weights are only stacked into one matrix if they share that object.
+        """
         if (width, bits) not in self._codebooks:
             self._codebooks[width, bits] = self._find_codebook(width, bits)
         return self._codebooks[width, bits]

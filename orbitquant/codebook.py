@@ -18,7 +18,10 @@ class Codebook:
 
     @classmethod
     def solve(cls, width: int, bits: int = 4, version: int = 2) -> "Codebook":
-        """Version 2 is the converged quantizer; version 1 is what early checkpoints were made with."""
+        """Computes the codebook for rows of this width.
+
+        Version 2 is the converged quantizer; version 1 is what early checkpoints were made with.
+        """
         centroids = {1: _grid_centroids, 2: _converged_centroids}[version](width, 1 << bits)
         return cls(torch.from_numpy(centroids).float(), torch.from_numpy(_midpoints(centroids)).float())
 
@@ -27,7 +30,7 @@ class Codebook:
         return len(self.centroids).bit_length() - 1
 
     def encode(self, values: Tensor) -> Tensor:
-        """The number of boundaries strictly below each value, as uint8."""
+        """Each value's code as uint8, which is the number of boundaries strictly below it."""
         return torch.bucketize(values.contiguous(), self.boundaries.to(values.device), out_int32=True).to(torch.uint8)
 
     @cached_property
@@ -45,13 +48,13 @@ def _midpoints(centroids: Doubles) -> Doubles:
 
 
 def _density(t: Doubles, width: int) -> Doubles:
-    """Unnormalized: (1 - t^2)^((width - 3) / 2)."""
+    """The unnormalized density of one coordinate of a random unit vector: (1 - t^2)^((width - 3) / 2)."""
     density: Doubles = np.exp((width - 3) / 2 * np.log1p(-t * t))
     return density
 
 
 def _converged_centroids(width: int, count: int) -> Doubles:
-    """Solve centroid = mean of its cell by Newton's method; Lloyd's own steps need minutes at 8 bits."""
+    """Solves centroid = mean of its cell by Newton's method, since Lloyd's iteration needs minutes at 8 bits."""
     limit = min(1.0, 12 / width**0.5)  # Twelve standard deviations leave no mass that float64 could hold.
     nodes, node_weights = np.polynomial.legendre.leggauss(96)
 
@@ -78,7 +81,10 @@ def _converged_centroids(width: int, count: int) -> Doubles:
 
 
 def _grid_centroids(width: int, count: int) -> Doubles:
-    """At most 80 Lloyd steps on a grid. They do not converge, so each detail shows in the table."""
+    """The centroids of version 1, from at most 80 Lloyd steps on a grid.
+
+    The steps do not converge, so any change to this procedure changes the result.
+    """
     grid = np.linspace(-1 + 1e-6, 1 - 1e-6, 20001)
     grid[len(grid) // 2] = -1e-18  # The middle point belongs to the lower cell alone.
     masses = _density(grid, width)

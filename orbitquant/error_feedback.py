@@ -1,4 +1,4 @@
-"""Rounding that knows a layer's inputs (GPTQ): later columns make up for the errors of earlier ones."""
+"""Rounding with error feedback (GPTQ): given a layer's inputs, later columns make up for earlier ones' errors."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,8 @@ from orbitquant.packing import pack
 from orbitquant.weights import Basis, Weight
 
 _DAMPING = 0.03
-_SCALE_FACTORS = (0.97, 1.04, 1.12)  # Of a row's norm. Feedback spreads the values, so most rows want more than 1.
+# The scales to try, as multiples of a row's norm. Feedback spreads the values, so most rows do best above 1.
+_SCALE_FACTORS = (0.97, 1.04, 1.12)
 _BLOCK_COLUMNS = 128
 _LEAST_NORM = 1e-30
 
@@ -28,7 +29,10 @@ def hessian_of(inputs: Iterable[Tensor]) -> Tensor:
 
 
 def round_with_feedback(matrix: Tensor, hessian: Tensor, basis: Basis, codebook: Codebook) -> Weight:
-    """Each row of W [N, K] tries several scales, and keeps the one with the least error on those inputs."""
+    """Quantizes W [N, K] to 4 bits with error feedback, given the Hessian of its inputs.
+
+    Each row tries several scales, and keeps the one with the least output error on those inputs.
+    """
     order, factor = _factored(basis.inputs(basis.inputs(hessian).T))
     rotated = basis.weights(matrix)
     columns, norms = rotated.T[order], rotated.norm(dim=1)
@@ -44,7 +48,7 @@ def round_with_feedback(matrix: Tensor, hessian: Tensor, basis: Basis, codebook:
 
 
 def _factored(hessian: Tensor) -> tuple[Tensor, Tensor]:
-    """The columns from the loudest down, and in that order the upper triangle U with U U^T = H, damped."""
+    """Returns the columns by falling input energy, and in that order the upper triangular U with U U^T = damped H."""
     # Cholesky gives each column in terms of those before it, and rounding needs those after: so factor in reverse.
     rising = hessian.diagonal().argsort(stable=True)
     hessian = hessian[rising[:, None], rising].div_(hessian.diagonal().mean().clamp_min(_LEAST_NORM))
@@ -53,7 +57,7 @@ def _factored(hessian: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _round_columns(columns: Tensor, factor: Tensor, codebook: Codebook) -> tuple[Tensor, Tensor]:
-    """Codes [K, N] for the weights `columns` [K, N], which are overwritten, and each row's output error.
+    """Rounds the weights `columns` [K, N], overwriting them. Returns the codes [K, N] and each row's output error.
 
     With H = U U^T and U upper triangular, the error is the sum over j of (sum over i <= j of U_ij e_i)^2. Column j
     takes the code that makes term j smallest, given the errors e before it.

@@ -1,8 +1,8 @@
-"""What can go wrong with a request without it being a bug."""
+"""The errors and warnings that a request can cause without there being a bug."""
 
 
 class InputError(ValueError):
-    """A mistake the user can mend. The message is one line: the cause, then the way out."""
+    """A mistake that the user can fix. The message is one line: the cause, then the remedy."""
 
 
 class NumericalError(ArithmeticError):
@@ -14,5 +14,5 @@ class FallbackWarning(RuntimeWarning):
 
 
 def one_line(error: BaseException) -> str:
-    """A library's message, short enough to quote within a line of ours."""
+    """An exception's message as one line, short enough to quote within a message of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__

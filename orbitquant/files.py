@@ -20,7 +20,7 @@ PARTIAL_FILE = ".partial"
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 with or without a BOM, any line ends as LF. `-` is standard input."""
+    """Reads a UTF-8 file, with or without a BOM, and converts its line ends to LF. `-` is standard input."""
     source = sys.stdin.fileno() if str(path) == "-" else path
     try:
         with open(source, encoding="utf-8-sig", closefd=source is path) as file:
@@ -37,7 +37,7 @@ def read_text(path: Path) -> str:
 
 
 def read_passage(path: Path) -> str:
-    """A prompt, lyrics or other prose. Editors differ on the blank lines at a file's ends, so those are dropped."""
+    """Reads a prompt, lyrics or other prose, without the blank lines at either end, on which editors differ."""
     lines = read_text(path).split("\n")
     if not (filled := [index for index, line in enumerate(lines) if line.strip()]):
         raise InputError(f"{path} holds no text. Name another file.")
@@ -73,7 +73,7 @@ def sha256(path: Path) -> str:
 
 
 def remembered_sha256(path: Path) -> str:
-    """Hashing weights takes longer than loading them, so a digest is kept until the file is touched."""
+    """A file's SHA-256, cached on disk until the file changes, since hashing weights takes longer than loading them."""
     status = path.stat()
     state = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
     note = cache_folder() / "digests" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
@@ -103,14 +103,17 @@ def _sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked_folder(path: Path) -> Iterator[None]:
-    """Keeps other writers out of a folder until the block or the process ends. Raises BlockingIOError if one is in."""
+    """Locks a folder until the block or the process ends. Raises BlockingIOError if another writer holds the lock."""
     with _opened(path) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Writes a file whole or not at all, into a locked folder. The next write there replaces what a kill left."""
+    """Writes a file whole or not at all. The caller must hold the folder's lock.
+
+    If the process is killed, the next write in that folder replaces the temporary file that it left.
+    """
     partial = path.with_name(PARTIAL_FILE)
     partial.write_bytes(content)
     _sync(partial)
@@ -119,9 +122,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def staged_folder(target: Path, *, replace: bool = False) -> Iterator[Path]:
-    """A hidden folder beside `target` that takes its name if the block succeeds.
+    """Yields a hidden folder beside `target`, and renames it to `target` if the block succeeds.
 
-    A writer holds a lock on its folder, so what a killed one left can be told apart and removed. Nobody waits.
+    Each writer locks its own folder, so an unlocked one was left by a killed writer and is removed. No writer waits
+    for another.
     """
     prefix = f".{target.name}.partial-"
     for leftover in target.parent.glob(f"{glob.escape(prefix)}*"):

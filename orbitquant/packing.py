@@ -1,4 +1,4 @@
-"""Codes as one little-endian bit stream: at 4 bits, an even column is the low nibble."""
+"""Packs codes as one little-endian bit stream: at 4 bits, an even column is the low nibble."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 
 def _regroup(fields: Tensor, bits: int, new_bits: int) -> Tensor:
-    """Reread the last axis, a stream of `bits`-wide fields, as `new_bits`-wide ones."""
+    """Reinterprets the last axis, a stream of `bits`-wide fields, as `new_bits`-wide ones."""
     span = math.lcm(bits, new_bits)
     groups = pad(fields, (0, -fields.shape[-1] % (span // bits))).unflatten(-1, (-1, span // bits))
     groups = groups if span <= 8 else groups.int()
@@ -20,10 +20,10 @@ def _regroup(fields: Tensor, bits: int, new_bits: int) -> Tensor:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """uint8 codes [..., K] to bytes [..., ceil(K * bits / 8)]. Spare bits are zero."""
+    """Packs uint8 codes [..., K] into bytes [..., ceil(K * bits / 8)]. Spare bits are zero."""
     return _regroup(codes, bits, 8)[..., : -(-codes.shape[-1] * bits // 8)].contiguous()
 
 
 def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
-    """The first `count` codes along the last axis."""
+    """Unpacks the first `count` codes along the last axis."""
     return _regroup(packed, 8, bits)[..., :count]

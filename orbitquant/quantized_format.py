@@ -90,7 +90,7 @@ class QuantizedCheckpoint(Checkpoint):
         return Weight(codes, width, self.files[f"{linear.name}.scales"], codebook, self._basis(linear))
 
     def _basis(self, linear: Linear) -> Basis:
-        """One object for modules with the same basis, so that they share a prepared input."""
+        """A module's basis. Modules with equal bases get the same object, so that they share a prepared input."""
         name, width = f"{linear.name}.channel_scales", linear.inputs
         scales = self.files[name].float() if name in self.files else None
         key = (width, b"" if scales is None else scales.numpy().tobytes())
@@ -123,7 +123,7 @@ class CheckpointWriter:
         self.sizes: dict[str, int] = {}  # Bytes of each tensor written.
 
     def add_tensor(self, name: str, tensor: Tensor) -> None:
-        if name in self.sizes:  # Rotations and codebooks come with every module.
+        if name in self.sizes:  # Modules share rotations and codebooks, so those are added repeatedly.
             return
         if self._pending and tensor.nbytes + sum(t.nbytes for t in self._pending.values()) > _SHARD_BYTES:
             self._flush()
@@ -148,7 +148,7 @@ class CheckpointWriter:
             self.add_tensor(f"codebook.{width}.boundaries", weight.codebook.boundaries)
 
     def finish(self, **description: object) -> None:
-        """Write the manifest, which lists every file that is in the folder by now."""
+        """Writes the last shard and the manifest, which lists every file that is in the folder by now."""
         self._flush()
         paths = sorted(path for path in self._folder.rglob("*") if path.is_file())
         files = {path.relative_to(self._folder).as_posix(): sha256(path) for path in paths}

@@ -41,7 +41,7 @@ class Rotation:
 
     @classmethod
     def draw(cls, width: int, seed: int = 0, block: int | None = None) -> "Rotation":
-        """The paper's rotation. By default a block is the largest power of two that divides the width."""
+        """Draws the paper's rotation. By default a block is the largest power of two that divides the width."""
         block = width & -width if block is None else block
         if block < 1 or block & (block - 1) or width % block:
             raise InputError(f"the rotation's block size is {block}; it must be a power of two that divides {width}.")
@@ -59,7 +59,7 @@ class Rotation:
         return self.permutation.int()
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Rotate each row of x [M, K]."""
+        """Rotates each row of x [M, K]."""
         mixed = x.gather(1, self.permutation.to(x.device).expand(x.shape)) * self.signs.to(x.device)
         return butterflies(mixed, self.block).mul_(self.block**-0.5)
 

@@ -1,4 +1,4 @@
-"""From a float matrix W [N, K] to codes, each weight on its own. error_feedback.py does better with statistics."""
+"""Quantizes a float matrix W [N, K] by rounding each weight on its own. error_feedback.py does better, given inputs."""
 
 from collections.abc import Callable
 
@@ -17,13 +17,13 @@ _EVEN_STEP = 0.3352  # In standard deviations: the best spacing of 16 even level
 
 
 def in_chunks(matrix: Tensor, quantize: Callable[[Tensor], Weight]) -> Weight:
-    """Rows are independent, and a few at a time stay in the cache and need no float32 copy of the whole."""
+    """Quantizes a matrix a few rows at a time, which stay in the cache and need no float32 copy of the whole."""
     elements = _CHUNK_ELEMENTS if matrix.is_cpu else 256 * _CHUNK_ELEMENTS
     return stack([quantize(rows.float()) for rows in matrix.split(max(1, elements // matrix.shape[1]))])
 
 
 def round_to_codebook(matrix: Tensor, basis: Basis, codebook: Codebook) -> Weight:
-    """The paper's rounding: the nearest centroid for each rotated weight over its row's norm."""
+    """Rounds as the paper does: each rotated weight, divided by its row's norm, takes the nearest centroid."""
 
     def quantize(rows: Tensor) -> Weight:
         scaled = rows if basis.channel_scales is None else rows * basis.channel_scales.to(rows.device)
@@ -36,7 +36,7 @@ def round_to_codebook(matrix: Tensor, basis: Basis, codebook: Codebook) -> Weigh
 
 
 def round_to_int8(matrix: Tensor, basis: Basis, *, grouped: bool = False) -> Weight:
-    """Symmetric INT8, with a float32 scale per row or a bfloat16 one per 32 columns."""
+    """Quantizes to symmetric INT8, with a float32 scale per row or, if `grouped`, a bfloat16 one per 32 columns."""
 
     def quantize(rows: Tensor) -> Weight:
         rotated, width = basis.weights(rows), rows.shape[1]
@@ -52,20 +52,24 @@ def round_to_int8(matrix: Tensor, basis: Basis, *, grouped: bool = False) -> Wei
 
 
 def channel_scales(energies: Tensor) -> Tensor:
-    """c [K] from each input channel's sum of squares: loud channels get finer weights. Exact in bfloat16."""
+    """The channel scales c [K], from each input channel's sum of squares. They are exact in bfloat16.
+
+    Channels with large inputs get large scales, so their weights are rounded more finely.
+    """
     relative = energies / energies.mean().clamp_min(_LEAST_SCALE)
     return (relative.clamp_min(1e-4) ** 0.25).bfloat16().float().cpu()
 
 
 def coarsen(weight: Weight) -> tuple[Weight, Tensor]:
-    """A 4-bit copy of INT8 rows less their mean, and that mean [K]. It is made at every load, so the grid is even.
+    """Returns a 4-bit copy of INT8 rows with their mean subtracted, and that mean [K].
 
-    Rows of an embedding share a large common part, which ranks nothing but would take up the codes.
+    The copy is made at every load, so it uses evenly spaced levels, which are quick to round to.
+    Rows of an embedding share a large common part, which changes no ranking but would use up the codes' range.
     """
     assert weight.scales is not None
     step, device = max(1, _CHUNK_ELEMENTS // weight.columns), weight.data.device
     chunks = [slice(begin, begin + step) for begin in range(0, weight.rows, step)]
-    # Results go into place: kept between the chunks' temporaries, they would pin many times their size of heap.
+    # The results are preallocated. Allocated between temporaries, they would pin many times their size of heap.
     mean_row, scales = torch.zeros(weight.columns, device=device), torch.empty(weight.rows, device=device)
     data = torch.empty(weight.rows, (weight.columns + 1) // 2, dtype=torch.uint8, device=device)
     for chunk in chunks:

@@ -28,7 +28,7 @@ def transformers_files(folder: Path) -> list[Path]:
 
 
 def files_within(folder: Path, names: Iterable[str]) -> list[Path]:
-    """Names that come from a model's own files may not lead out of its folder."""
+    """The paths of `names` in a folder. The names come from a model's own files, so any that leads out is refused."""
     for name in (names := list(names)):
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise InputError(f"{folder} lists the file {name!r}, which is outside it. Download the model again.")
@@ -36,11 +36,11 @@ def files_within(folder: Path, names: Iterable[str]) -> list[Path]:
 
 
 class TensorFiles:
-    """Tensors are read, not mapped, so that only those in use count as memory."""
+    """The tensors of several files, by name. They are read, not mapped, so only those in use count as memory."""
 
     def __init__(self, paths: list[Path], rename: Callable[[str], str] = str) -> None:
         self.paths = paths
-        self._homes: dict[str, tuple[safe_open, str]] = {}
+        self._locations: dict[str, tuple[safe_open, str]] = {}
         for path in paths:
             if not path.is_file():
                 raise InputError(f"the weight file {path} is missing. Download or copy the model again.")
@@ -48,23 +48,23 @@ class TensorFiles:
                 file = safe_open(path, "pt", backend="pread")
             except (SafetensorError, OSError) as error:
                 raise InputError(f"the weight file {path} is damaged ({error}). Download or copy it again.") from None
-            for stored_name in file.keys():  # noqa: SIM118 - it is no dict
-                if (name := rename(stored_name)) in self._homes:
+            for stored_name in file.keys():  # noqa: SIM118 - it is not a dict
+                if (name := rename(stored_name)) in self._locations:
                     raise InputError(f"{path} holds {name} a second time. Remove the file that does not belong.")
-                self._homes[name] = (file, stored_name)
+                self._locations[name] = (file, stored_name)
 
     @property
     def names(self) -> set[str]:
-        return set(self._homes)
+        return set(self._locations)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._homes
+        return name in self._locations
 
     def header(self, name: str) -> tuple[str, tuple[int, ...]]:
-        """The safetensors type and the shape."""
+        """A tensor's safetensors type and shape, without reading its data."""
         if name not in self:
             raise InputError(f"{self.paths[0].parent} lacks the tensor {name}. The checkpoint is incomplete.")
-        file, stored_name = self._homes[name]
+        file, stored_name = self._locations[name]
         piece = file.get_slice(stored_name)
         return piece.get_dtype(), tuple(piece.get_shape())
 
@@ -78,6 +78,6 @@ class TensorFiles:
         return name
 
     def __getitem__(self, name: str) -> Tensor:
-        file, stored_name = self._homes[name]
+        file, stored_name = self._locations[name]
         tensor: Tensor = file.get_tensor(stored_name)
         return tensor

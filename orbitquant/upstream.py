@@ -25,7 +25,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "artifact_format_version": (1,),
     "fused_layout": (None,),
 }
-# These chose kernels, or modules and their widths, which the tensors themselves show.
+# These keys are ignored. They select kernels, or modules and bit widths, which the tensors themselves show.
 _INERT_KEYS = {
     *("target_policy", "modules_to_convert", "modules_to_not_convert", "modules_dtype_dict", "modules_to_use_adaln"),
     *("lowbit_boundary_protection", "lowbit_interior_protection", "lowbit_protected_bits", "lowbit_protected_blocks"),
@@ -119,7 +119,7 @@ class UpstreamCheckpoint(Checkpoint):
 
 
 def open_release(folder: Path, linears: Iterable[Linear]) -> UpstreamCheckpoint:
-    """A folder like WaveCut/YuE2-3B-OrbitQuant-W4A4, whose settings and modules stand in a manifest.
+    """Opens a folder like WaveCut/YuE2-3B-OrbitQuant-W4A4, whose settings and modules are listed in a manifest.
 
     That layout is known only from reports, so every key must be a known one and agree with the tensors.
     """

@@ -73,7 +73,7 @@ class Weight:
         return replace(self, data=self.data.to(device), scales=None if self.scales is None else self.scales.to(device))
 
     def dequantize(self) -> Tensor:
-        """float32 [N, K], still in the basis."""
+        """The weights as float32 [N, K], still in the rotated basis."""
         if self.scales is None:
             return self.data.float()
         if self.codebook is not None:
@@ -81,7 +81,7 @@ class Weight:
         return self.data * spread_scales(self.scales, self.columns)
 
     def same_kind(self, other: "Weight") -> bool:
-        """Whether the two can be rows of one matrix."""
+        """Whether the two weights can be stacked into one matrix."""
         return (
             self.basis is other.basis
             and self.codebook is other.codebook
@@ -98,7 +98,7 @@ def spread_scales(scales: Tensor, columns: int) -> Tensor:
 
 
 def stack(weights: list[Weight]) -> Weight:
-    """The rows of several weights of the same kind, in order."""
+    """Concatenates the rows of several weights of the same kind."""
     if len(weights) == 1:
         return weights[0]
     scales = [weight.scales for weight in weights if weight.scales is not None]

@@ -1,4 +1,4 @@
-"""The same job over Ray. Tasks and results travel in messages, so the workers need not share the driver's disk."""
+"""Runs a batch job over Ray. Tasks and results travel in messages, so workers need not share the driver's disk."""
 
 import contextlib
 import logging
@@ -34,16 +34,16 @@ class _Actor:
 @dataclass(eq=False)
 class _Remote:
     actor: Any
-    capacity: int = 0  # Until its model is loaded.
-    held: dict[int, Task] = field(default_factory=dict)  # By line.
+    capacity: int = 0  # Zero until its model is loaded.
+    held: dict[int, Task] = field(default_factory=dict)  # The tasks that it is working on, by input line.
 
 
 @contextlib.contextmanager
 def connected(address: str, local_cpus: int) -> Iterator[None]:
-    """Join a cluster, or for `local` start one that neither listens nor calls beyond loopback."""
+    """Joins a Ray cluster, or for `local` starts one that neither listens nor connects beyond loopback."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == "local":
-        # Ray's switch for loopback, on Linux too. It is read on import.
+        # Despite its name, this keeps Ray on loopback on Linux too. Ray reads it on import.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
 
@@ -64,7 +64,7 @@ def connected(address: str, local_cpus: int) -> Iterator[None]:
 def run_on_ray(
     address: str, count: int | None, options: WorkerOptions, tasks: Iterable[Task]
 ) -> Generator[Outcome, None, None]:
-    """Ends early if every worker is lost."""
+    """Runs the tasks on `count` Ray workers and yields their outcomes. Ends early if every worker is lost."""
     with connected(address, max(default_threads(), (count or 1) * (options.loading.threads or 1))):
         import ray
 
@@ -81,9 +81,9 @@ def share_out(nodes: Sequence[dict[str, float]], count: int | None, options: Loa
     usable = [node for node in nodes if node.get("CPU") and node.get("GPU", 0) >= gpus]
     if not usable:
         raise InputError(f"no node of the Ray cluster has a {'GPU' if gpus else 'CPU'}. Add one, or change --device.")
-    seats = [int(node["GPU"]) if gpus else math.ceil((count or 1) / len(usable)) for node in usable]
-    count = count or sum(seats)
-    cpus = options.threads or max(1, min(int(node["CPU"]) // seat for node, seat in zip(usable, seats, strict=True)))
+    node_workers = [int(node["GPU"]) if gpus else math.ceil((count or 1) / len(usable)) for node in usable]
+    count = count or sum(node_workers)
+    cpus = options.threads or max(1, min(int(node["CPU"]) // n for node, n in zip(usable, node_workers, strict=True)))
     most = int(sum(min(node["CPU"] // cpus, node["GPU"] if gpus else count) for node in usable))
     if count > most:  # Ray would let the others wait for ever.
         raise InputError(f"the Ray cluster fits {most} worker(s), not {count}. Lower --workers or --threads.")
@@ -91,7 +91,10 @@ def share_out(nodes: Sequence[dict[str, float]], count: int | None, options: Loa
 
 
 def _dispatch(calls: dict[Any, _Remote], pending: deque[Task]) -> Iterator[Outcome]:
-    """Keep every worker full. A task is with one worker at a time, and returns to the queue if that is lost."""
+    """Hands out tasks to keep every worker full, and yields the outcomes.
+
+    A task is with one worker at a time, and returns to the queue if that worker is lost.
+    """
     import ray
 
     idle: list[_Remote] = []

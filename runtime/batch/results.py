@@ -14,13 +14,16 @@ from orbitquant.runtime.batch.worker import Finished
 
 
 class Results:
-    """A text is the file ID.json, and a song the folder ID."""
+    """The results in an output folder: the file ID.json for a text, and the folder ID for a song."""
 
     def __init__(self, folder: Path, audio_format: str) -> None:
         self._folder, self._audio_format = folder, audio_format
 
     def holds(self, task: Task) -> bool:
-        """Anything else under the task's name is refused: it is neither overwritten nor taken for the result."""
+        """Whether the task's result is in the folder already.
+
+        Anything else under the task's name raises InputError, so it is neither overwritten nor taken for the result.
+        """
         is_text = isinstance(task.request, TextRequest)
         target = self._folder / (f"{task.id}.json" if is_text else task.id)
         if not os.path.lexists(target):

@@ -1,4 +1,4 @@
-"""From a JSON Lines file to checked tasks. It needs no model, which a cluster's driver may not have."""
+"""Reads a JSON Lines file into checked tasks. It needs no model, which a cluster's driver may not have."""
 
 import hashlib
 import json
@@ -35,7 +35,7 @@ _TEXT_KEYS = ("id", "prompt", "messages", "system", "raw", *setting_keys(Offered
 
 @dataclass(frozen=True)
 class TextRequest:
-    """`prompt`, `system` and `raw` mean what the flags of `generate` do."""
+    """A request for text. `prompt`, `system` and `raw` mean what the flags of `generate` do."""
 
     prompt: str | list[dict[str, str]]
     system: str | None
@@ -56,7 +56,7 @@ class TextRequest:
 class Task:
     line: int
     id: str
-    fingerprint: str  # Of all that decides the result, to tell a finished task from an edited one.
+    fingerprint: str  # A hash of all that decides the result, to tell a finished task from an edited one.
     request: "TextRequest | SongRequest"
 
 
@@ -64,7 +64,7 @@ class Task:
 class Failure:
     line: int
     message: str
-    mistake: bool = True  # The user's, rather than the model's or the machine's.
+    mistake: bool = True  # Whether the user caused it, rather than the model or the machine.
 
     @classmethod
     def of(cls, line: int, error: BaseException) -> "Failure":
@@ -74,15 +74,18 @@ class Failure:
 def read_tasks(
     path: Path, defaults: Settings, ode_steps: int | None, model: Mapping[str, object]
 ) -> Iterator[Task | Failure]:
-    """One for each line that is not blank. `model` is whatever about the model decides a result."""
+    """Yields a Task or a Failure for each line that is not blank.
+
+    `model` holds whatever about the model affects a result, and goes into each task's fingerprint.
+    """
     first_lines: dict[str, int] = {}
-    for count, (line, content) in enumerate(_filled_lines(path), 1):
+    for count, (line, content) in enumerate(_nonblank_lines(path), 1):
         try:
             if len(content) > MAX_REQUEST_BYTES:
                 raise InputError(f"the line is longer than {MAX_REQUEST_BYTES >> 20} MiB. Shorten it.")
             fields = parse_request(content, "the line")
             name = _read_id(fields.pop("id", f"{count:06}"))
-            # Some file systems take A and a for one name.
+            # Some file systems ignore case, so ids must differ by more than that.
             if (first := first_lines.setdefault(name.lower(), line)) != line:
                 raise InputError(f"line {first} has the id {name!r} too. Give each request its own.")
             request: TextRequest | SongRequest
@@ -95,8 +98,11 @@ def read_tasks(
             yield Failure.of(line, error)
 
 
-def _filled_lines(path: Path) -> list[tuple[int, bytes]]:
-    """As bytes, so that one line in another encoding spoils only itself."""
+def _nonblank_lines(path: Path) -> list[tuple[int, bytes]]:
+    """The file's non-blank lines, with their numbers.
+
+    They stay bytes, so that a line in another encoding fails alone instead of failing the whole file.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MAX_INPUT_BYTES + 1)
@@ -113,7 +119,7 @@ def _filled_lines(path: Path) -> list[tuple[int, bytes]]:
 
 
 def _read_id(given: object) -> str:
-    """It names a file, so it can hold no path."""
+    """Checks a request's id and returns it as a string. It becomes a file name, so it may not contain a path."""
     if type(given) not in (str, int) or not _ID.fullmatch(str(given)):
         raise InputError(
             f"the id is {reprlib.repr(given)}; it must be 1 to 180 ASCII letters, digits, dots, hyphens and "

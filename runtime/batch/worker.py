@@ -1,4 +1,4 @@
-"""A loaded model that turns tasks into outcomes. It never touches the output folder, which may be far away."""
+"""A loaded model that turns tasks into outcomes. It never touches the output folder, which may be on another host."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -47,7 +47,7 @@ class TextWorker:
         self._outcomes: list[Outcome] = []
 
     def work(self, tasks: Sequence[Task]) -> list[Outcome]:
-        """Takes on these tasks too, and runs until at least one of all that it holds has ended."""
+        """Submits these tasks, runs until at least one task in progress has ended, and returns the new outcomes."""
         scheduler = self._model.scheduler
         for task in tasks:
             listener = partial(self._on_event, task.line)

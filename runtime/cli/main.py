@@ -28,7 +28,7 @@ for command in (generate, chat, serve, batch, quantize, verify, doctor):
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status: 0, 1 for a failure, 2 for a mistake, 130 after Ctrl-C."""
+    """Runs a command and returns its exit status: 0, 1 for a failure, 2 for a user's mistake, 130 after Ctrl-C."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {' '.join(str(message).split())}")
         try:
@@ -51,7 +51,8 @@ def _complain(message: str, status: int) -> int:
 
 
 def main() -> NoReturn:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its advice is about its own forward pass.
+    # Transformers' warnings concern its own forward pass, which is never run here.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

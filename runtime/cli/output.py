@@ -1,4 +1,4 @@
-"""Results go to standard output, and everything about them to standard error."""
+"""Printing for the commands: results go to standard output, and messages to standard error."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ def print_json(content: object) -> None:
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Without columns, a list of names and values."""
+    """Prints a table. With no `columns` it has no header, which suits a list of names and values."""
     table = Table(*columns, title=title, title_justify="left", box=None, show_header=bool(columns))
     for row in rows:
         table.add_row(*map(_cell, row))

@@ -48,7 +48,7 @@ def serve(
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a taken port is known at once."""
+    """Opens the listening socket. It is called before the model loads, so a port in use is reported at once."""
     if not host:  # To a socket that means every interface; here it is more likely an unset shell variable.
         raise InputError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for every interface.")
     try:

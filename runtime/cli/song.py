@@ -17,7 +17,7 @@ from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Setti
 
 
 def read_request(flags: SongFlags, seed: int | None, cfg_scale: float | None) -> SongRequest:
-    """The request file, with the other flags laid over it."""
+    """Builds a song request from the request file and the other flags, which override it."""
     keys = read_json(flags.request) if flags.request else {}
     lyrics = read_passage(flags.lyrics_file) if flags.lyrics_file else flags.lyrics
     given = {
@@ -42,10 +42,13 @@ def read_request(flags: SongFlags, seed: int | None, cfg_scale: float | None) ->
 def generate_song(
     model: str, flags: SongFlags, options: LoadOptions, settings: Settings, cfg_scale: float | None
 ) -> None:
-    """Weights load only once the request, the model's files and the output folder have all been found good."""
+    """Generates a song into its folder and prints a report.
+
+    Weights load only after the request, the model's files and the output folder have all been checked.
+    """
     refuse_text_settings(settings)
     request = read_request(flags, settings.seed, cfg_scale)
-    if model == DEFAULT_MODEL:  # Not worth a download.
+    if model == DEFAULT_MODEL:  # The default is a text model, so it is refused without downloading it.
         refuse_songs(model)
 
     began = time.perf_counter()

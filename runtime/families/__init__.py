@@ -1,4 +1,4 @@
-"""From a config.json to an Architecture, by way of one small file per family."""
+"""Turns a config.json into an Architecture, with one small module for each model family."""
 
 from collections.abc import Callable
 from typing import Any

@@ -26,13 +26,13 @@ class NormSpec:
 
 @dataclass(frozen=True)
 class ProjectionSpec:
-    """Modules that read one input. Their outputs stand side by side."""
+    """Linear modules that read the same input, and whose outputs are concatenated."""
 
     linears: tuple[Linear, ...]
-    norm: NormSpec | None = None  # Of the input.
+    norm: NormSpec | None = None  # Applied to the input.
     activation: Activation = Activation.NONE
     gated: bool = False  # The result is activation(first half) * second half.
-    post_norm: NormSpec | None = None  # Of the result, before it joins the residual stream.
+    post_norm: NormSpec | None = None  # Applied to the result, before it joins the residual stream.
 
     @property
     def inputs(self) -> int:
@@ -43,7 +43,7 @@ class ProjectionSpec:
         return sum(linear.outputs for linear in self.linears) // (2 if self.gated else 1)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every tensor but the matrices."""
+        """The shape of every tensor except the weight matrices, by name."""
         shapes: dict[str, tuple[int, ...]] = {f"{m.name}.bias": (m.outputs,) for m in self.linears if m.bias}
         for norm in filter(None, (self.norm, self.post_norm)):
             shapes |= norm.shapes()
@@ -83,7 +83,7 @@ class LayerSpec:
 
     @property
     def projections(self) -> tuple[ProjectionSpec, ...]:
-        """In the order in which they run."""
+        """The layer's projections, in the order in which they run."""
         return (self.qkv, self.up, self.out, self.down) if self.parallel else (self.qkv, self.out, self.up, self.down)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -103,9 +103,9 @@ class Architecture:
     position_table: str | None = None  # A tensor [context, width] of learned positions.
     softcap: float = 0.0
     rope_switch: int | None = None
-    prefixes: dict[str, str] = field(default_factory=dict)  # Other spellings of tensor names, to ours.
+    prefixes: dict[str, str] = field(default_factory=dict)  # Maps other prefixes of tensor names to ours.
     ignored_tensors: str = r".*\.rotary_emb\.inv_freq"  # Matches the tensors that may be left unread.
-    # Run by something other than the decode step, but stored and quantized with it.
+    # Layers that the decode step does not run, but that are stored and quantized with it: YuE2's acoustic ones.
     extra_layers: tuple[LayerSpec, ...] = ()
     extra_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -130,7 +130,7 @@ class Architecture:
         yield from self.head.linears
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every tensor but the matrices of `linears`."""
+        """The shape of every tensor except the matrices of `linears`, by name."""
         shapes = self.head.shapes() | self.extra_shapes
         for layer in (*self.layers, *self.extra_layers):
             shapes |= layer.shapes()

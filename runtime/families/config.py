@@ -30,7 +30,10 @@ def refuse(key: str, value: object, reason: str = "which is not supported") -> N
 
 
 def parse(settings: dict[str, Any], *, required: dict[str, object] | None = None) -> Any:
-    """A Transformers config. `required` gives the one supported value of some keys; false stands for any empty one."""
+    """Parses and checks the settings as a Transformers config.
+
+    `required` maps some keys to their only supported value, where False stands for any empty one.
+    """
     from transformers import AutoConfig
 
     for key in ("num_hidden_layers", "n_layer"):
@@ -66,7 +69,7 @@ def windows(config: Any, kinds: Iterable[str]) -> list[int]:
 
 
 def rope(config: Any, head_size: int, *, partial: bool = False, layer_type: str | None = None) -> RopeSpec:
-    """`partial` says that the family can leave lanes unturned."""
+    """The config's RoPE frequencies. `partial` says that the family may rotate only part of each head."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
@@ -85,6 +88,6 @@ def rope(config: Any, head_size: int, *, partial: bool = False, layer_type: str 
 
 
 def rope_switch(config: Any) -> int | None:
-    """The longest sequence that takes LongRoPE's short factors."""
+    """The longest sequence that uses LongRoPE's short factors, or None for any other kind of RoPE."""
     parameters = config.rope_parameters
     return parameters["original_max_position_embeddings"] if parameters.get("rope_type") == "longrope" else None

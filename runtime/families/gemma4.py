@@ -45,7 +45,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
 
 
 def describe_multimodal(settings: dict[str, Any]) -> Architecture:
-    """The text model of a folder that also holds vision and audio towers, which stay unread."""
+    """Describes the text model of a folder that also holds vision and audio towers, which stay unread."""
     if not isinstance(text := settings.get("text_config"), dict):
         refuse("text_config", text, "but it must describe the text model")
     text = text | {"model_type": "gemma4_text", "tie_word_embeddings": settings.get("tie_word_embeddings", True)}

@@ -49,5 +49,5 @@ def describe(settings: dict[str, Any]) -> Architecture:
         config.n_positions,
         position_table="wpe.weight",
         prefixes={"transformer.": ""},
-        ignored_tensors=r"h\.\d+\.attn\.(masked_)?bias",  # Old causal masks.
+        ignored_tensors=r"h\.\d+\.attn\.(masked_)?bias",  # Older checkpoints store their causal masks.
     )

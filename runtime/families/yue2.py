@@ -12,7 +12,7 @@ CONTEXT = 24576
 CODES = range(151853, 184621)  # The ids of the audio codes.
 TIME_FEATURES = 256
 POSITION_TABLE = "latent_pos_embed.pe"
-# The authors' code reads no others, so Qwen3 must not see them.
+# The YuE2 authors' code reads only these keys, so no others are passed on to Qwen3's config.
 _QWEN3_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
     *("head_dim", "vocab_size", "max_position_embeddings", "rms_norm_eps", "rope_theta"),
@@ -42,7 +42,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
         tokens,
         extra_layers=tuple(map(_acoustic_layer, tokens.layers)),
         extra_shapes=shapes,
-        ignored_tensors=r"vae\.decoder\..*",  # The VAE that `quantize` packs with the model accounts for its own.
+        ignored_tensors=r"vae\.decoder\..*",  # A VAE that `quantize` packs with the model checks these tensors itself.
     )
 
 

@@ -1,4 +1,4 @@
-"""The output head, whole or selective."""
+"""The output head, which computes either all logits or only those of the likeliest tokens."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class _CoarseRows:
 
 
 class Head:
-    """With `selective`, INT8 rows get a 4-bit copy that finds the few worth reading."""
+    """Computes logits. With `selective`, an INT8 head gets a 4-bit copy that finds the few rows worth reading."""
 
     def __init__(self, architecture: Architecture, weight: Weight, loader: Loader, *, selective: bool) -> None:
         spec, backend = architecture.head, loader.backend
@@ -41,12 +41,12 @@ class Head:
             self.coarse = _CoarseRows(backend.matrix(coarse), mean_row)
 
     def ops(self, x: Tensor, logits: Tensor, work: Workspace, first_id: int = 0) -> Iterator[Op]:
-        """Every logit from first_id on, for as many columns as `logits` has."""
+        """The ops that compute every logit from `first_id` on, for as many columns as `logits` has."""
         yield from self._quantizer.ops(x, work)
         yield self._product(self.matrix, logits, first_id, work, self._softcap)
 
     def selective_ops(self, x: Tensor, scoring: Scoring, wanted_tiles: Tensor, work: Workspace) -> Iterator[Op]:
-        """Exact logits in each row's wanted tiles only."""
+        """The ops that choose each row's `wanted_tiles` with the 4-bit copy, and compute exact logits only there."""
         assert self.coarse is not None
         logits, first_id, prepared = scoring.logits, scoring.first_id, self._quantizer.output(work)
         yield from self._quantizer.ops(x, work)

@@ -17,7 +17,7 @@ from orbitquant.runtime.families.architecture import LayerSpec, NormSpec, Projec
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, ProjectionLike, joined_bias, load_projections
 from orbitquant.runtime.network.workspace import Workspace
 
-# Given the buffers qkv, queries and out, the ops that fill the last two from the first.
+# Takes the buffers qkv, queries and out, and returns the ops that fill the last two from the first.
 Attend = Callable[[Tensor, Tensor, Tensor], Iterable[Op]]
 LoadProjections = Callable[[LayerSpec, Loader, Tensor | None], dict[ProjectionSpec, ProjectionLike]]
 
@@ -39,7 +39,7 @@ class PromptSpan:
 
 
 def rope_table(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
-    """LongRoPE's second table follows the first, `positions` rows on."""
+    """RoPE's cosines and sines for each position. LongRoPE's second table follows the first, from row `positions`."""
     frequencies = torch.stack([f for f in (spec.frequencies, spec.long_frequencies) if f is not None]).float()
     angles = (torch.arange(positions).float()[:, None] * frequencies[:, None]).flatten(0, 1)
     return Rope((torch.cat([angles.cos(), angles.sin()], dim=1) * spec.amplitude).to(device))
@@ -54,7 +54,7 @@ class Layer:
         self._post_norms = {p: LoadedNorm(p.post_norm, loader) for p in (spec.out, spec.down) if p.post_norm}
         self._scalar = float(loader.vector(spec.scalar)) if spec.scalar else 1.0
 
-        # Attention adds the key bias itself, which keeps it out of the cache. A key norm must see it first.
+        # Attention adds the key bias itself, to keep it out of the cache, unless a key norm has to come after it.
         qkv_bias, self._key_bias = joined_bias(spec.qkv, loader), None
         if qkv_bias is not None and attention.key_norm is None:
             key_part = qkv_bias[attention.heads * attention.head_size :][: attention.kv_heads * attention.head_size]
@@ -73,7 +73,7 @@ class Layer:
         return Cache.empty((pages, attention.kv_heads, page_size, attention.head_size), dtype, self.rope.table.device)
 
     def ops(self, residual: Tensor, work: Workspace, attend: Attend) -> Iterator[Op]:
-        """Advance the residual stream [M, width] in place."""
+        """The layer's ops, which update the residual stream [M, width] in place."""
         spec, projections = self.spec, self.projections
         qkv, inner = work.floats("qkv", spec.qkv.outputs), work.floats("inner", spec.up.outputs)
         queries, attended = work.floats("queries", spec.out.inputs), work.floats("attended", spec.out.inputs)

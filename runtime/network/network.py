@@ -14,7 +14,7 @@ from orbitquant.weights import Weight
 
 class Embedding:
     def __init__(self, architecture: Architecture, weight: Weight, loader: Loader, table: Matrix | None = None) -> None:
-        """`table` is the weight if the back end holds it already, as the head."""
+        """Loads the embedding. For a tied one, `table` is the head's matrix, which the back end holds already."""
         rotation, scales = rotation_and_scales(weight)
         self.table = table or loader.backend.matrix(weight)
         self._mixing = Mixing.of(rotation, architecture.embedding_scale / scales, None, loader.backend.device)
@@ -29,7 +29,7 @@ class Network:
         self, architecture: Architecture, loader: Loader, max_length: int, *, selective_head: bool = False
     ) -> None:
         self.architecture, self.backend, self.max_length = architecture, loader.backend, max_length
-        # The largest tensors first, while their passing copies add least to the peak.
+        # The largest tensors load first, when their temporary copies add least to the peak memory.
         weight = loader.checkpoint.weight(architecture.head.linears[0])
         self.head = Head(architecture, weight, loader, selective=selective_head)
         if not architecture.tied:
@@ -47,6 +47,6 @@ class Network:
         return sum(projection.nbytes for projection in projections if isinstance(projection, Projection))
 
     def rope_offset(self, length: int) -> int:
-        """Which RoPE table a sequence of this length takes."""
+        """The first row of the RoPE table for a sequence of this length: 0, or the start of LongRoPE's long one."""
         switch = self.architecture.rope_switch
         return self.max_length if switch is not None and length > switch else 0

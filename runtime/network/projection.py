@@ -1,4 +1,4 @@
-"""A ProjectionSpec on a back end: prepare the input once, then multiply."""
+"""Loads a ProjectionSpec onto a back end, as ops that prepare the input once and then multiply."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -53,7 +53,7 @@ def rotation_and_scales(weight: Weight) -> tuple[Rotation, Tensor]:
 
 
 class InputQuantizer:
-    """The norm, then the basis and number format that some weights expect of their input."""
+    """Normalizes an input, then converts it to the basis and number format that a weight expects."""
 
     def __init__(self, weight: Weight, norm: LoadedNorm | None, loader: Loader, *, permuted: bool = False) -> None:
         """`permuted` says that the input's channels arrive in the order of the weight's rotation."""
@@ -89,7 +89,7 @@ class InputQuantizer:
 
 
 class ProjectionLike(Protocol):
-    """What a layer asks of a projection. Calibration puts observers in their place."""
+    """The interface that a layer needs from a projection. Calibration substitutes ones that it can observe."""
 
     def ops(self, x: Tensor, out: Tensor, work: Workspace, combine: Combine = ...) -> Iterator[Op]: ...
 
@@ -98,14 +98,17 @@ class ProjectionLike(Protocol):
 class _Product:
     matrix: Matrix
     bias: Tensor | None
-    columns: slice | None  # Of the output; None for all.
+    columns: slice | None  # The columns of the output that it writes, or None for all.
     activation: Activation
     gated: bool = False
     combine: Combine | None = None
 
 
 class Projection:
-    """Modules of one kind are stacked into one matrix. A checkpoint that mixes kinds gets a product for each."""
+    """A projection's weights on a back end.
+
+    Modules that are quantized alike are stacked into one matrix. If they differ, each gets a matmul of its own.
+    """
 
     def __init__(
         self,
@@ -116,7 +119,7 @@ class Projection:
         permuted_input: bool = False,
         output_order: Tensor | None = None,
     ) -> None:
-        """`bias` replaces the modules' own, side by side.
+        """Loads the weights. `bias`, if given, replaces the modules' own concatenated biases.
 
         With `permuted_input`, element j of its input must be channel `self.input_order[j]`. The projection that makes
         that input takes the same order as its `output_order`.
@@ -174,7 +177,7 @@ class Projection:
 
 
 def load_projections(spec: LayerSpec, loader: Loader, qkv_bias: Tensor | None) -> dict[ProjectionSpec, ProjectionLike]:
-    """The up projection's rows are put in the order of the down projection's rotation.
+    """Loads a layer's projections, with the up projection's rows in the order of the down projection's rotation.
 
     That spares every step the permutation of its widest row, and changes no bit.
     """

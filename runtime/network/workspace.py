@@ -7,7 +7,7 @@ from orbitquant.kernels.rms_quant import Activations
 
 
 class Workspace:
-    """Each buffer is made on first request and serves every layer."""
+    """Scratch buffers, each allocated on first request and then shared by every layer."""
 
     def __init__(self, rows: int, device: torch.device) -> None:
         self.rows, self.device = rows, device

@@ -1,1 +1,1 @@
-"""From an unquantized model to a quantized folder."""
+"""Turns an unquantized model into a quantized folder."""

@@ -33,7 +33,7 @@ def _attend_causally(rows: Tensor, span: PromptSpan, layer: Layer) -> Attend:
 
 class Calibration:
     def __init__(self, architecture: Architecture, nearest: NearestRounding, *, feedback: bool) -> None:
-        """Without `feedback`, inputs only choose the channel scales."""
+        """With `feedback`, layers are rounded with error feedback. Without, inputs only choose channel scales."""
         self._architecture, self._nearest, self._feedback = architecture, nearest, feedback
         self.loader = Loader(nearest.source, TorchBackend(nearest.device, torch.float32), ACTIVATIONS["none"])
         self.sensitivity = Sensitivity()  # Until it is measured, all tokens and matrices count alike.
@@ -52,7 +52,7 @@ class Calibration:
         return samples
 
     def layer(self, spec: LayerSpec, samples: Sequence[CalibrationSequence], positions: int) -> Weights:
-        """Quantize a layer and advance the samples through it. No sample reaches past `positions`."""
+        """Quantizes a layer and advances the samples through it. No sample may reach past `positions`."""
         layer, weights = FloatLayer(spec, self.loader, positions), Weights()
         for products in zip(*map(layer.products, samples), strict=True):
             if self._feedback:
@@ -72,7 +72,10 @@ class Calibration:
         return {linear: self._nearest.weight(linear, basis) for linear in projection.linears}
 
     def _round_with_feedback(self, products: Sequence[Product]) -> Weights:
-        """The products then run on the result, so later ones are calibrated on the inputs that they will really get."""
+        """Quantizes the projection that these products share, and replaces its float matrix with the result.
+
+        The products then run on the rounded weights, so later ones are calibrated on the inputs they will really get.
+        """
         projection, nearest = products[0].projection, self._nearest
         spec, fine = projection.spec, self.sensitivity.most_sensitive
         weights = {linear: nearest.int8(linear) for linear in spec.linears if linear in fine}

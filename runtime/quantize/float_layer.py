@@ -18,7 +18,7 @@ from orbitquant.runtime.network.workspace import Workspace
 
 @dataclass(frozen=True, eq=False)
 class CalibrationSequence:
-    """One sequence between two layers."""
+    """The state of one calibration sequence between two layers."""
 
     residual: Tensor  # [tokens, width]; a layer advances it in place.
     attend: Callable[[Layer], Attend]
@@ -28,12 +28,15 @@ class CalibrationSequence:
 
 
 def product_dtype(device: torch.device) -> torch.dtype:
-    """BF16 is fine enough for statistics, and twice as fast or more where the hardware has it."""
+    """The dtype of calibration's matmuls: BF16 where the hardware has it, and otherwise float32.
+
+    BF16 is precise enough for statistics, and at least twice as fast there.
+    """
     return torch.bfloat16 if device.type == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
 def normalized(x: Tensor, norm: LoadedNorm | None) -> Tensor:
-    x = x.clone() if x.requires_grad else x  # It is needed after the residual has moved on.
+    x = x.clone() if x.requires_grad else x  # Autograd needs x after the residual is updated in place.
     if norm is None:
         return x
     spec = norm.spec
@@ -50,7 +53,7 @@ class FloatProjection:
         self._norm = LoadedNorm(spec.norm, loader) if spec.norm else None
 
     def ops(self, x: Tensor, out: Tensor, work: Workspace, combine: Combine = Combine.STORE) -> Iterator["Product"]:
-        """Reads x at once, so the ops before these must have run."""
+        """Yields the projection as one op. It reads x immediately, so the ops before it must have run."""
         yield Product(self, normalized(x, self._norm), out, combine)
 
 
@@ -60,7 +63,7 @@ class Product(Op):
     inputs: Tensor
     out: Tensor
     combine: Combine
-    outputs: Tensor | None = None  # Ahead of the activation; kept only for their gradient.
+    outputs: Tensor | None = None  # The values before the activation, kept only for their gradient.
 
     def reference(self) -> None:
         spec, matrix, bias = self.projection.spec, self.projection.matrix, self.projection.bias
@@ -72,7 +75,7 @@ class Product(Op):
 
 
 class _FreshBuffers(Workspace):
-    """Autograd needs what a reused buffer would overwrite."""
+    """A workspace that never reuses a buffer, since autograd needs the values that reuse would overwrite."""
 
     def floats(self, name: str, width: int) -> Tensor:
         return torch.empty(self.rows, width, device=self.device)
@@ -91,7 +94,7 @@ class FloatLayer(Layer):
         )
 
     def products(self, sample: CalibrationSequence) -> Iterator[Product]:
-        """Advance the sample, pausing ahead of each product."""
+        """Runs the sample through the layer, and yields each product just before it runs."""
         for op in self.ops(
             sample.residual, _FreshBuffers(len(sample.residual), sample.residual.device), sample.attend(self)
         ):

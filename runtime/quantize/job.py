@@ -1,4 +1,4 @@
-"""One quantization, from the source to a folder that is whole or absent."""
+"""One quantization run, from the source model to a folder that is written whole or not at all."""
 
 import shutil
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ from orbitquant.weights import Weight
 
 
 def check_output(target: Path, *, overwrite: bool) -> None:
-    """Only an empty folder, or on request an earlier output, is ever replaced."""
+    """Raises InputError unless `target` is new, an empty folder or, with `overwrite`, an earlier output."""
     if not target.parent.is_dir():
         raise InputError(f"the folder {target.parent} does not exist. Create it, or choose another --output.")
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
@@ -46,7 +46,7 @@ class QuantizeJob:
     recipe: str
     calibration: str
     options: LoadOptions  # Only the device and the threads matter.
-    text: str | None = None  # To calibrate on, instead of the model's own.
+    text: str | None = None  # Text to calibrate on, instead of text sampled from the model.
 
     def write(self, target: Path, *, overwrite: bool = False) -> None:
         source, architecture = self.source, self.source.architecture
@@ -81,7 +81,7 @@ class QuantizeJob:
         }
 
     def weights(self) -> Iterator[tuple[Linear, Weight]]:
-        """Every matrix, as soon as it is ready."""
+        """Yields every quantized matrix as soon as it is ready."""
         source, architecture = self.source, self.source.architecture
         nearest = NearestRounding(source.checkpoint, architecture, self.recipe, choose_device(str(self.options.device)))
         title = f"Quantizing to {self.recipe}"
@@ -92,7 +92,7 @@ class QuantizeJob:
                     advance(1)
             return
 
-        # Error feedback has nothing to add to 8 bits.
+        # Error feedback gains nothing at 8 bits.
         feedback = self.calibration == "full" and self.recipe != "w8"
         sequences = self._sequences("full" if feedback else "quick", nearest)
         calibration = Calibration(architecture, nearest, feedback=feedback)
@@ -113,7 +113,8 @@ class QuantizeJob:
         budget = BUDGETS[amount].within(min(architecture.context, architecture.rope_switch or architecture.context))
         if self.text is not None:
             return split_text(self.text, prompter, budget)
-        draft = NearestRounding(self.source.checkpoint, architecture, "w8", nearest.device)  # At 4 bits it rambles.
+        # The draft has 8 bits, since an uncalibrated 4-bit model writes rambling text.
+        draft = NearestRounding(self.source.checkpoint, architecture, "w8", nearest.device)
         fastest = replace(self.options, backend="auto", dtype="bf16")
         backend = place(fastest, missing_kernels(architecture, draft.activations)).backend
         network = Network(architecture, Loader(draft, backend, draft.activations), budget.length)

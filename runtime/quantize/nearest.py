@@ -1,4 +1,4 @@
-"""A recipe's way from a module's matrix to its stored weight."""
+"""Rounds each module's matrix to nearest, in the format that a recipe gives it."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ from orbitquant.weights import Basis, Weight
 
 
 class NearestRounding(Checkpoint):
-    """A source whose weights are rounded as they are read. It serves as the draft that samples calibration text."""
+    """A checkpoint that rounds its source's weights as they are read.
+
+    It also serves as the draft model that samples calibration text.
+    """
 
     def __init__(self, source: Checkpoint, architecture: Architecture, recipe: str, device: torch.device) -> None:
         super().__init__(source.files)

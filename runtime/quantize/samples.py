@@ -33,7 +33,10 @@ BUDGETS = {"quick": Budget(8, 64), "full": Budget(32, 256)}
 
 
 def sample_text(draft: Network, prompter: Prompter, budget: Budget) -> list[list[int]]:
-    """Half the sequences open as a chat and half with a random token, since a model leans on how a text begins."""
+    """Samples calibration sequences from the draft model.
+
+    Half open as a chat and half with a random token, since a model depends strongly on how a text begins.
+    """
     generator, tokenizer = torch.Generator().manual_seed(budget.seed), prompter.tokenizer
     start, chat = (tokenizer.start_ids, tokenizer.chat_opening()[: budget.length // 2]) if tokenizer else ([], [])
     requests = []
@@ -46,7 +49,7 @@ def sample_text(draft: Network, prompter: Prompter, budget: Budget) -> list[list
 
 
 def complete(network: Network, requests: Sequence[Request]) -> list[list[int]]:
-    """Each prompt with its continuation."""
+    """Runs the requests, and returns each prompt followed by its continuation."""
     with progress("Sampling the model's own text", len(requests)) as advance:
         generations = [Generation(request, lambda each: advance(each.ended)) for request in requests]
         Scheduler(network, EngineOptions(network.backend.dtype)).complete(generations)
@@ -54,7 +57,7 @@ def complete(network: Network, requests: Sequence[Request]) -> list[list[int]]:
 
 
 def split_text(text: str, prompter: Prompter, budget: Budget) -> list[list[int]]:
-    """Windows spread evenly over the user's text. Every other one is set as a chat turn, if the model chats."""
+    """Cuts evenly spread windows from the user's text. With a chat template, every other one opens as a chat turn."""
     tokenizer = prompter.tokenizer
     if tokenizer is None:
         raise InputError("a calibration file needs a tokenizer, and this model's folder has none. Leave it out.")

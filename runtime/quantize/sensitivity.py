@@ -18,22 +18,25 @@ from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.runtime.quantize.float_layer import CalibrationSequence, FloatLayer, FloatProjection
 
-# Of the layers' weights, kept at 8 bits. That makes 4.3 bits a weight, below the 4.5 of llama.cpp's smallest types.
+# The share of the layers' weights that is kept at 8 bits. That makes 4.3 bits a weight, below the 4.5 of llama.cpp's
+# smallest types.
 _INT8_SHARE = 0.08
 
 
 @dataclass
 class Sensitivity:
-    tokens: dict[ProjectionSpec, list[Tensor]] = field(
-        default_factory=dict
-    )  # For each sample, how much each token counts.
-    costs: dict[Linear, float] = field(default_factory=dict)  # Proportional to what rounding each would add.
+    # For each sample, the importance of each of its tokens.
+    tokens: dict[ProjectionSpec, list[Tensor]] = field(default_factory=dict)
+    costs: dict[Linear, float] = field(default_factory=dict)  # Proportional to the KL that rounding each would add.
 
     def weighted(self, projection: ProjectionSpec, inputs: list[Tensor]) -> Iterable[Tensor]:
-        """A token enters a Hessian with the root of its count, since one gradient is a noisy estimate."""
+        """Scales a projection's inputs by each token's importance, for its Hessian.
+
+        A token is weighted there by only the square root of its importance, since one gradient is a noisy estimate.
+        """
         if projection not in self.tokens:
             return inputs
-        return (x * counts[:, None] ** 0.25 for x, counts in zip(inputs, self.tokens[projection], strict=True))
+        return (x * importance[:, None] ** 0.25 for x, importance in zip(inputs, self.tokens[projection], strict=True))
 
     @cached_property
     def most_sensitive(self) -> set[Linear]:
@@ -50,11 +53,14 @@ class Sensitivity:
 def measure_sensitivity(
     architecture: Architecture, loader: Loader, samples: Sequence[CalibrationSequence], advance: Callable[[int], None]
 ) -> Sensitivity:
-    """`samples` are embedded, and stay as they are. Advances twice for each layer."""
+    """Measures the importance of each token and the cost of rounding each matrix.
+
+    `samples` must be embedded already, and are not changed. `advance` is called twice for each layer.
+    """
     positions, device = max(len(sample.residual) for sample in samples), loader.backend.device
-    entries, samples = [], [sample.copy() for sample in samples]
+    layer_inputs, samples = [], [sample.copy() for sample in samples]
     for spec in architecture.layers:
-        entries.append([sample.residual.to("cpu", torch.bfloat16) for sample in samples])
+        layer_inputs.append([sample.residual.to("cpu", torch.bfloat16) for sample in samples])
         layer = FloatLayer(spec, loader, positions)
         for sample in samples:
             list(layer.products(sample))
@@ -64,9 +70,9 @@ def measure_sensitivity(
     for spec in reversed(architecture.layers):
         layer = FloatLayer(spec, loader, positions)
         tallies: dict[ProjectionSpec, _Tally] = {}
-        for index, entry in enumerate(entries.pop()):
+        for index, layer_input in enumerate(layer_inputs.pop()):
             with torch.enable_grad():
-                start = entry.to(device, torch.float32).requires_grad_()
+                start = layer_input.to(device, torch.float32).requires_grad_()
                 products = list(layer.products(sample := CalibrationSequence(start.clone(), samples[index].attend)))
                 watched = [start, *(product.outputs for product in products if product.outputs is not None)]
                 gradients[index], *own = torch.autograd.grad(sample.residual, watched, gradients[index])
@@ -93,10 +99,10 @@ def _final_gradients(
             next(head.ops(hidden, logits := work.floats("logits", architecture.vocabulary), work)).reference()
             if cap := architecture.softcap:
                 logits = cap * torch.tanh(logits / cap)
-        # Has the covariance of a drawn token's gradient, diag(p) - p p^T, without its rare huge values.
-        chances = logits.detach().softmax(dim=1)
-        nudges = torch.empty_like(chances).bernoulli_(0.5, generator=generator).mul_(2).sub_(1).mul_(chances.sqrt())
-        gradients += torch.autograd.grad(logits, hidden, nudges - chances * nudges.sum(dim=1, keepdim=True))
+        # This random gradient has the covariance of a drawn token's, diag(p) - p p^T, without its rare huge values.
+        probs = logits.detach().softmax(dim=1)
+        noise = torch.empty_like(probs).bernoulli_(0.5, generator=generator).mul_(2).sub_(1).mul_(probs.sqrt())
+        gradients += torch.autograd.grad(logits, hidden, noise - probs * noise.sum(dim=1, keepdim=True))
     return gradients
 
 
@@ -108,17 +114,21 @@ class _Tally:
         self._sizes = [linear.outputs for linear in self._linears]
         self._row_energies = squares.sum(dim=1)  # A row's rounding error grows with its norm.
         self._column_energies = torch.stack([part.sum(dim=0) for part in squares.split(self._sizes)])
-        self._input_energies = torch.zeros_like(self._column_energies)  # Each token counts as it does for that matrix.
+        # For each matrix, the inputs' squares, weighted by each token's importance to that matrix.
+        self._input_energies = torch.zeros_like(self._column_energies)
         self.tokens: list[Tensor] = []
 
     def add(self, inputs: Tensor, gradient: Tensor) -> None:
         parts = (gradient.square() * self._row_energies).split(self._sizes, dim=1)
-        counts = torch.stack([part.sum(dim=1) for part in parts])
-        self.tokens.append(counts.sum(dim=0))
-        self._input_energies.addmm_(counts, inputs.square())
+        importance = torch.stack([part.sum(dim=1) for part in parts])
+        self.tokens.append(importance.sum(dim=0))
+        self._input_energies.addmm_(importance, inputs.square())
 
     def costs(self) -> dict[Linear, float]:
-        """As if under channel scales, which like error feedback spare the loud channels."""
+        """The cost of rounding each matrix.
+
+        It is estimated as if with channel scales, which like error feedback protect the channels with large inputs.
+        """
         inputs, columns = self._input_energies, self._column_energies
         squares = channel_scales(inputs.sum(dim=0)).square().to(inputs.device)
         costs = (inputs / squares).mean(dim=1) * (columns @ squares) / columns.sum(dim=1).clamp_min(1e-30)

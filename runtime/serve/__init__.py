@@ -1,1 +1,1 @@
-"""Many requests at once: the scheduler, and the OpenAI-compatible server over it."""
+"""The OpenAI-compatible server, and the thread that runs the scheduler for it."""

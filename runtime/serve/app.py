@@ -62,7 +62,10 @@ def create_app(thread: ModelThread, name: str, *, max_queue: int, api_key: str |
 
 
 class Completions:
-    """An ASGI app rather than a handler, so that one `finally` spans a request even while it streams."""
+    """Serves both completion routes.
+
+    It is an ASGI app rather than a handler, so that one `finally` spans a request even while it streams.
+    """
 
     def __init__(self, thread: ModelThread, name: str, max_queue: int, api_key: str | None) -> None:
         self._thread, self._name, self._api_key = thread, name, api_key
@@ -138,7 +141,7 @@ async def _read_body(request: Request) -> bytes:
 
 
 def _outcome(event: Event) -> Result:
-    """The result that ends a request, or else the error for its client."""
+    """Returns the result that ends a request, or raises the error that its client should get."""
     if isinstance(event, Result):
         return event
     if isinstance(event, ClientDisconnect):
@@ -157,7 +160,7 @@ def _stream(call: ApiRequest, events: asyncio.Queue[Event]) -> Response:
             yield _data(call.chunk(event))
         try:
             yield _data(*call.closing_chunks(_outcome(event))) + "data: [DONE]\n\n"
-        except ApiError as error:  # The status has gone out. OpenAI's clients raise on such a chunk.
+        except ApiError as error:  # The HTTP status is already sent. OpenAI's clients raise on such a chunk.
             yield _data(error.body)
 
     return StreamingResponse(lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
@@ -168,5 +171,5 @@ def _data(*chunks: Json) -> str:
 
 
 def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, since an error may quote half a surrogate pair, which UTF-8 cannot hold."""
+    """A JSON response. It is ASCII, since an error may quote half a surrogate pair, which UTF-8 cannot encode."""
     return Response(json.dumps(content), status, headers, "application/json")

@@ -9,7 +9,7 @@ from orbitquant.runtime.text.model import TextModel
 
 
 class ModelThread:
-    """Runs inside a `with` block. The tickets' listeners are called on it."""
+    """The scheduler's thread, which runs for the length of a `with` block. Tickets' listeners are called on it."""
 
     def __init__(self, model: TextModel) -> None:
         self.model = model

@@ -28,7 +28,7 @@ _WITHOUT_EFFECT = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"}
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 )
-# Options that are not implemented, with the values that ask for nothing. Many clients send those unasked.
+# Options that are not implemented, each with the values that leave it off. Many clients send those by default.
 _NEUTRAL_VALUES: dict[str, list[object]] = {
     "n": [1],
     "best_of": [1],
@@ -60,7 +60,7 @@ class ApiError(Exception):
 
 @dataclass(frozen=True)
 class ApiRequest:
-    """A checked request, and the shapes of its answer."""
+    """A checked request, with the methods that format its answer."""
 
     model: str
     chat: bool
@@ -111,7 +111,7 @@ def check_model(asked: object, served: str) -> None:
 
 
 def read_call(body: bytes, model: str, *, chat: bool) -> ApiRequest:
-    fields = {key: value for key, value in parse_request(body, "the body").items() if not _asks_nothing(key, value)}
+    fields = {key: value for key, value in parse_request(body, "the body").items() if not _is_ignorable(key, value)}
     check_keys(fields, (*(("messages", "max_completion_tokens") if chat else ("prompt",)), *_COMMON_KEYS))
     check_model(fields.get("model", model), model)
     prompt = read_messages(fields.get("messages")) if chat else _read_prompt(fields.get("prompt"))
@@ -125,8 +125,9 @@ def read_call(body: bytes, model: str, *, chat: bool) -> ApiRequest:
     return ApiRequest(model, chat, prompt, settings, stream, read_switch(options, "include_usage"))
 
 
-def _asks_nothing(key: str, value: object) -> bool:
-    if key == "logprobs":  # Not in the table, because 0 equals False and does ask for the chosen tokens'.
+def _is_ignorable(key: str, value: object) -> bool:
+    # It is not in the table because 0 equals False, yet asks for the chosen tokens' log-probabilities.
+    if key == "logprobs":
         return value is False
     return key in _WITHOUT_EFFECT or value in _NEUTRAL_VALUES.get(key, ())
 
@@ -152,7 +153,7 @@ def _read_token_limit(fields: Json, default: int) -> int:
 
 
 def _in_our_ranges(fields: Json) -> Json:
-    """OpenAI's seeds are signed, and its top_p may be 0, which keeps only the best token."""
+    """Maps OpenAI's values into our ranges: its seeds are signed, and its top_p may be 0, for only the best token."""
     seed, top_p = fields.get("seed"), fields.get("top_p")
     unsigned = {"seed": seed + 2**64} if isinstance(seed, int) and -(2**63) <= seed < 0 else {}
     return fields | unsigned | ({"top_p": _LEAST_TOP_P} if top_p == 0 and top_p is not False else {})

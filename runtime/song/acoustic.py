@@ -25,7 +25,7 @@ _LARGEST_TIME_LOGIT = 20
 
 
 def draw_noise(seed: int, frames: int, width: int) -> Tensor:
-    """On the CPU, so that it is the same for every device."""
+    """Draws the flow's starting noise [frames, width], on the CPU so that it is the same for every device."""
     return torch.randn(frames, width, generator=torch.Generator().manual_seed(seed))
 
 
@@ -37,7 +37,8 @@ class LatentAdapter:
         assert architecture.head.norm is not None
         self._norm = LoadedNorm(architecture.head.norm, loader)
         self._tensors = {name: loader.vector(name) for name in architecture.extra_shapes if name != POSITION_TABLE}
-        self._position_table = loader.checkpoint.tensor(POSITION_TABLE)  # Large and read once a chunk: on the host.
+        # This table stays on the host, since it is large and read only once for each chunk.
+        self._position_table = loader.checkpoint.tensor(POSITION_TABLE)
         self._shift = float(folder.settings["timestep_shift"])
         pairs = TIME_FEATURES // 2
         self._frequencies = (10000.0 ** (-torch.arange(pairs).double() / pairs)).float().to(self._device)
@@ -49,8 +50,8 @@ class LatentAdapter:
     def embed(self, latents: Tensor, time: float, positions: Tensor) -> Tensor:
         angles = self._shifted(time) * self._frequencies
         features = torch.cat([angles.cos(), angles.sin()])
-        moment = self._apply("time_embedder.mlp.2", silu(self._apply("time_embedder.mlp.0", features)))
-        return self._apply("vae2llm", pad(latents, (0, 0, 1, 1))).add_(moment).add_(positions)
+        time_embedding = self._apply("time_embedder.mlp.2", silu(self._apply("time_embedder.mlp.0", features)))
+        return self._apply("vae2llm", pad(latents, (0, 0, 1, 1))).add_(time_embedding).add_(positions)
 
     def read_velocity(self, residual: Tensor) -> Tensor:
         norm = self._norm
@@ -66,7 +67,7 @@ class LatentAdapter:
 
 
 class AcousticNetwork:
-    """The second set of weights on a back end."""
+    """The acoustic stage's layers, YuE2's second set of weights, on a back end."""
 
     def __init__(self, folder: ModelFolder, loader: Loader) -> None:
         specs = folder.architecture.extra_layers
@@ -76,12 +77,12 @@ class AcousticNetwork:
 
 
 def rows_from(position: int, count: int, device: torch.device) -> Tensor:
-    """Rows that are embedded already, so that only their positions matter."""
+    """ROW records for `count` positions from `position`. Their inputs are embedded already, so the tokens are 0."""
     return PromptSpan(0, position).rows([0] * count).to(device)
 
 
 def attend_to_all(queries: Tensor, cache: Cache, scale: float, out: Tensor) -> None:
-    """Every row of queries [rows, heads * head_size] over the whole of a one-page cache.
+    """Computes unmasked attention of queries [rows, heads * head_size] over the whole of a one-page cache.
 
     Without a mask, the heads of a group are just more rows of their cache head. So any fused SDPA kernel can serve
     it, and no score matrix is ever stored.
@@ -102,7 +103,7 @@ class Flow:
         self._residual = torch.empty(self._positions.shape, device=backend.device)
         rows = rows_from(tokens, len(self._residual), backend.device)
         work = Workspace(len(rows), backend.device)
-        # One cache serves all layers in turn: copying a layer's tokens in costs little beside attending to them.
+        # One cache serves all layers in turn, since copying in a layer's keys and values costs far less than attention.
         cache = network.layers[0].empty_cache(1, tokens + len(rows), backend.dtype)
 
         def attend(layer: Layer, keys: Tensor, values: Tensor, qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
@@ -124,12 +125,12 @@ class Flow:
         return self._adapter.read_velocity(self._residual)
 
     def solve(self, noise: Tensor, steps: int, advance: Callable[[int], object] = int) -> Tensor:
-        """The explicit midpoint rule from time 1 to 0. The latents come back on the CPU."""
+        """Integrates from noise at time 1 to latents at time 0 by the explicit midpoint rule. Returns a CPU tensor."""
         latents, step = noise.to(self._residual.device), 1 / steps
         for index in range(steps):
             time = 1 - index * step
             middle = latents - self.velocity(latents, time) * (step / 2)
             latents = latents - self.velocity(middle, time - step / 2) * step
-            synchronize(latents.device)  # Or progress would run ahead of a GPU.
+            synchronize(latents.device)  # Otherwise the progress bar would run ahead of a GPU.
             advance(1)
         return latents.cpu()

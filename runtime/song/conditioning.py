@@ -16,7 +16,10 @@ Conditioning = list[tuple[Tensor, Tensor]]  # For each layer, keys and values [h
 
 
 def chunks(prefix_tokens: int, frames: int, context: int = CONTEXT) -> list[slice]:
-    """The runs of frames that are solved apart. A frame takes two positions: its code's and its latent's."""
+    """Splits the frames into runs that fit the context, each of which is solved separately.
+
+    A frame takes two positions: its code's and its latent's.
+    """
     size = (context - prefix_tokens - 3) // 2
     if size < 1:
         raise InputError(f"style, lyrics and score take {prefix_tokens} of {context} tokens, too many. Shorten them.")
@@ -33,7 +36,7 @@ def condition(network: Network, tokens: Sequence[int]) -> Conditioning:
 
 
 def condition_through(scheduler: Scheduler, tokens: Sequence[int]) -> Conditioning:
-    """Computes only those that the scheduler's cache lacks."""
+    """Like `condition`, but on this scheduler, which computes only the keys and values that its cache lacks."""
     scheduler.complete([ticket := _ConditioningTicket([tokens])])
     return ticket.conditioning
 

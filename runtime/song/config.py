@@ -31,7 +31,7 @@ class StageSampling:
     max_tokens: int
 
     def updated(self, name: str, changes: object) -> "StageSampling":
-        """With the fields that `changes` gives, if any. Errors call it `name`."""
+        """A checked copy with the fields that `changes` gives, if any. Error messages call it `name`."""
         own = asdict(self)
         new = own | dict(check_keys(name, {} if changes is None else changes, own))
         check_number(f"{name}.temperature", new["temperature"], 0, 5)
@@ -45,7 +45,8 @@ class StageSampling:
             raise InputError(
                 f"{name}.min_tokens is {new['min_tokens']}, above {name}.max_tokens of {new['max_tokens']}. Set both."
             )
-        return StageSampling(**{key: type(own[key])(value) for key, value in new.items()})  # NumPy's become plain.
+        # The casts turn NumPy scalars into Python's own numbers.
+        return StageSampling(**{key: type(own[key])(value) for key, value in new.items()})
 
 
 @dataclass(frozen=True)

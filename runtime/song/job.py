@@ -37,21 +37,24 @@ from orbitquant.runtime.store.placement import choose_device, missing_kernels, p
 from orbitquant.runtime.support.progress import progress
 from orbitquant.weights import Weight
 
-# Error feedback needs more rows than a matrix has columns, in both sets.
+# Error feedback needs more input rows than a matrix has columns, in both sets of weights.
 BUDGETS = {"quick": SongBudget(8, 24, 40), "full": SongBudget(24, 128, 384)}
 _DRAFT_STEPS = 2
 
 
 @dataclass(frozen=True)
 class _State:
-    """A point on a song's way from noise to latents."""
+    """A point on the flow's path from noise to a song's latents."""
 
     latents: Tensor
     time: float
 
 
 class _Passage:
-    """One song going through both sets, a layer of each in turn. Its tokens leave the keys that its frames read."""
+    """One calibration song, which passes through a token layer and an acoustic layer in turn.
+
+    The token layer fills the cache that the song's frames then attend to.
+    """
 
     _cache: Cache
 
@@ -86,10 +89,10 @@ class _Passage:
 
 @dataclass(frozen=True)
 class SongQuantizeJob(QuantizeJob):
-    vae: VaeFolder | None = None  # To pack with the model.
+    vae: VaeFolder | None = None  # The VAE to pack with the model, if any.
 
     def write(self, target: Path, *, overwrite: bool = False) -> None:
-        SongTokenizer(self.source.path)  # The copy would be of no use without it.
+        SongTokenizer(self.source.path)  # Fails early without a valid tokenizer, which the copy would need.
         if self.vae is None:
             return super().write(target, overwrite=overwrite)
         try:
@@ -128,7 +131,7 @@ class SongQuantizeJob(QuantizeJob):
             advance(1)
 
     def _draft_songs(self, budget: SongBudget, device: torch.device) -> tuple[list[OwnSong], list[_State]]:
-        """Songs from the model rounded without calibration, each with a state of the flow, at evenly spread times."""
+        """Samples songs from the model rounded without calibration, each with a flow state at evenly spread times."""
         source, architecture = self.source, self.source.architecture
         draft = NearestRounding(source.checkpoint, architecture, "w4a8", device)
         fastest = replace(self.options, backend="auto", dtype="bf16")
@@ -142,6 +145,7 @@ class SongQuantizeJob(QuantizeJob):
             for index, song in enumerate(songs):
                 noise, time = draw_noise(index, song.frames, source.settings["latent_dim"]), 1 - index / len(songs)
                 latents = Flow(acoustic, condition(network, song.tokens), song.frames).solve(noise, _DRAFT_STEPS)
-                states.append(_State(latents.lerp(noise, time).to(device), time))  # The flow was trained on this line.
+                # The flow was trained on points of the straight line between latents and noise.
+                states.append(_State(latents.lerp(noise, time).to(device), time))
                 advance(1)
         return songs, states

@@ -1,4 +1,4 @@
-"""The public face of a loaded song model."""
+"""The public interface of a loaded song model."""
 
 import time
 from typing import Any, NoReturn
@@ -29,7 +29,7 @@ class SongModel(LoadedModel):
         return self.weights.tokens()
 
     def generate(self, *_: Any, **__: Any) -> NoReturn:
-        """Refuses, as do the other methods of a text model."""
+        """Raises InputError, since a song model writes no text. The other methods of a text model do the same."""
         refuse_text(self.name)
 
     stream = generate_many = tokenize = detokenize = score = generate
@@ -43,7 +43,7 @@ class SongModel(LoadedModel):
         progress: bool = False,
         **request_keys: Any,
     ) -> Song:
-        """Make a song from `style`, `lyrics` and any other keys of a request file; docs/songs.md lists them."""
+        """Makes a song from `style`, `lyrics` and any other keys of a request file; docs/songs.md lists them."""
         request = parse_request(request_keys, config=DEFAULT_CONFIG.updated({"ode_steps": ode_steps}))
         song = self.source.begin(request, draw)
         self.complete(song, capture_sampling=capture_sampling, quiet=not progress)
@@ -58,7 +58,7 @@ class SongModel(LoadedModel):
         capture_sampling: bool = True,
         quiet: bool = True,
     ) -> None:
-        """Run the stages that a song lacks, and save each in `folder` as it ends."""
+        """Runs the stages that a song lacks, and saves each in `folder` as it ends."""
         placed, backend = self.placed, self.placed.loader.backend
         stages = Stages(song, self.source, self.weights, backend.device, capture_sampling=capture_sampling, quiet=quiet)
         song.runtime |= {key: getattr(placed.options, key) for key in ("profile", "kv", "attention", "dtype")}

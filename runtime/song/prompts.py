@@ -1,4 +1,4 @@
-"""What the decoder is asked for in the two token stages."""
+"""The prompts and decoder requests of the two token stages: the score and the audio codes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from orbitquant.runtime.support.options import Sampling
 
 
 class SongPrompts:
-    """Making one refuses a request that cannot fit, whatever score the model writes."""
+    """One song's prompts. The constructor refuses a request that cannot fit, whatever score the model writes."""
 
     def __init__(self, request: SongRequest, tokenizer: SongTokenizer, max_length: int) -> None:
         self._request, self._max_length = request, max_length
@@ -38,7 +38,7 @@ class SongPrompts:
         return [*self._opening, *score, ABC_END, MUSIC_START]
 
     def negative_prefix(self, score: Sequence[int]) -> list[int]:
-        """Guidance steers away from a song without the style and the lyrics."""
+        """The prefix that guidance steers away from: the same one without the style and the lyrics."""
         framed_score = [] if self._request.cot == "off" else [ABC_START, *score, ABC_END]
         return [*self._bare_opening, *framed_score, MUSIC_START]
 

@@ -14,14 +14,15 @@ from orbitquant.runtime.song.protocol import INSTRUCTIONS
 from orbitquant.runtime.support.checks import check_choice, check_integer, check_number, check_text
 from orbitquant.runtime.support.options import Settings
 
-MAX_CHARACTERS = 200_000  # Of one text. Far more than the context holds, and little enough to tokenize at once.
+# The limit for each text: far more than the context holds, but little enough to tokenize at once.
+MAX_CHARACTERS = 200_000
 _OWN_KEYS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
 _KEYS = (*_OWN_KEYS, "tags", "abc_path", "abc_sampling", "semantic_sampling", "prompt", "lang", "eval_index", "clip_id")
 
 
 @dataclass(frozen=True)
 class SongRequest:
-    """`parse_request` makes one from what a user gave."""
+    """A checked song request. `parse_request` makes one from what a user gave."""
 
     style: str
     lyrics: str
@@ -51,7 +52,10 @@ class SongRequest:
 def parse_request(
     keys: Mapping[str, Any], folder: Path = Path(), config: GenerationConfig = DEFAULT_CONFIG
 ) -> SongRequest:
-    """`abc_path` is relative to `folder`, and the two sampling objects are laid over `config`."""
+    """Checks a request's keys and builds the SongRequest.
+
+    `abc_path` is relative to `folder`, and the two sampling objects override `config`.
+    """
     check_keys("the request", keys, _KEYS)
     cot, seed, name = (keys.get(key, getattr(SongRequest, key)) for key in ("cot", "seed", "id"))
     check_choice("cot", cot, tuple(INSTRUCTIONS))
@@ -116,7 +120,7 @@ def _score(keys: Mapping[str, Any], folder: Path) -> str | None:
         key, name = "abc_path", check_text("abc_path", os.fspath(path) if isinstance(path, Path) else path)
         try:
             score = read_text(folder.absolute() / name)
-        except ValueError as error:  # Ours, or that of a name with a NUL.
+        except ValueError as error:  # An InputError, or Python's own error for a name with a NUL.
             raise InputError(f"abc_path: {error}") from None
     if score is not None and not _text(key, score).strip():
         raise InputError(f"{key} gives a blank score. Leave it out to have the model write one.")

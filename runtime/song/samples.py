@@ -35,7 +35,7 @@ class SongBudget:
     seed: int = 0
 
     def config(self) -> GenerationConfig:
-        """The usual sampling, at exactly these lengths."""
+        """The default generation config, with both token stages held to exactly these lengths."""
         lengths = {"abc": self.score_tokens, "semantic": self.frames}
         return DEFAULT_CONFIG.updated({key: {"min_tokens": n, "max_tokens": n} for key, n in lengths.items()})
 
@@ -43,12 +43,12 @@ class SongBudget:
 @dataclass(frozen=True)
 class OwnSong:
     tokens: list[int]  # The prefix, the codes and their end.
-    unconditional_tokens: list[int]  # The same codes, as guidance's second row sees them.
+    unconditional_tokens: list[int]  # The same codes, after guidance's negative prefix.
     frames: int
 
 
 def sample_songs(network: Network, tokenizer: SongTokenizer, budget: SongBudget) -> list[OwnSong]:
-    """The openings of songs in several styles, languages and `cot` modes, eight at a time."""
+    """Samples the openings of songs in several styles, languages and `cot` modes, eight at a time."""
     generator, config = torch.Generator().manual_seed(budget.seed), budget.config()
 
     def continuations(requests: list[Request]) -> list[list[int]]:

@@ -16,7 +16,7 @@ class Song:
     request: SongRequest
     draw: str
     weights: dict[str, Any]  # Names and digests of the model and the VAE, with the recipe and the calibration.
-    finished: list[str] = field(default_factory=list)  # Of storage.STAGES.
+    finished: list[str] = field(default_factory=list)  # The names of the finished stages, from storage.STAGES.
 
     score: str | None = None  # ABC notation; None with cot="off".
     score_ids: list[int] = field(default_factory=list)
@@ -34,5 +34,5 @@ class Song:
         return f"<Song {self.request.id!r}, {len(self.audio) / self.sample_rate:.1f} s>"
 
     def save(self, folder: str | Path, *, format: str = "flac") -> Path:
-        """Write all files into a new or empty folder, which appears whole or not at all. Returns the audio's path."""
+        """Writes all files into a new or empty folder, which appears whole or not at all. Returns the audio's path."""
         return save_whole(self, Path(folder).expanduser().resolve(), format)

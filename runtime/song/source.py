@@ -26,14 +26,14 @@ class SongSource:
 
     @cached_property
     def vae(self) -> VaeFolder:
-        """The default one may be a download, so it waits until audio is asked for."""
+        """The VAE's folder. The default one may need a download, so it is not opened until audio is asked for."""
         return self._named_vae or open_vae(self.folder, None)
 
     def prompts(self, request: SongRequest) -> SongPrompts:
         return SongPrompts(request, self.tokenizer, self.max_length)
 
     def begin(self, request: SongRequest, draw: str = "philox", *, audio: bool = True) -> Song:
-        """Check a request, and give the song that its stages will fill in."""
+        """Checks a request, and returns the empty song that its stages will fill in."""
         check_choice("draw", draw, ("philox", "torch"))
         prompts, folder, options = self.prompts(request), self.folder, self.options
         chunks(len(prompts.prefix(prompts.given_score)), 1)

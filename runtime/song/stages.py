@@ -62,7 +62,7 @@ class Stages:
         """Runs a token stage. Both start from the request's seed."""
         song, scheduler = self._song, self._weights.tokens()
         generator, _ = seeded_generator(song.request.seed, song.draw, self._device)
-        # On a GPU a reused cache may change last bits, and a resumed song would then differ from an unbroken one.
+        # On a GPU a reused cache may change the rounding, so a resumed song would differ from an uninterrupted one.
         request = replace(request, capture_sampling=self._capture_sampling, reuses_cache=False)
         generation = Generation(request.drawing_from(generator, song.draw, self._device))
         scheduler.clear_cache()
@@ -98,7 +98,10 @@ class Stages:
         return Flow(self._weights.acoustic(), conditioning, span.stop - span.start)
 
     def _conditioning(self, span: slice) -> Conditioning:
-        """Reuses the keys and values that sampling the codes left in the cache, unless they are quantized."""
+        """The conditioning for a span of frames.
+
+        It reuses the keys and values that sampling the codes left in the cache, unless they are quantized.
+        """
         scheduler, tokens = self._weights.tokens(), chunk_tokens(self._song.prefix, self._song.codes[span])
         if scheduler.options.cache_dtype == torch.int8:
             scheduler.clear_cache()
@@ -117,14 +120,14 @@ class Stages:
 
     @contextlib.contextmanager
     def _timed(self, key: str) -> Iterator[None]:
-        """Without the time spent on loading weights."""
+        """Records the block's duration under `key` in the song's timing, less any time spent loading weights."""
         began = time.perf_counter() - self._weights.load_s
         yield
         self._song.timing[key] = time.perf_counter() - self._weights.load_s - began
 
 
 def _token_timing(tokens: int, seconds: float, prefill_seconds: float) -> dict[str, float]:
-    """The end id counts, a guided step counts once, and the rate's time includes prefill."""
+    """A token stage's timing record. The end id counts, a guided step counts once, and the rate includes prefill."""
     rate = tokens / seconds if tokens else 0.0
     return {"seconds": seconds, "prefill_seconds": prefill_seconds, "output_tokens": tokens, "output_tps": rate}
 

@@ -41,7 +41,7 @@ class SongFolder:
         return not self.path.exists() or all(path.name == PARTIAL_FILE for path in self.path.iterdir())
 
     def save(self, song: "Song", stage: str | None = None) -> None:
-        """Write a finished stage; without one, only what was asked for."""
+        """Writes a finished stage's files, or without a stage just the request and config, and updates the record."""
         files = {"request.json": _json(song.request.as_json()), "config.json": _json(song.request.config.as_json())}
         if stage:
             files = self._stage_files(song, stage)
@@ -72,7 +72,7 @@ class SongFolder:
             self._write(FAILURE, _json({"status": "failed"} | report))
 
     def restore(self, song: "Song") -> None:
-        """Give a new song the stages that are saved here, if they are intact and came from the same inputs."""
+        """Loads the saved stages into a new song. Raises InputError unless they are intact and from the same inputs."""
         path = self.path / (RESULT if (self.path / RESULT).exists() else PROGRESS)
         foreign = InputError(f"{self.path} holds no song that can be resumed. Choose another --id or --output.")
         if not path.exists():
@@ -103,7 +103,7 @@ class SongFolder:
 
     def _check_files(self, artifacts: dict[str, Any]) -> None:
         for path, entry in zip(files_within(self.path, artifacts), artifacts.values(), strict=True):
-            # These two are rewritten by each run, so a kill can leave them ahead of the list.
+            # Each run rewrites these two, so after a kill they can be newer than their listed digests.
             rewritten = path.name in ("request.json", "config.json") and self.record["status"] != "complete"
             if not rewritten and (not path.is_file() or sha256(path) != entry["sha256"]):
                 way_out = (
@@ -112,7 +112,7 @@ class SongFolder:
                 raise InputError(f"{path} is missing or has changed since it was saved. {way_out} another --id.")
 
     def _inputs(self, song: "Song", stages: list[str]) -> dict[str, Any]:
-        """What these stages depend on. The device, the profile and the cache's type may change between runs."""
+        """The inputs that these stages depend on. The device, the profile and the cache type may differ on resume."""
         request, weights = song.request, song.weights
         by_stage = {
             "plan": {
@@ -147,7 +147,7 @@ class SongFolder:
 
 @contextlib.contextmanager
 def claimed_folder(path: Path, format: str, song: "Song", *, resume: bool) -> Iterator[SongFolder]:
-    """A folder that only this process writes to. With `resume`, the song gets the stages that it holds."""
+    """Creates and locks a song's folder for the block. With `resume`, loads the stages saved there into the song."""
     folder = SongFolder(path, format)
     with contextlib.ExitStack() as cleanup:
         with _writing(path):
@@ -207,7 +207,7 @@ def _plan_files(song: "Song") -> dict[str, bytes]:
 
 
 def _json(content: object) -> bytes:
-    # A path that is not UTF-8 holds lone surrogates, whose backslashed form is JSON's own.
+    # A path that is not UTF-8 holds lone surrogates, which backslashreplace writes as valid JSON escapes.
     return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 

@@ -28,12 +28,12 @@ class SongTokenizer:
         self._spellings[ABC_START], self._spellings[ABC_END] = b"<abc>", b"</abc>"
 
     def encode(self, text: str) -> list[int]:
-        """A special token's spelling stays plain text."""
+        """Tokenizes text. The spelling of a special token is encoded as ordinary text."""
         ids: list[int] = self._encoding.encode_ordinary(unicodedata.normalize("NFC", text))
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Ids without a spelling are dropped."""
+        """Decodes ids to text, dropping those that have no spelling."""
         spellings = self._spellings
         return b"".join(spellings[token] for token in ids if 0 <= token < len(spellings)).decode(errors="replace")
 

@@ -26,7 +26,10 @@ class VaeShape:
 
 
 class VaeDecoder:
-    """`read` is asked for every tensor exactly once, so building one also accounts for a checkpoint."""
+    """Decodes latents to audio.
+
+    The constructor calls `read` exactly once for each tensor, so it also tells which tensors a checkpoint must hold.
+    """
 
     def __init__(self, shape: VaeShape, read: Read) -> None:
         self._read, widths = read, shape.widths
@@ -41,7 +44,7 @@ class VaeDecoder:
         self._steps += [self._snake("7", widths[-1]), self._convolution("8", widths[-1], AUDIO_CHANNELS, 7, bias=False)]
 
     def decode(self, latents: Tensor) -> Tensor:
-        """[frames, 64] to [1920 * frames - 64, 2], not clamped."""
+        """Decodes latents [frames, 64] to audio [1920 * frames - 64, 2], which is not clamped."""
         x = latents.T[None].contiguous()
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 keeps 11 bits, and audio has 24.
             for step in self._steps:
@@ -49,7 +52,7 @@ class VaeDecoder:
         return x[0].T
 
     def decode_tiled(self, latents: Tensor, core: int, halo: int, advance: Callable[[int], object] = int) -> Tensor:
-        """The same audio, on the CPU, from `core` frames at a time with `halo` more on each side."""
+        """Like `decode`, but takes `core` frames at a time with `halo` more on each side, and returns a CPU tensor."""
         pieces = []
         for begin in range(0, len(latents), core):
             first = max(0, begin - halo)
@@ -62,7 +65,7 @@ class VaeDecoder:
         return self._read(f"decoder.layers.{name}", shape)
 
     def _weight(self, name: str, *shape: int) -> Tensor:
-        """With the weight norm folded in."""
+        """A convolution's weight, with its weight normalization folded in."""
         gain, direction = self._tensor(f"{name}.weight_g", shape[0], 1, 1), self._tensor(f"{name}.weight_v", *shape)
         result: Tensor = direction * (gain / torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True))
         return result
@@ -81,7 +84,8 @@ class VaeDecoder:
     def _snake(self, name: str, width: int) -> Step:
         frequency = self._tensor(f"{name}.alpha", width).exp()[:, None]
         amplitude = 1 / (self._tensor(f"{name}.beta", width).exp()[:, None] + 1e-9)
-        return lambda x: (x * frequency).sin_().square_().mul_(amplitude).add_(x)  # A tile's x has up to 500 MB.
+        # This works in place, since a tile's x takes up to 500 MB.
+        return lambda x: (x * frequency).sin_().square_().mul_(amplitude).add_(x)
 
     def _residual(self, name: str, width: int, dilation: int) -> Step:
         first_snake, wide = (

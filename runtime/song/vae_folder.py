@@ -27,7 +27,7 @@ from orbitquant.tensor_files import TensorFiles, transformers_files
 RELEASES = {"standard": "m-a-p/YuE2-Vae", "legacy": "m-a-p/YuE2-Vae-legacy"}
 _NEIGHBOUR = "YuE2-Vae"
 _PACKED_PREFIX = "vae."
-# The one value that each key may have, and has if it is absent.
+# The only supported value of each key, which is also its default.
 _FIXED = {"sample_rate": SAMPLE_RATE, "downsampling_ratio": SAMPLES_PER_FRAME, "audio_channels": AUDIO_CHANNELS}
 _FIXED_IN_DECODER = {
     "strides": list(STRIDES[::-1]),
@@ -62,7 +62,7 @@ class VaeFolder:
         return VaeDecoder(self._shape, lambda name, _: self._files[name].to(device, torch.float32))
 
     def pack(self, folder: Path) -> Path:
-        """The decoder and its config as one file, to lie in a quantized model's folder."""
+        """Saves the decoder and its config as one file, for a quantized model's folder, and returns its path."""
         tensors = {_PACKED_PREFIX + name: self._files[name] for name in self._names}
         save_file(tensors, folder / PACKED_VAE, {"config": json.dumps(self._settings)})
         return folder / PACKED_VAE
@@ -76,7 +76,10 @@ def local_vae(model: ModelFolder) -> Path | None:
 
 
 def open_vae(model: ModelFolder, choice: str | Path | None) -> VaeFolder:
-    """`choice` is a release, a folder or a hub id. Without one: the local VAE, else the standard release."""
+    """Opens the VAE that `choice` names: a release, a folder or a hub id.
+
+    The default is the model's local VAE, or else the standard release.
+    """
     choice = choice or local_vae(model) or "standard"
     name = RELEASES.get(choice, choice) if isinstance(choice, str) else choice
     try:

@@ -16,7 +16,10 @@ Part = TypeVar("Part")
 
 
 class StageWeights:
-    """Loads each set when it is asked for. Under the memory profile that drops the others, so keep none across stages."""
+    """Loads each set of weights when it is first asked for.
+
+    Under the memory profile, loading one drops the others, so callers must keep no reference across stages.
+    """
 
     def __init__(self, placed: PlacedModel, source: SongSource) -> None:
         self._placed, self._source = placed, source
@@ -34,7 +37,7 @@ class StageWeights:
         return self._get("vae", lambda: self._source.vae.load(self._placed.loader.backend.device))
 
     def clear_cache(self) -> None:
-        """Gives back the pages of the token stages."""
+        """Frees the KV cache pages of the token stages."""
         if scheduler := self._loaded.get("tokens"):
             scheduler.clear_cache()
 

@@ -1,4 +1,4 @@
-"""Finds a model's folder, and accounts for every tensor in it before any is read."""
+"""Finds a model's folder, and checks every tensor's name, type and shape before any is read."""
 
 import re
 from dataclasses import dataclass, replace
@@ -64,12 +64,12 @@ def refuse_text(name: str) -> NoReturn:
 
 
 def locate(model: str | Path, patterns: tuple[str, ...] = COMPANION_FILES + _WEIGHT_FILES) -> Path:
-    """A local folder, or else the hub's repository of that name, downloaded."""
+    """The path of a local folder, or else of the hub's repository of that name, which it downloads."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     class LateBar(tqdm):
-        """Stays hidden when all the files are there already."""
+        """A progress bar that appears after a second, so it stays hidden when all the files are there already."""
 
         def __init__(self, *arguments: Any, **settings: Any) -> None:
             super().__init__(*arguments, **settings | {"delay": 1})  # type: ignore[no-untyped-call]
@@ -88,7 +88,7 @@ def locate(model: str | Path, patterns: tuple[str, ...] = COMPANION_FILES + _WEI
 
 
 def check_published_digests(folder: Path, paths: list[Path]) -> None:
-    """YuE2's repositories list their files' SHA-256."""
+    """Checks files against the SHA-256 digests that YuE2's repositories publish, if the folder has that list."""
     if not (folder / _PUBLISHED_DIGESTS).is_file():
         return
     listed = read_json(folder / _PUBLISHED_DIGESTS).get("files")
@@ -109,7 +109,7 @@ def open_folder(model: str | Path) -> ModelFolder:
     architecture = describe(settings)
     checkpoint = _open_checkpoint(path, settings, architecture)
     architecture = _untie_quantized_head(architecture, checkpoint)
-    _account(architecture, checkpoint)
+    _check_tensors(architecture, checkpoint)
     name = str(path) if Path(model).expanduser().is_dir() else str(model)
     folder = ModelFolder(name, path, settings, architecture, checkpoint)
     if folder.makes_songs and not folder.quantized:
@@ -131,14 +131,17 @@ def _open_checkpoint(path: Path, settings: dict[str, Any], architecture: Archite
 
 
 def _untie_quantized_head(architecture: Architecture, checkpoint: Checkpoint) -> Architecture:
-    """PyPI's orbitquant can quantize a tied head apart from its embedding, and leaves the config as it was."""
+    """Unties the head if the checkpoint has a quantized lm_head of its own.
+
+    PyPI's orbitquant can quantize a tied head apart from its embedding, and leaves the config as it was.
+    """
     own_head = replace(architecture.embedding, name="lm_head")
     if not (architecture.tied and checkpoint.is_quantized(own_head)):
         return architecture
     return replace(architecture, head=replace(architecture.head, linears=(own_head,)))
 
 
-def _account(architecture: Architecture, checkpoint: Checkpoint) -> None:
+def _check_tensors(architecture: Architecture, checkpoint: Checkpoint) -> None:
     files = checkpoint.files
     used = {name for linear in architecture.linears() for name in checkpoint.require(linear)}
     used |= {files.require(name, shape) for name, shape in architecture.shapes().items()}

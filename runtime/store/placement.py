@@ -21,7 +21,7 @@ from orbitquant.runtime.support.options import LoadOptions
 @dataclass(frozen=True)
 class Placement:
     backend: Backend
-    fallbacks: tuple[str, ...] = ()  # Why it is torch, though torch was not asked for.
+    fallbacks: tuple[str, ...] = ()  # Why the back end is torch, if torch was not asked for.
 
 
 def choose_device(name: str) -> torch.device:
@@ -34,7 +34,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def missing_kernels(architecture: Architecture, activations: ActivationFormat | None) -> list[str]:
-    """`activations` is None for unquantized weights."""
+    """The reasons, if any, why the native kernels cannot run a model. `activations` is None if it is unquantized."""
     sizes = {layer.attention.head_size for layer in architecture.layers}
     causes = [
         f"attention has no kernel for head size {size} (a multiple of 16, up to {MAX_HEAD_SIZE})"
@@ -70,7 +70,10 @@ def _native_backend(device: torch.device, threads: int | None) -> Backend:
 
 @contextlib.contextmanager
 def torch_threads(threads: int | None) -> Iterator[None]:
-    """Torch sizes its pool by the host's cores, whatever a container may use. The caller's setting is put back."""
+    """Sets torch's thread count for the block, and then restores the caller's setting.
+
+    The default is capped at `default_threads()`, since torch counts the host's cores whatever a container may use.
+    """
     before = torch.get_num_threads()
     torch.set_num_threads(threads or min(before, default_threads()))
     try:

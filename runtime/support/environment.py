@@ -1,4 +1,4 @@
-"""Names the software and the hardware behind a figure."""
+"""Describes the software and hardware in use, to report beside a measurement."""
 
 import platform
 import re

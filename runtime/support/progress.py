@@ -9,7 +9,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 @contextlib.contextmanager
 def progress(description: str, total: int, *, quiet: bool = False) -> Iterator[Callable[[int], None]]:
-    """Gives the function that advances the bar. Without a terminal, only the finished bar is printed."""
+    """Shows a progress bar and yields the function that advances it.
+
+    Without a terminal, only the finished bar is printed.
+    """
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     console = Console(stderr=True, quiet=quiet)
     with Progress(*columns, console=console, disable=quiet, refresh_per_second=2, redirect_stdout=False) as bars:

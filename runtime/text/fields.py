@@ -1,4 +1,4 @@
-"""What the server and batch jobs both read from a request's JSON. A null counts as left out."""
+"""Reads the JSON request fields that the server and batch jobs share. A null counts as left out."""
 
 import reprlib
 from collections.abc import Collection, Mapping
@@ -25,7 +25,10 @@ class FieldError(InputError):
 
 
 def abridged(error: BaseException) -> str:
-    """A message may quote a huge value. Its start has the cause and its end the way out."""
+    """An error's message as one line, with its middle cut out if it is long.
+
+    A message may quote a huge value. Both ends are kept, because the start has the cause and the end has the remedy.
+    """
     text, half = " ".join(str(error).splitlines()), _LONGEST_MESSAGE // 2
     return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
 
@@ -74,7 +77,7 @@ def read_settings(fields: Mapping[str, Any], defaults: Settings, offered: Offere
 
 
 def read_messages(messages: object) -> list[dict[str, str]]:
-    """From OpenAI's form to the one that chat templates take."""
+    """Checks messages in OpenAI's form, and converts them to the form that chat templates take."""
     if not isinstance(messages, list) or not messages:
         raise FieldError("messages", "messages must be a list of one or more objects with a role and a content.")
     try:

@@ -1,4 +1,4 @@
-"""From a user's prompt and settings to a Request, with the defaults that the model's folder gives."""
+"""Turns a user's prompt and settings into a Request, with the defaults that the model's folder gives."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ def is_chat(prompt: Prompt) -> bool:
 
 
 class Prompter:
-    """Knows a model's tokenizer, end ids and default sampling."""
+    """Builds requests from a model's tokenizer, end ids and default sampling settings."""
 
     def __init__(self, folder: ModelFolder) -> None:
         self.tokenizer = Tokenizer.find(folder.path)
@@ -41,7 +41,7 @@ class Prompter:
 
     @property
     def text_ids(self) -> range:
-        """A head may be padded with rows that have no token."""
+        """The ids that have a token. The head may be padded with further rows that have none."""
         return range(min(self.vocabulary, self.tokenizer.size if self.tokenizer else self.vocabulary))
 
     def require_tokenizer(self) -> Tokenizer:
@@ -64,7 +64,10 @@ class Prompter:
         return tokenizer.encode(text) if isinstance(prompt, str) else tokenizer.encode_rendered(text)
 
     def request(self, prompt: Prompt, settings: Settings, max_length: int) -> Request:
-        """Checks a prompt and its settings. The random key is left out, to be drawn once nothing can be refused."""
+        """Checks a prompt and its settings, and builds the Request.
+
+        The random key is left out, so that it is only drawn once the request can no longer be refused.
+        """
         if settings.stop and self.tokenizer is None:
             raise InputError("stop strings need a tokenizer, and this model's folder has none. Leave them out.")
         ids, negative = self.encode(prompt, max_length - 1), None

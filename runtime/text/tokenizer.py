@@ -32,17 +32,17 @@ class Tokenizer:
 
     @property
     def start_ids(self) -> list[int]:
-        """What the tokenizer puts before every raw text: its BOS, or nothing."""
+        """The ids that the tokenizer puts before every raw text: its BOS, or none."""
         return [token for token in self.encode("a")[:1] if token == self._inner.bos_token_id]
 
     def chat_opening(self) -> list[int]:
-        """What the template puts before a user's first words."""
+        """The ids that the chat template puts before a user's first words."""
         if not self.has_template:
             return []
         return self.encode_rendered(self.render([{"role": "user", "content": "\ue000"}]).partition("\ue000")[0])
 
     def encode(self, text: str) -> list[int]:
-        """With the special tokens that the tokenizer adds. An empty text is the start of a document."""
+        """Tokenizes raw text, with the special tokens that the tokenizer adds. An empty text gives any BOS token."""
         ids: list[int] = self._inner(check_text("the prompt", text), verbose=False)["input_ids"]
         return ids or [start for start in [self._inner.bos_token_id] if start is not None]
 
@@ -59,11 +59,11 @@ class Tokenizer:
                 check_text(f"the {key} of message {number}", message.get(key))
         try:
             return str(self._inner.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
-        except Exception as error:  # A template raises what it likes.
+        except Exception as error:  # A template can raise any type of error.
             raise InputError(f"the chat template refuses these messages ({one_line(error)}). Change them.") from error
 
     def encode_rendered(self, text: str) -> list[int]:
-        """A template has written its own special tokens."""
+        """Tokenizes text without adding special tokens, since a chat template writes its own."""
         ids: list[int] = self._inner(text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids
 
@@ -72,9 +72,9 @@ class Tokenizer:
 
 
 class Detokenizer:
-    """Pieces that join to the one-shot decoding.
+    """Decodes ids one at a time, into pieces that join to the same text as decoding them all at once.
 
-    A token's text depends on its neighbours (a leading space, half a character), so new ids are decoded behind
+    A token's text depends on its neighbours (a leading space, half a character), so new ids are decoded after
     those of the previous piece, and wait while they end in the middle of a character.
     """
 

@@ -1,1 +1,1 @@
-"""Evidence that a model, as it really runs, still is its source."""
+"""Checks that a model, as it really runs, still matches its unquantized source."""

@@ -47,15 +47,15 @@ def forced_continuation(scheduler: Scheduler, prompt: Sequence[int], forced: Seq
 
 
 def _cached_bytes(scheduler: Scheduler, sequence: PagedSequence, positions: slice) -> Tensor:
-    """What all layers hold for each position, with zeros where a sliding window will have given the page back."""
+    """The bytes that all layers cache for each position, with zeros where a sliding window will free the page."""
     own, parts = slice(sequence.index, sequence.index + 1), []
     for pool in scheduler.decoder.cache.pools:
-        given_back = max(0, pool.first_page_read(sequence.final_length - 1) * PAGE_POSITIONS - positions.start)
+        freed = max(0, pool.first_page_read(sequence.final_length - 1) * PAGE_POSITIONS - positions.start)
         for cache in pool.caches.values():
             for tensor in cache.gather(own, positions.start, positions.stop):
                 by_position = tensor[0].transpose(0, 1)
                 parts.append(by_position.new_empty(by_position.shape).copy_(by_position).flatten(1).view(torch.uint8))
-                parts[-1][:given_back] = 0
+                parts[-1][:freed] = 0
     return torch.cat(parts, dim=1)
 
 
@@ -67,13 +67,17 @@ class CaseResult:
     largest_error: float
     argmax_mismatches: int
     greedy_identical: bool
-    sampler_agrees: bool  # The captured loop, selected head and all, chose what the model's own full logits say.
+    # Whether the captured decode loop, with any selected head, chose the best token of the model's own full logits.
+    sampler_agrees: bool
     cache_rows_lost: int
     steps: list[Decision]
 
 
 def run_case(name: str, subject: Scheduler, reference: Scheduler, text: Sequence[int], context: int) -> CaseResult:
-    """Both models are forced along the reference's greedy continuation; the subject also generates on its own."""
+    """Compares the subject with the reference on the named prompt.
+
+    Both are teacher-forced along the reference's greedy continuation, and the subject also generates on its own.
+    """
     steps = min(STEPS, context // 2)
     prompt = list(islice(cycle(text), min(PROMPT_TOKENS[name], context - steps)))
     if name == "growing":

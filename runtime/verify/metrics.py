@@ -19,11 +19,11 @@ def divergences(reference: Tensor, logits: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class AcousticScore:
-    """Relative L2 errors. Each model is conditioned by its own token weights."""
+    """The acoustic stage's relative L2 errors. Each model is conditioned by its own token weights."""
 
     frames: int
-    velocity_error: float  # The worst of three times, at the same states for both.
-    latent_error: float  # After each has solved from the same noise.
+    velocity_error: float  # The worst of three flow times, with both models at the same states.
+    latent_error: float  # The error after each model has solved the flow from the same noise.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class TextScore:
 
 
 class TextScorer:
-    """Keeps a few numbers for each position, so a window's logits can be dropped once it is added."""
+    """Accumulates a TextScore. It keeps a few numbers per position, so a window's logits can be dropped once added."""
 
     def __init__(self) -> None:
         self._kl: list[Tensor] = []
@@ -60,9 +60,9 @@ class TextScorer:
 
 @dataclass(frozen=True)
 class Decision:
-    """One step, over the reference's best 32 tokens."""
+    """Whether the logit errors of one step could change the choice among the reference's best 32 tokens."""
 
-    margin: float  # The reference's, between its first and second.
+    margin: float  # The gap between the reference's two highest logits.
     largest_error: float
     bound: float  # margin - 2 * largest_error. Above zero, the choice among these tokens cannot change.
     within_strict_tolerance: bool

@@ -1,4 +1,4 @@
-"""Runs every check, and says on what the verdict rests."""
+"""Runs every check, and records the verdict and its evidence in a receipt."""
 
 import hashlib
 import math
@@ -32,9 +32,9 @@ from orbitquant.runtime.verify.metrics import STRICT_TOLERANCE, AcousticScore, T
 from orbitquant.runtime.verify.weights import tensor_errors
 
 TEXT_TOKENS, WINDOW_TOKENS = 2048, 512
-MOST_TENSOR_ERROR = 0.6  # Honest 2-bit rounding is 0.34 off, zeros are 1 off and noise is 1.4 off.
-_CASE_ALLOWANCE = 4  # A case has few steps, so its mean KL scatters.
-_SAMPLED = Budget(sequences=8, length=256, seed=1)  # Not calibration's seed.
+MOST_TENSOR_ERROR = 0.6  # A relative L2 error. Correct 2-bit rounding gives 0.34, zeros give 1 and noise gives 1.4.
+_CASE_ALLOWANCE = 4  # A case may have this many times the KL limit, since its mean over few steps is noisy.
+_SAMPLED = Budget(sequences=8, length=256, seed=1)  # The seed differs from calibration's.
 
 NOT_ESTABLISHED = (
     "Quality on other text, on longer contexts or on any task.",
@@ -56,7 +56,7 @@ class Receipt:
     worst_tensor: dict[str, Any] = field(default_factory=dict)
     text_origin: str | None = None
     text: TextScore | None = None
-    acoustics: AcousticScore | None = None  # Of a song model.
+    acoustics: AcousticScore | None = None  # Only for a song model.
     cases: dict[str, CaseResult] = field(default_factory=dict)
     versions: dict[str, str | None] = field(default_factory=environment.versions)
     build: dict[str, dict[str, str]] = field(default_factory=environment.build)
@@ -133,7 +133,10 @@ def _arithmetic(placed: PlacedModel) -> dict[str, Any]:
 
 
 def _usual_kl_limit(placed: PlacedModel) -> float:
-    """Above what an intact small model shows with such numbers; docs/quality.md has those figures."""
+    """The default limit on the mean KL, set above what an intact small model shows at this precision.
+
+    docs/quality.md has those figures.
+    """
     recipe, activations = placed.loader.checkpoint.recipe, placed.loader.activations
     coarse_activations = activations.quantizer == "codebook" and activations.bits < 8
     if coarse_activations or recipe.startswith(("w2", "w3")):
@@ -142,7 +145,10 @@ def _usual_kl_limit(placed: PlacedModel) -> float:
 
 
 def _usual_velocity_limit(placed: PlacedModel) -> float:
-    """Loose, since only random weights have been measured. A stage that gives zeros is 1 off."""
+    """The limit on the acoustic stage's relative velocity error.
+
+    It is loose, since only random weights have been measured. A stage that outputs zeros has an error of 1.
+    """
     return 0.1 if placed.loader.checkpoint.recipe.startswith(("w8", "none")) else 0.6
 
 
@@ -181,7 +187,7 @@ def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: s
 
 
 def text_windows(text: str, prompter: Prompter, length: int) -> list[list[int]]:
-    """The first 2048 tokens. Each window opens as the model's raw texts do."""
+    """Splits a text's first 2048 tokens into windows, each of which starts with the tokenizer's BOS, if any."""
     if prompter.tokenizer is None:
         raise InputError("a text file needs a tokenizer, and the source's folder has none. Leave it out.")
     start = prompter.tokenizer.start_ids
@@ -194,7 +200,10 @@ def text_windows(text: str, prompter: Prompter, length: int) -> list[list[int]]:
 def _exceeded_limits(receipt: Receipt) -> Iterator[str]:
     most_kl, worst = receipt.limits["mean_kl"], receipt.worst_tensor
     if worst["error"] > MOST_TENSOR_ERROR:
-        yield f"{worst['name']} is {worst['error']:.0%} off its source; rounding explains at most {MOST_TENSOR_ERROR:.0%}."
+        yield (
+            f"{worst['name']} is {worst['error']:.0%} off its source; "
+            f"rounding explains at most {MOST_TENSOR_ERROR:.0%}."
+        )
     if receipt.text and receipt.text.mean_kl > most_kl:
         yield f"the mean KL on the text is {receipt.text.mean_kl:.3g}, above {most_kl:g}."
     if receipt.acoustics and (error := receipt.acoustics.velocity_error) > (most := receipt.limits["velocity_error"]):

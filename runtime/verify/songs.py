@@ -1,4 +1,4 @@
-"""A song model's acoustic stage against its source's, on songs that the source began."""
+"""Compares a song model's acoustic stage with its source's, on song openings sampled from the source."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,21 +17,25 @@ from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.verify.metrics import AcousticScore
 
-SONGS = SongBudget(songs=3, score_tokens=32, frames=64, seed=1)  # One in each cot mode; not calibration's seed.
+# One song in each cot mode. The seed differs from calibration's.
+SONGS = SongBudget(songs=3, score_tokens=32, frames=64, seed=1)
 _STEPS = 2
 _TIMES = (1.0, 0.5, 0.1)
 
 
 @dataclass(frozen=True)
 class Side:
-    """One of the two models."""
+    """One of the two models being compared."""
 
     folder: ModelFolder
     loader: Loader
     network: Network
 
     def run(self, songs: Sequence[OwnSong], goals: Sequence[Tensor] | None) -> tuple[list[Tensor], Tensor]:
-        """Each song's latents, and velocities [times, frames, 64] on the way to `goals`, or else to those latents."""
+        """Returns each song's solved latents, and the velocities [times, frames, 64] at points on the way to them.
+
+        If `goals` is given, the points lie between the noise and those latents instead.
+        """
         acoustic, solved, velocities = AcousticNetwork(self.folder, self.loader), [], []
         with progress("Solving latents", len(songs)) as advance:
             for index, song in enumerate(songs):

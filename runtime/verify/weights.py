@@ -11,7 +11,7 @@ _TINY = 1e-30
 
 
 def tensor_errors(folder: ModelFolder, source: ModelFolder) -> Iterator[tuple[str, float]]:
-    """The relative L2 error of each. A matrix is compared in the basis in which it was rounded."""
+    """Yields each tensor's name and relative L2 error. A matrix is compared in the basis in which it was rounded."""
     tied_to = source.architecture.embedding if source.architecture.tied else None
     for linear in folder.architecture.linears():
         original = source.checkpoint.weight(tied_to if tied_to and linear.name == "lm_head" else linear).data
