@@ -63,8 +63,9 @@ class Attention(Op):
     ) -> tuple[Tensor, Tensor]:
         keys, values = self.cache.read(sequences, begin, end, dtype)
         if self.key_bias is not None:
-            positions = torch.arange(begin, end, device=keys.device) + rope_offset
-            keys = keys + self.rope.turn(self.key_bias.view(self.cache.heads, 1, -1), positions)
+            # A last page can reach past the table. No query sees those keys.
+            positions = (torch.arange(begin, end, device=keys.device) + rope_offset).clamp_max(len(self.rope.table) - 1)
+            keys = keys + self.rope.rotate(self.key_bias.view(self.cache.heads, 1, -1), positions)
         return keys, values
 
     def _visible(self, positions: Tensor, begin: int, end: int) -> Tensor:

@@ -17,7 +17,7 @@ class Rope:
     def pairs(self) -> int:
         return self.table.shape[1] // 2
 
-    def turn(self, x: Tensor, positions: Tensor) -> Tensor:
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         """Rotates x [..., head_size] by RoPE. `positions` broadcasts against its leading axes."""
         if not self.pairs:
             return x
@@ -82,14 +82,14 @@ class KvAppend(Op):
         if self.norm_values:
             values = self._normalize(values, (2,))
         angles = (positions + offsets)[:, None]
-        self.queries.copy_(self.rope.turn(queries, angles).reshape(count, -1))
+        self.queries.copy_(self.rope.rotate(queries, angles).reshape(count, -1))
 
         # Graph capture needs fixed shapes, so inactive rows cannot be skipped. They repeat the first active row's
         # write, and if no row is active, they all write back what the cache already holds.
         writer = torch.where(active, torch.arange(count, device=active.device), active.int().argmax())
         pages, places = cache.locate(sequences[writer], positions[writer])
         where = (pages, slice(None), places)
-        fresh = [self.rope.turn(keys, angles), values]
+        fresh = [self.rope.rotate(keys, angles), values]
         if cache.key_scales is not None:
             (keys, key_scales), (values, value_scales) = map(absmax_int8, fresh)
             fresh = [keys, values, key_scales, value_scales]

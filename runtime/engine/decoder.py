@@ -1,8 +1,8 @@
 """Runs the network over the cache: a chunk of a prompt, or one recorded step for up to 8 rows."""
 
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,10 +25,11 @@ from orbitquant.runtime.network.workspace import Workspace
 
 PREFILL_CHUNKS = {"cpu": 512, "cuda": 2048}  # The second is an estimate: 512 rows fill half of an H100.
 _SHORTEST_REACH = 512
+# Rows times layers in one slice of a prefill. Each slice costs a CPU half a millisecond of Python with cold caches.
+_SLICE_ROW_LAYERS = 1024
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """What the sampling ops of a step are recorded for."""
 
     ids: range  # Only the head's rows for these are read.
@@ -46,8 +47,7 @@ class Draw:
         )
 
 
-@dataclass(frozen=True)
-class StepShape:
+class StepShape(NamedTuple):
     rows: int
     reach: int  # No row's position reaches it.
     draw: Draw | None  # None for teacher forcing, which wants all the logits and no token.
@@ -77,15 +77,19 @@ class Decoder:
     def prefill(self, sequence: PagedSequence, end: int) -> Generator[bool, None, Tensor]:
         """Caches a sequence's tokens up to `end`, for which it has pages, and returns their hidden states.
 
-        It pauses after each layer, so that other work can run. A GPU is then busy while the next layer's ops are made.
+        It pauses every few layers, so that other work can run. A GPU is busy while the next layers' ops are made.
         """
         network, span = self.network, PromptSpan(sequence.index, sequence.length, sequence.rope_offset)
         rows = span.rows(sequence.tokens[sequence.length : end]).to(self._device)
         work = Workspace(len(rows), self._device)
         residual = work.floats("residual", network.architecture.width)
-        network.backend.record([network.embedding.op(rows, residual)])()
-        for layer in network.layers:
-            network.backend.record(list(_layer_ops(layer, self.cache.of_layer(layer), rows, residual, work, span)))()
+        ops: list[Op] = [network.embedding.op(rows, residual)]
+        per_slice = max(1, _SLICE_ROW_LAYERS // len(rows))
+        for first in range(0, len(network.layers), per_slice):
+            for layer in network.layers[first : first + per_slice]:
+                ops += _layer_ops(layer, self.cache.of_layer(layer), rows, residual, work, span)
+            network.backend.record(ops)()
+            ops = []
             yield True
         sequence.length = end
         self.cache.publish(sequence)
@@ -129,6 +133,12 @@ class Decoder:
         sequence.length += 1
         self.step(StepShape(1, reach_for(sequence.length), None))
         return self._logits[MAX_DECODE_ROWS:]
+
+    def discard(self) -> None:
+        """Frees the cache and the graphs at once. The decoder is of no use afterwards."""
+        self.steps.clear()
+        for pool in self.cache.pools:
+            pool.caches.clear()
 
     def forget_generator(self, generator: torch.Generator) -> None:
         """Drops the steps that were recorded with a request's own generator."""

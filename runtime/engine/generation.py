@@ -15,13 +15,15 @@ from orbitquant.runtime.engine.samplers import IDLE_SAMPLER
 from orbitquant.runtime.engine.sequence import PagedSequence
 from orbitquant.runtime.engine.ticket import Slices, Ticket, prefill
 
+Listener = Callable[["Generation"], object]
+
 
 class Generation(Ticket):
-    def __init__(self, request: Request, listener: Callable[["Generation"], object] | None = None) -> None:
-        """`listener` is called after each new token and at the end, on whichever thread runs the scheduler."""
+    def __init__(self, request: Request, on_token: Listener | None = None, on_end: Listener | None = None) -> None:
+        """The listeners are called on whichever thread runs the scheduler, and not after it has been cancelled."""
         # The last token that is drawn is never cached.
         super().__init__(request.prompts, request.max_tokens - 1, reuses_cache=request.reuses_cache)
-        self.request, self._listener = request, listener
+        self.request, self._on_token, self._on_end = request, on_token, on_end
         self.tokens: list[int] = []  # Without an end id.
         self.status = Status.RUNNING
         self.sampler = IDLE_SAMPLER
@@ -39,7 +41,7 @@ class Generation(Ticket):
         return self.status is not Status.RUNNING
 
     def stop(self) -> None:
-        """Ends it as if it had drawn an end id. Its listener may call this."""
+        """Ends it as if it had drawn an end id. `on_token` may call this."""
         self.status = Status.STOPPED
 
     def start(self, decoder: Decoder) -> None:
@@ -59,16 +61,22 @@ class Generation(Ticket):
                 f"the logits for new token {len(self.tokens) + 1} are NaN or infinite. "
                 "The weights are probably damaged; download or quantize them again."
             )
-        super().end(error)
-        listener, self._listener = self._listener, None
-        if listener and not self.cancelled:
-            listener(self)
+        on_end, self._on_token, self._on_end, self.error = self._on_end, None, None, error
+        try:
+            if on_end and not self.cancelled:
+                on_end(self)
+        except Exception as failure:  # noqa: BLE001 (it is this request's alone)
+            error = failure
+        finally:
+            super().end(error)  # Last, since other threads may read the outcome from then on.
 
     def work(self, decoder: Decoder) -> Slices:
         """Prefills what the cache lacks of each sequence, and draws a token."""
         self.started_at = self.started_at or time.perf_counter()
         hidden = []
         for sequence in self.sequences:
+            if decoder.network.rope_offset(len(sequence.tokens)) != sequence.rope_offset:
+                decoder.cache.empty(sequence)
             yield from self.reuse_prefix(decoder, sequence)
             if not self.launched and sequence is self.sequences[0]:
                 self.cached_tokens = sequence.length
@@ -85,14 +93,15 @@ class Generation(Ticket):
         """Takes the pages for one more step. False if it cannot take part in that step."""
         if self.slices or self.finished or self.launched == self.request.max_tokens:
             return False
-        if outgrown := [s for s in self.sequences if decoder.network.rope_offset(s.length + 1) != s.rope_offset]:
-            # Past a certain length LongRoPE turns all keys by other angles, so they are computed again.
-            if self.launched == len(self.tokens):
-                for sequence in outgrown:
-                    decoder.cache.empty(sequence)
-                self.slices = self.work(decoder)
-            return False
-        return all(decoder.cache.extend(sequence, sequence.length + 1) for sequence in self.sequences)
+        for sequence in self.sequences:
+            if sequence.length == decoder.network.architecture.rope_switch and not sequence.rope_offset:
+                # Past this length LongRoPE rotates all keys by other angles, so they are computed again.
+                if self.launched == len(self.tokens):
+                    self.slices = self.work(decoder)
+                return False
+            if sequence.length == sequence.room and not decoder.cache.extend(sequence, sequence.length + 1):
+                return False
+        return True
 
     def accept(self, samplers: np.ndarray) -> None:
         """Takes its next token, or its end, from a copy of the samplers' records."""
@@ -105,5 +114,5 @@ class Generation(Ticket):
             sequence.tokens.append(token)
         if self.status is not Status.STOPPED:
             self.tokens.append(token)
-            if self._listener:
-                self._listener(self)
+            if self._on_token:
+                self._on_token(self)

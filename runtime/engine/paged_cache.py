@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from orbitquant.errors import InputError
 from orbitquant.kernels.cache import PAGE_POSITIONS, Cache, count_pages
 from orbitquant.kernels.host import available_memory_bytes
 from orbitquant.kernels.op import MAX_DECODE_ROWS
@@ -53,6 +54,8 @@ class PagedCache:
         """Starts a request's sequences, each of which may grow by `new_positions`. They hold no pages yet."""
         if not self._requests:
             self._fit_limits()
+        if any(not pool.window and count_pages(max(map(len, prompts))) > pool.limit for pool in self.pools):
+            raise out_of_pages(sum(map(len, prompts)))
         in_use = {sequence.index for request in self._requests for sequence in request}
         indices = (index for index in range(MAX_DECODE_ROWS) if index not in in_use)
         sequences = [PagedSequence(next(indices), ids, len(ids) + new_positions, self.pools) for ids in prompts]
@@ -195,8 +198,9 @@ class PagedCache:
 
     def _fit_limits(self) -> None:
         """Shares the free memory out among the pools. A sliding window needs little, which leaves more to the rest."""
-        in_pools = sum(pool.touched * pool.page_bytes for pool in self.pools)
-        budget = int(_MEMORY_SHARE * (free_bytes(self._network.backend.device) + in_pools))
+        device = self._network.backend.device
+        in_pools = sum((pool.size if device.type == "cuda" else pool.touched) * pool.page_bytes for pool in self.pools)
+        budget = int(_MEMORY_SHARE * (free_bytes(device) + in_pools))
         kept = count_pages(max(_KEPT_POSITIONS, self._network.max_length))
         pools = sorted(self.pools, key=self._most_held)
         for done, pool in enumerate(pools):
@@ -205,6 +209,12 @@ class PagedCache:
             pool.limit = max(pool.size, min(even_share, useful))
             pool.most_idle = self._first_pages if self._options.saves_memory else min(kept, pool.limit // 2)
             budget -= pool.limit * pool.page_bytes
+
+
+def out_of_pages(positions: int) -> InputError:
+    return InputError(
+        f"a cache of {positions} positions does not fit in the free memory. Use --kv int8 or fewer tokens."
+    )
 
 
 def free_bytes(device: torch.device) -> int:

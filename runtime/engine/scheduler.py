@@ -14,11 +14,13 @@ from orbitquant.kernels.op import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.options import EngineOptions
+from orbitquant.runtime.engine.paged_cache import out_of_pages
 from orbitquant.runtime.engine.step_queue import StepQueue
 from orbitquant.runtime.engine.ticket import Ticket
 from orbitquant.runtime.engine.turns import Turns
 from orbitquant.runtime.network.network import Network
 
+_CLOSED = "the model was closed. Load it again."
 _PREFILL_TO_DECODE = 4  # While there is both to do, prefill gets so many times as long.
 
 
@@ -26,7 +28,8 @@ class Scheduler:
     """Admits tickets in the order of their arrival. No ticket's result depends on the others. Any thread may call it."""
 
     def __init__(self, network: Network, options: EngineOptions) -> None:
-        self.network, self.options = network, options
+        self._network: Network | None = network
+        self.options = options
         self.rows = MAX_DECODE_ROWS  # The most sequences that run at once.
         self.shrinks_when_idle = options.saves_memory
         self.waiting: deque[Ticket] = deque()
@@ -34,12 +37,24 @@ class Scheduler:
         self._turns, self._stream = Turns(), fixed_stream(network.backend.device)
         self._next_step_at = 0.0
         self._closed = False
-        self._reset()
+        self._steps: StepQueue | None = None
 
-    def _reset(self) -> None:
-        with torch.inference_mode(False):  # Tensors made in that mode could not be written outside it.
-            self.decoder = Decoder(self.network, self.options)
-        self._steps = StepQueue(self.decoder, self.options.queue_depth)
+    @property
+    def network(self) -> Network:
+        if self._network is None:
+            raise InputError(_CLOSED)
+        return self._network
+
+    @property
+    def steps(self) -> StepQueue:
+        """The queue of steps, with its decoder. Both are made on first use, and again after a failure."""
+        if self._steps is None:
+            self._steps = StepQueue(Decoder(self.network, self.options), self.options.queue_depth)
+        return self._steps
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.steps.decoder
 
     @property
     def busy(self) -> bool:
@@ -52,7 +67,13 @@ class Scheduler:
 
     def run_until(self, condition: Callable[[], object]) -> None:
         """Works on all tickets until the condition holds. It must hold by the time that none is left."""
-        self._turns.repeat(partial(self._guarded, self._tick), condition)
+
+        def work() -> None:
+            while not (self._turns.interrupted or self._closed or condition()):
+                self._tick()
+                self._turns.wake_others()
+
+        self._turns.take_turns(partial(self._guarded, work), condition)
 
     def complete(self, tickets: Sequence[Ticket]) -> None:
         """Runs the tickets to their end, and raises the first one's error that has one."""
@@ -96,7 +117,7 @@ class Scheduler:
         """Forgets all prompts and gives their memory back, unless a ticket is running."""
 
         def clear() -> None:
-            if not self.running:
+            if self._steps and not self.running:
                 self.decoder.cache.clear()
 
         self._turns.try_turn(partial(self._guarded, clear))
@@ -104,34 +125,42 @@ class Scheduler:
     def close(self) -> None:
         """Fails every ticket, now and later, and frees the cache, the graphs and the hold on the network."""
         self._closed = True
-        self.run_until(lambda: not hasattr(self, "decoder"))
+        if not self._turns.is_mine:  # A signal handler can call this within a turn, whose end then does the rest.
+            self.run_until(lambda: self._network is None)
 
     def _guarded(self, work: Callable[[], object]) -> None:
         """Does a turn's work. If that breaks, nothing on the device can be trusted, and the running tickets fail."""
-        if self._closed:
-            return self._shut_down()
+        if torch.is_inference_mode_enabled():  # Tensors made in that mode could not be written by a later caller.
+            work = torch.inference_mode(False)(work)
         try:
-            with self._stream(), torch.inference_mode(False):
-                work()
+            if not self._closed:
+                with self._stream():
+                    work()
         except BaseException as error:
-            failed, self.running = self.running, []
-            self._reset()
-            for ticket in failed:
-                ticket.slices = None
-                ticket.end(error)
+            self._abandon_running(error)
             if not isinstance(error, Exception):
                 raise
+        finally:
+            if self._closed:
+                self._shut_down()
+
+    def _abandon_running(self, error: BaseException) -> None:
+        """Fails the running tickets and drops the decoder, without touching the device."""
+        failed, self.running, steps, self._steps = self.running, [], self._steps, None
+        if steps:
+            steps.decoder.discard()  # The error's traceback may keep the decoder itself alive.
+        for ticket in failed:
+            ticket.slices, ticket.sequences = None, []
+            ticket.end(error)
 
     def _shut_down(self) -> None:
-        if hasattr(self, "decoder"):
+        if self._network:
             with self._stream():
-                synchronize(self.network.backend.device)
-            del self.decoder, self._steps, self.network
-        self.waiting.extend(self.running)
-        self.running = []
+                synchronize(self._network.backend.device)
         while self.waiting:
-            (ticket := self.waiting.popleft()).slices, ticket.sequences = None, []
-            ticket.end(InputError("the model was closed. Load it again."))
+            self.running = [*self.running, self.waiting.popleft()]
+        self._abandon_running(InputError(_CLOSED))
+        self._network = None
 
     def _tick(self) -> None:
         """One slice of a prefill, and one decode step if that is due."""
@@ -169,7 +198,7 @@ class Scheduler:
                     continue
             except StopIteration:
                 ticket.slices, ticket.waits_for_pages = None, False
-                self._steps.invalidate_rows()
+                self.steps.invalidate_rows()
             except Exception as error:  # noqa: BLE001 (it wrote only to its own pages)
                 self._end(ticket, error)
             return True
@@ -178,7 +207,7 @@ class Scheduler:
     def _run_a_step(self) -> bool:
         generations = [ticket for ticket in self.running if isinstance(ticket, Generation) and not ticket.slices]
         began = time.perf_counter()
-        if not self._steps.advance(generations):
+        if not self.steps.advance(generations):
             return any(generation.slices for generation in generations)  # One may have gone back to prefill.
         ended = time.perf_counter()
         self._next_step_at = ended + _PREFILL_TO_DECODE * (ended - began)
@@ -188,23 +217,20 @@ class Scheduler:
         """Every ticket is waiting for pages, so the largest cannot fit even alone."""
         if self.running and not any(ticket.finished or ticket.cancelled for ticket in self.running):
             largest = max(self.running, key=lambda ticket: self.decoder.cache.holds(ticket.sequences))
-            positions = sum(len(sequence.tokens) for sequence in largest.sequences)
-            message = (
-                f"a cache of {positions} positions does not fit in the free memory. Use --kv int8 or fewer tokens."
-            )
-            self._end(largest, InputError(message))
+            self._end(largest, out_of_pages(sum(len(sequence.tokens) for sequence in largest.sequences)))
 
     def _retire(self) -> None:
-        for ticket in [ticket for ticket in self.running if ticket.finished or ticket.cancelled]:
-            self._end(ticket, None)
+        for ticket in self.running:
+            if ticket.cancelled or ticket.finished:
+                self._end(ticket, None)
         while self.waiting and self.waiting[0].cancelled:
             self.waiting.popleft().end(None)
-        if self.shrinks_when_idle and not self.busy and self.decoder.cache.has_grown:
+        if self.shrinks_when_idle and self._steps and not self.busy and self.decoder.cache.has_grown:
             self.decoder.cache.clear()
 
     def _end(self, ticket: Ticket, error: Exception | None) -> None:
         if isinstance(ticket, Generation):
-            self._steps.leave(ticket)
+            self.steps.leave(ticket)
         ticket.release(self.decoder)
         self.running = [each for each in self.running if each is not ticket]
         ticket.end(error)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,10 +10,10 @@ from orbitquant.kernels.graph import Snapshot
 from orbitquant.kernels.scoring import SAMPLER
 from orbitquant.runtime.engine.decoder import Decoder, Draw, StepShape, reach_for
 from orbitquant.runtime.engine.generation import Generation
+from orbitquant.runtime.engine.sequence import PagedSequence
 
 
-@dataclass(frozen=True)
-class _Step:
+class _Step(NamedTuple):
     samplers: Snapshot
     members: list[Generation]
     random_state: Tensor | None  # Of the request's own generator, before the step.
@@ -23,9 +23,11 @@ class StepQueue:
     """Each step moves its rows on by itself, so a GPU can run several before the host has seen a token."""
 
     def __init__(self, decoder: Decoder, depth: int) -> None:
-        self._decoder, self._depth = decoder, depth
+        self.decoder, self._depth = decoder, depth
         self._steps: deque[_Step] = deque()
         self._members: list[Generation] = []  # Those whose rows are set, in order.
+        self._sequences: list[PagedSequence] = []  # One for each row.
+        self._shape = StepShape(0, 0, None)
 
     def advance(self, generations: Sequence[Generation]) -> bool:
         """Fills the queue, and hands out the tokens of its oldest step. False if there was none."""
@@ -42,7 +44,7 @@ class StepQueue:
 
     def invalidate_rows(self) -> None:
         """Makes the next launch set the rows again, because a request has moved on outside the steps."""
-        self._members = []
+        self._members, self._sequences = [], []
 
     def leave(self, generation: Generation) -> None:
         """Takes back the random numbers that steps queued past a request's end have drawn."""
@@ -57,22 +59,24 @@ class StepQueue:
             self.invalidate_rows()
 
     def _launch(self, generations: Sequence[Generation]) -> bool:
-        decoder = self._decoder
+        decoder = self.decoder
         if not (members := [generation for generation in generations if generation.prepare_step(decoder)]):
             return False
         if members != self._members:
             if self._steps:  # Rows are set from the latest tokens, so the host has to see those first.
                 return False
             decoder.set_rows([row for member in members for row in member.rows()])
-            self._members, self._draw = members, Draw.serving([member.request for member in members])
+            self._members, self._sequences = members, [each for member in members for each in member.sequences]
+            self._shape = StepShape(len(self._sequences), 0, Draw.serving([member.request for member in members]))
 
-        sequences = [sequence for member in members for sequence in member.sequences]
-        shape = StepShape(len(sequences), reach_for(max(sequence.length for sequence in sequences) + 1), self._draw)
-        random_state = self._draw.generator.get_state() if self._draw.generator else None
-        launches = decoder.step(shape)
-        for sequence in sequences:
+        for sequence in self._sequences:
             sequence.length += 1
+            if sequence.length > self._shape.reach:
+                self._shape = self._shape._replace(reach=reach_for(sequence.length))
+        generator = members[0].request.generator
+        random_state = generator.get_state() if generator else None
+        launches = decoder.step(self._shape)
         for member in members:
             member.launched, member.launches_in_graph = member.launched + 1, launches
-        self._steps.append(_Step(Snapshot(decoder.samplers.records), list(members), random_state))
+        self._steps.append(_Step(Snapshot(decoder.samplers.records), members.copy(), random_state))
         return True

@@ -65,7 +65,7 @@ class Ticket(ABC):
 
 
 def prefill_chunk(decoder: Decoder, sequence: PagedSequence, end: int) -> Generator[bool, None, Tensor]:
-    """Caches a sequence's next chunk of tokens before `end`, a layer in each slice. Returns their hidden states."""
+    """Caches a sequence's next chunk of tokens before `end`, in slices. Returns their hidden states."""
     end = min(end, sequence.length + decoder.chunk_size)
     yield from wait_for_pages(decoder, sequence, end)
     return (yield from decoder.prefill(sequence, end))

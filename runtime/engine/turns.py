@@ -1,51 +1,72 @@
 """Lets any number of threads wait on one scheduler, which has no thread of its own."""
 
-import contextlib
-import signal
+# The module `signal` wraps this one and tries to turn each handler into an enum, at 3% of a small model's step.
+import _signal as signal  # type: ignore[import-not-found]
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 
 class Turns:
-    """Whichever thread is waiting does the next piece of everybody's work."""
+    """Whichever thread is waiting does everybody's work, until its own is done."""
 
     def __init__(self) -> None:
-        self._turn = threading.Lock()
-        self._turn_ended = threading.Condition()
+        self._turn, self._news = threading.Lock(), threading.Condition()
+        self._owner: int | None = None
+        self._sleepers = 0
+        self.interrupted = False  # Ctrl-C came during this turn, which should therefore end soon.
+
+    @property
+    def is_mine(self) -> bool:
+        return self._owner == threading.get_ident()
 
     def try_turn(self, work: Callable[[], object]) -> bool:
-        """Does `work`, unless a turn is under way. It never waits, so even a finalizer may call it."""
-        with _deferred_interrupt():
-            if not self._turn.acquire(blocking=False):
-                return False
-            try:
-                work()
-            finally:
-                self._turn.release()
-                with self._turn_ended:
-                    self._turn_ended.notify_all()
-        return True
+        """Does `work`, unless a turn is under way. It never waits, so even a finalizer may call it.
 
-    def repeat(self, work: Callable[[], object], until: Callable[[], object]) -> None:
+        Ctrl-C is held back until the turn ends, since in the middle of a step it would leave the cache half updated.
+        """
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            return self._take(work)
+        interrupts = []
+
+        def defer(*_: object) -> None:
+            interrupts.append(True)
+            self.interrupted |= self.is_mine
+
+        signal.signal(signal.SIGINT, defer)
+        try:
+            taken = self._take(work)
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if interrupts:
+            raise KeyboardInterrupt
+        return taken
+
+    def take_turns(self, work: Callable[[], object], until: Callable[[], object]) -> None:
         """Returns once `until` holds, by this thread's work or another's."""
         while not until():
-            if not self.try_turn(lambda: until() or work()):
-                with self._turn_ended:
-                    self._turn_ended.wait_for(lambda: until() or not self._turn.locked())
+            if not self.try_turn(work):
+                with self._news:
+                    self._sleepers += 1
+                    try:
+                        self._news.wait_for(lambda: until() or not self._turn.locked())
+                    finally:
+                        self._sleepers -= 1
 
+    def wake_others(self) -> None:
+        """Has the waiting threads look at their conditions again."""
+        if self._sleepers:
+            with self._news:
+                self._news.notify_all()
 
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends. In the middle of a turn it would leave the cache half updated."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    interrupts: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupts:
-        raise KeyboardInterrupt
+    def _take(self, work: Callable[[], object]) -> bool:
+        if not self._turn.acquire(blocking=False):
+            return False
+        try:
+            self._owner = threading.get_ident()
+            work()
+        finally:
+            self._owner, self.interrupted = None, False
+            self._turn.release()
+            self.wake_others()
+        return True

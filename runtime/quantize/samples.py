@@ -51,7 +51,7 @@ def sample_text(draft: Network, prompter: Prompter, budget: Budget) -> list[list
 def complete(network: Network, requests: Sequence[Request]) -> list[list[int]]:
     """Runs the requests, and returns each prompt followed by its continuation."""
     with progress("Sampling the model's own text", len(requests)) as advance:
-        generations = [Generation(request, lambda each: advance(each.ended)) for request in requests]
+        generations = [Generation(request, on_end=lambda _: advance(1)) for request in requests]
         Scheduler(network, EngineOptions(network.backend.dtype)).complete(generations)
     return [[*generation.request.prompt, *generation.tokens] for generation in generations]
 

@@ -62,7 +62,7 @@ class TextModel(LoadedModel):
     @method_with_keywords(Settings)
     def generate(self, prompt: Prompt, settings: Settings) -> Result:
         """Continues a string or a list of ids, or answers a list of messages."""
-        return self.start(prompt, settings).finish()
+        return self._complete([self.begin_reply(prompt, settings)])[0]
 
     @method_with_keywords(Settings)
     def stream(self, prompt: Prompt, settings: Settings) -> Stream:
@@ -80,13 +80,7 @@ class TextModel(LoadedModel):
                 checked.append((prompt, self.prompter.request(prompt, settings, self.network.max_length)))
             except InputError as error:
                 raise InputError(f"prompt {number}: {error}") from None
-        last_events = [deque[Any](maxlen=1) for _ in checked]
-        replies = [self._reply(prompt, request, settings) for prompt, request in checked]
-        with self.threads():
-            self.scheduler.complete(
-                [reply.generation(events.append) for reply, events in zip(replies, last_events, strict=True)]
-            )
-        return [events[0] for events in last_events]
+        return self._complete([self._reply(prompt, request, settings) for prompt, request in checked])
 
     def generate_song(self, **request_keys: Any) -> NoReturn:
         """Refuses, since only a song model makes songs."""
@@ -130,16 +124,24 @@ class TextModel(LoadedModel):
         request = request.drawing_from(generator, settings.draw, device)
         return Reply(self, request, seed, detokenizer, StopFilter(settings.stop))
 
+    def _complete(self, replies: Sequence[Reply]) -> list[Result]:
+        last_events = [deque[Any](maxlen=1) for _ in replies]
+        generations = [reply.generation(events.append) for reply, events in zip(replies, last_events, strict=True)]
+        with self.threads():
+            self.scheduler.complete(generations)
+        return [events[0] for events in last_events]
+
     def _pieces(self, reply: Reply) -> Generator[str, None, Result]:
         scheduler, events = self.scheduler, deque[Event]()
-        with self.threads(), scheduler.submitted(reply.generation(events.append)):
+        with self.threads(), scheduler.submitted(generation := reply.generation(events.append)):
             while True:
-                scheduler.run_until(events.__len__)
-                if isinstance(event := events.popleft(), str):
+                scheduler.run_until(lambda: events or generation.ended)
+                if isinstance(event := events.popleft() if events else generation.error, str):
                     yield event
                 elif isinstance(event, Result):
                     return event
                 else:
+                    assert event is not None
                     raise event
 
     def _encode(self, ids: Prompt) -> list[int]:

@@ -49,18 +49,18 @@ class Reply:
     def generation(self, listener: Callable[[Event], object]) -> Generation:
         """The ticket to submit. `listener` is called on whichever thread runs the scheduler."""
 
-        def on_news(generation: Generation) -> None:
+        def show(piece: str) -> None:
             self._first_token_at = self._first_token_at or time.perf_counter()
-            if generation.error:
-                listener(generation.error)
-                return
-            if piece := self._held_back() if generation.ended else self._push(generation):
+            if piece:
                 self.text += piece
                 listener(piece)
-            if generation.ended:
-                listener(self._result(generation))
 
-        return Generation(self.request, on_news)
+        def on_end(generation: Generation) -> None:
+            if not generation.error:
+                show(self._held_back())
+            listener(generation.error or self._result(generation))
+
+        return Generation(self.request, lambda generation: show(self._push(generation)), on_end)
 
     def _push(self, generation: Generation) -> str:
         """The text that the latest token lets us show, often none."""

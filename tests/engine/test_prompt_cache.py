@@ -161,7 +161,7 @@ def test_any_traffic_gives_each_request_its_solo_reply(load, monkeypatch, name, 
     @settings(max_examples=12)
     @given(st.lists(_requests, min_size=4, max_size=14), st.sampled_from([7, 9, 40]), st.sampled_from([1, 4]))
     def run(requests, pages, queue_depth):
-        model.scheduler._steps._depth, model.scheduler.decoder.chunk_size = queue_depth, 200
+        model.scheduler.steps._depth, model.scheduler.decoder.chunk_size = queue_depth, 200
         submitted = []
         with monkeypatch.context() as patch:
             limit_pages(model, patch, pages)  # The largest request takes 7.
@@ -190,7 +190,7 @@ def test_any_traffic_gives_each_request_its_solo_reply(load, monkeypatch, name, 
 
 def test_what_a_cancelled_request_queued_ahead_is_not_reused(load):
     model, prompt = load(), random_ids(120)
-    model.scheduler._steps._depth = 4
+    model.scheduler.steps._depth = 4
     ticket = submit(model, prompt, **SHORT | dict(max_new_tokens=50))
     model.scheduler.run_until(lambda: len(ticket.tokens) == 7)
     ticket.cancelled = True

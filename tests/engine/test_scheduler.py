@@ -13,6 +13,7 @@ import orbitquant
 from orbitquant import InputError, NumericalError
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.step_queue import StepQueue
+from orbitquant.runtime.support.options import Settings
 from tests.engine.tools import assert_no_page_leaks, drain, limit_pages, submit, tick
 from tests.tiny_models import edited_copy, random_ids
 
@@ -46,7 +47,7 @@ def model(tiny):
 def test_each_request_gets_what_it_would_alone(tiny, device, family, options, queue_depth):
     folder, options = tiny(family, tokenizer=True), options | dict(device=device, prompt_cache=device == "cpu")
     model = orbitquant.load(folder, calibration="none", threads=1, **options)
-    model.scheduler._steps._depth = queue_depth
+    model.scheduler.steps._depth = queue_depth
     requests = [
         (random_ids(250 if i == 9 else 3 + 2 * i, i), dict(seed=i, max_new_tokens=1 + 7 * i % 40, **VARIED[i % 6]))
         for i in range(18)
@@ -102,6 +103,7 @@ def test_graphs_are_kept_from_request_to_request(model):
 
 def test_a_long_prefill_lets_others_run_and_can_be_given_up(model, monkeypatch):
     monkeypatch.setattr("orbitquant.runtime.engine.scheduler._PREFILL_TO_DECODE", 0)
+    monkeypatch.setattr("orbitquant.runtime.engine.decoder._SLICE_ROW_LAYERS", 512)  # One layer of a chunk.
     stream = submit(model, "Hi", **LONG)
     tick(model, 4)
     long, before = submit(model, random_ids(2000), **LONG), len(stream.tokens)
@@ -212,6 +214,28 @@ def test_after_a_broken_step_the_queue_is_still_served(model, monkeypatch):
     drain(model)
     assert isinstance(running.events[-1], ZeroDivisionError)
     assert waiting.events[-1].token_ids == model.generate("Hi", **LONG).token_ids
+
+
+def test_a_listener_that_fails_ends_only_its_own_request(model):
+    def fail(event):
+        if not isinstance(event, str):
+            raise KeyError
+
+    model.scheduler.submit(failing := model.begin_reply("Ho", Settings(max_new_tokens=3)).generation(fail))
+    beside = submit(model, "Hi", **LONG)
+    drain(model)
+    assert isinstance(failing.error, KeyError) and beside.events[-1].token_ids == model.generate("Hi", **LONG).token_ids
+
+
+def test_a_model_can_be_closed_within_a_turn_as_a_signal_handler_would(model):
+    scheduler, ticket = model.scheduler, model.begin_reply("Hi", Settings(**LONG)).generation(lambda _: model.close())
+    with pytest.raises(InputError, match="closed"):
+        scheduler.complete([ticket])
+
+
+def test_a_key_bias_on_the_torch_ops_stays_within_a_short_rope_table(tiny, device):
+    model = orbitquant.load(tiny("qwen2"), recipe="none", backend="torch", device=device, max_length=300)
+    assert len(model.generate(random_ids(290), **LONG).token_ids) == 10
 
 
 def test_a_request_in_inference_mode_does_not_spoil_the_next(tiny):

@@ -31,7 +31,9 @@ def limit_pages(model, monkeypatch, pages):
         pool.resize(1)
 
     def free_bytes(device):
-        return sum(pool.page_bytes * (pages / paged_cache._MEMORY_SHARE - pool.touched) for pool in pools) + 8
+        used = [pool.size if device.type == "cuda" else pool.touched for pool in pools]
+        spare = (pool.page_bytes * (pages / paged_cache._MEMORY_SHARE - n) for pool, n in zip(pools, used, strict=True))
+        return sum(spare) + 8
 
     monkeypatch.setattr(paged_cache, "free_bytes", free_bytes)
 
