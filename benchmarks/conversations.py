@@ -4,7 +4,7 @@ import time
 from itertools import pairwise
 
 from benchmarks import harness, models
-from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Settings
 from orbitquant.runtime.text.model import TextModel
 

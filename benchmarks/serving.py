@@ -11,7 +11,7 @@ from functools import partial
 from http.client import HTTPConnection
 
 from benchmarks import harness, models
-from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
 
 PROMPT = "The three things that every traveller should know about the sea are"

@@ -15,9 +15,10 @@ from orbitquant.kernels.attention import PromptAttention
 from orbitquant.kernels.backend import NativeBackend
 from orbitquant.kernels.extensions import Unavailable, load_extension
 from orbitquant.kernels.layouts import CUDA_LAYOUT
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.matrix import Format
-from orbitquant.kernels.op import MAX_DECODE_ROWS, Op
+from orbitquant.kernels.op import Op
 
 if TYPE_CHECKING:
     from orbitquant import _cuda

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MAX_DECODE_ROWS = 8
 LEAST_PEAK = 2.0**-120
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from orbitquant.kernels.layouts import TILE_ROWS
-from orbitquant.kernels.op import MAX_DECODE_ROWS, ROW, Record, check_floats, check_tensor
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
+from orbitquant.kernels.op import ROW, Record, check_floats, check_tensor
 
 MAX_END_IDS = 8
 

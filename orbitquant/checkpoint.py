@@ -8,8 +8,6 @@ from orbitquant.codebook import Codebook
 from orbitquant.tensor_files import TensorFiles
 from orbitquant.weights import Weight
 
-RECIPES = ("w4a8", "w4a4", "w8", "none")
-
 
 @dataclass(frozen=True)
 class Linear:

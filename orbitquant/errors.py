@@ -1,8 +1,24 @@
 """The errors and warnings that a request can cause without there being a bug."""
 
+import re
+
+# All control characters but tab and line feed, and the halves of surrogate pairs that stand for undecodable bytes.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
 
 class InputError(ValueError):
     """A mistake that the user can fix. The message is one line: the cause, then the remedy."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__()).replace("\n", "\\n")
+
+
+class ContextLengthError(InputError):
+    """A prompt does not fit in max_length."""
+
+
+class KeywordError(InputError, TypeError):
+    """A call has a keyword that it does not take."""
 
 
 class NumericalError(ArithmeticError):
@@ -16,3 +32,8 @@ class FallbackWarning(RuntimeWarning):
 def one_line(error: BaseException) -> str:
     """An exception's message as one line, short enough to quote within a message of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def escaped(text: str) -> str:
+    """The text with its control characters written as escapes, so that a terminal shows them and does not obey them."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -4,11 +4,11 @@ import contextlib
 import fcntl
 import glob
 import hashlib
+import io
 import json
 import os
 import secrets
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,27 +21,34 @@ PARTIAL_FILE = ".partial"
 
 def read_text(path: Path) -> str:
     """Reads a UTF-8 file, with or without a BOM, and converts its line ends to LF. `-` is standard input."""
-    source = sys.stdin.fileno() if str(path) == "-" else path
+    name, source = ("standard input", 0) if str(path) == "-" else (path, path)
     try:
-        with open(source, encoding="utf-8-sig", closefd=source is path) as file:
-            text = file.read(MAX_TEXT_BYTES + 1)
+        with open(source, "rb", closefd=source is path) as file:
+            content = file.read(MAX_TEXT_BYTES + 1)
+        if len(content) > MAX_TEXT_BYTES:
+            raise InputError(f"{name} is larger than {MAX_TEXT_BYTES >> 20} MiB. Use a shorter file.")
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+        raise InputError(f"cannot read {name}: {error.strerror}. Check the path.") from None
     if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    if len(text) > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB. Use a shorter file.")
+        raise InputError(f"{name} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
     return text
 
 
 def read_passage(path: Path) -> str:
-    """Reads a prompt, lyrics or other prose, without the blank lines at either end, on which editors differ."""
-    lines = read_text(path).split("\n")
-    if not (filled := [index for index, line in enumerate(lines) if line.strip()]):
+    """Reads a prompt, lyrics or other prose."""
+    if not (text := without_blank_ends(read_text(path))):
         raise InputError(f"{path} holds no text. Name another file.")
-    return "\n".join(lines[filled[0] : filled[-1] + 1])
+    return text
+
+
+def without_blank_ends(text: str) -> str:
+    """Drops the blank lines at either end, on which editors differ."""
+    lines = text.split("\n")
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
 
 
 def parse_json_object(text: str, origin: object) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from orbitquant.runtime.store.cache import quantized_copy
 from orbitquant.runtime.store.folder import ModelFolder, open_folder, refuse_songs, refuse_text
 from orbitquant.runtime.store.loaded_model import LoadedModel
 from orbitquant.runtime.store.placed_model import PlacedModel
-from orbitquant.runtime.store.placement import missing_kernels, place, torch_threads
+from orbitquant.runtime.store.placement import missing_kernels, place
 from orbitquant.runtime.support.declarations import function_with_keywords
 from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.support.torch_state import long_torch_job
 from orbitquant.runtime.text.model import TextModel
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def _load_text_folder(folder: ModelFolder, options: LoadOptions, began: float) -
 
 
 def _make_ready(make: Callable[[PlacedModel], Model], folder: ModelFolder, options: LoadOptions, began: float) -> Model:
-    with torch_threads(options.threads):
+    with long_torch_job(options.threads):
         model = make(place_model(folder, options))
         model.warm_up()
     model.load_s = time.perf_counter() - began

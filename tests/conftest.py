@@ -90,7 +90,7 @@ def float32_sdpa(monkeypatch):
 @pytest.fixture
 def cli(capfd):
     """Runs the command in this process, and gives its exit status, standard output and standard error."""
-    from orbitquant.runtime.cli.main import run
+    from orbitquant.runtime.cli.app import run
 
     def call(*arguments):
         capfd.readouterr()

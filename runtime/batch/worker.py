@@ -10,7 +10,6 @@ from orbitquant.errors import InputError, NumericalError
 from orbitquant.runtime.batch.tasks import Failure, Task, TextRequest
 from orbitquant.runtime.load import load_model
 from orbitquant.runtime.store.folder import refuse_songs
-from orbitquant.runtime.store.placement import torch_threads
 from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.text.model import TextModel
 from orbitquant.runtime.text.reply import Event, Result
@@ -59,8 +58,7 @@ class TextWorker:
                 scheduler.submit(self._model.begin_reply(prompt, settings).generation(listener))
             except InputError as error:
                 listener(error)
-        with torch_threads(self._options.loading.threads):
-            scheduler.run_until(lambda: self._outcomes or not scheduler.busy)
+        scheduler.run_until(lambda: self._outcomes or not scheduler.busy)
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 

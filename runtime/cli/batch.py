@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from orbitquant.errors import InputError
-from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.batch.cluster import run_on_ray
 from orbitquant.runtime.batch.results import Results, open_results
 from orbitquant.runtime.batch.tasks import Failure, Task, TextRequest, read_tasks

@@ -1,22 +1,24 @@
 """`orbitquant doctor`"""
 
 import os
-
-import torch
+from typing import TYPE_CHECKING
 
 from orbitquant.files import cache_folder
-from orbitquant.kernels.cpu import CpuBackend, supported_instruction_sets
 from orbitquant.runtime.cli.flags import AsJson, Device
 from orbitquant.runtime.cli.output import print_json, print_table
-from orbitquant.runtime.store.placement import Placement, place
-from orbitquant.runtime.support import environment
 from orbitquant.runtime.support.options import LoadOptions
+
+if TYPE_CHECKING:
+    from orbitquant.runtime.store.placement import Placement
 
 _NAME_CLASH = "PyPI's orbitquant is another project with the same import name; the two cannot share an environment."
 
 
 def doctor(device: Device = "auto", as_json: AsJson = False) -> None:
     """Say which back end and instructions are in use, and why."""
+    from orbitquant.runtime.store.placement import place
+    from orbitquant.runtime.support import environment
+
     placement = place(LoadOptions(device=device), [])
     clash = (
         " It is installed here: uninstall both, then install one."
@@ -37,7 +39,11 @@ def doctor(device: Device = "auto", as_json: AsJson = False) -> None:
     print_table("Build", (), ((name, *part) for name, parts in build.items() for part in parts.items()))
 
 
-def _reasons(placement: Placement, device: str) -> list[str]:
+def _reasons(placement: "Placement", device: str) -> list[str]:
+    import torch
+
+    from orbitquant.kernels.cpu import CpuBackend, supported_instruction_sets
+
     backend = placement.backend
     if device != "auto":
         reasons = [f"The device {device} was asked for."]

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import fields
 from functools import wraps
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
 from orbitquant.errors import InputError
-from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.support.declarations import Offered, Options
 from orbitquant.runtime.support.options import LoadOptions, Settings
 
@@ -36,7 +37,7 @@ def _with_declared_flags(options: type[Options]) -> Callable[[Callable[..., Grou
 
     def decorate(group: Callable[..., Group]) -> Callable[..., Group]:
         *own, _ = inspect.signature(group).parameters.values()
-        types, derived = get_type_hints(options), []
+        types, derived = {each.name: each.type for each in fields(options)}, []
         for name, declaration in options.declarations(Offered.FLAG):
             if name not in [parameter.name for parameter in own]:
                 annotation: Any = Annotated[declaration.flag_type or types[name], declared_flag(options, name)]

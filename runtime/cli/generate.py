@@ -2,19 +2,20 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from orbitquant.errors import InputError
-from orbitquant.files import read_passage
 from orbitquant.runtime.cli.flags import AsJson, ModelName, declared_flag, load_flags, sampling_flags, with_flags
-from orbitquant.runtime.cli.output import note, print_json
+from orbitquant.runtime.cli.output import note, print_json, print_piece
+from orbitquant.runtime.cli.prompt import gather_prompt
 from orbitquant.runtime.cli.song_flags import SongFlags
-from orbitquant.runtime.load import load_text_model
 from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Prompt, Settings
-from orbitquant.runtime.text.model import Stream
-from orbitquant.runtime.text.reply import Result
+
+if TYPE_CHECKING:
+    from orbitquant.runtime.text.model import Stream
+    from orbitquant.runtime.text.reply import Result
 
 
 @with_flags(options=load_flags, settings=sampling_flags, song=SongFlags)
@@ -22,6 +23,9 @@ def generate(
     options: LoadOptions,
     settings: Settings,
     song: SongFlags,
+    question: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="The prompt. Any text that is piped in follows it.")
+    ] = None,
     model: ModelName = DEFAULT_MODEL,
     prompt: Annotated[str | None, Option(help="The user's turn, or with --raw the text to continue.")] = None,
     prompt_file: Annotated[Path | None, Option(help="Read the prompt from a UTF-8 file; - is standard input.")] = None,
@@ -33,21 +37,20 @@ def generate(
 ) -> None:
     """Answer a prompt, streaming the text. With a song model, make a song."""
     if song != SongFlags():
-        texts = {"prompt": prompt, "prompt-file": prompt_file, "system": system, "negative-prompt": negative_prompt}
-        for flag, value in (texts | {"raw": raw or None}).items():
+        texts = {"a prompt": question, "--prompt": prompt, "--prompt-file": prompt_file, "--system": system}
+        for flag, value in (texts | {"--negative-prompt": negative_prompt, "--raw": raw or None}).items():
             if value is not None:
-                raise InputError(f"--{flag} is for text, and {song.given()[0]} for songs. Drop one of them.")
+                raise InputError(f"{flag} is for text, and {song.given()[0]} for songs. Drop one of them.")
         from orbitquant.runtime.cli.song import generate_song
 
         generate_song(model, song, options, settings, cfg_scale)
         return
-    if prompt_file is not None and prompt is None:
-        prompt = read_passage(prompt_file)
-    elif prompt is None or prompt_file is not None:
-        raise InputError("give either --prompt or --prompt-file; for a song, --request or --style and --lyrics-file.")
+    prompt = gather_prompt(question, prompt, prompt_file)
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw leaves out. Drop one of them.")
     settings = replace(settings, negative_prompt=negative_prompt, cfg_scale=1.0 if cfg_scale is None else cfg_scale)
+
+    from orbitquant.runtime.load import load_text_model
 
     loaded = load_text_model(model, options)
     tokenizer = loaded.prompter.tokenizer
@@ -66,17 +69,17 @@ def generate(
         note(speed_line(print_stream(stream)))
 
 
-def print_stream(stream: Stream) -> Result:
+def print_stream(stream: "Stream") -> "Result":
     try:
         for piece in stream:
-            print(piece, end="", flush=True)
+            print_piece(piece)
     finally:
         stream.close()
         print(flush=True)
     return stream.finish()
 
 
-def speed_line(result: Result) -> str:
+def speed_line(result: "Result") -> str:
     timing, cut = result.timing, ", cut off at the length limit" if result.finish_reason == "length" else ""
     return (
         f"{len(result.token_ids)} tokens at {timing.decode_tokens_per_s:.1f}/s{cut}; "

@@ -4,12 +4,16 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console
-from rich.table import Table
+from orbitquant.errors import escaped
 
 
 def note(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    print(escaped(line), file=sys.stderr, flush=True)
+
+
+def print_piece(text: str) -> None:
+    """Prints part of a reply. A terminal gets control characters escaped, and a pipe gets them as they are."""
+    print(escaped(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def print_json(content: object) -> None:
@@ -18,6 +22,9 @@ def print_json(content: object) -> None:
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Prints a table. With no `columns` it has no header, which suits a list of names and values."""
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(*columns, title=title, title_justify="left", box=None, show_header=bool(columns))
     for row in rows:
         table.add_row(*map(_cell, row))
@@ -33,4 +40,4 @@ def _cell(value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return "-" if value is None else str(value)
+    return "-" if value is None else escaped(str(value))

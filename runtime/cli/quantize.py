@@ -7,12 +7,8 @@ from typer import Option
 
 from orbitquant.errors import InputError
 from orbitquant.files import read_passage
-from orbitquant.quantized_format import STORED_RECIPES
 from orbitquant.runtime.cli.flags import Device, ModelName, Threads
 from orbitquant.runtime.cli.output import note
-from orbitquant.runtime.quantize.job import QuantizeJob, check_output
-from orbitquant.runtime.store.folder import open_folder, refuse_songs
-from orbitquant.runtime.store.placement import torch_threads
 from orbitquant.runtime.support.checks import check_choice
 from orbitquant.runtime.support.options import LoadOptions
 
@@ -31,6 +27,11 @@ def quantize(
     threads: Threads = None,
 ) -> None:
     """Write a self-contained quantized copy of a model."""
+    from orbitquant.quantized_format import STORED_RECIPES
+    from orbitquant.runtime.quantize.job import QuantizeJob, check_output
+    from orbitquant.runtime.store.folder import open_folder, refuse_songs
+    from orbitquant.runtime.support.torch_state import long_torch_job
+
     check_choice("recipe", recipe, STORED_RECIPES)
     options = LoadOptions(calibration=calibration, device=device, threads=threads)
     if calibration_file and calibration == "none":
@@ -50,6 +51,6 @@ def quantize(
         job = SongQuantizeJob(source, recipe, calibration, options, vae=packed)
     elif vae is not None:
         refuse_songs(source.name)
-    with torch_threads(threads):
+    with long_torch_job(threads):
         job.write(target, overwrite=overwrite)
     note(f"Wrote {output}: {sum(path.stat().st_size for path in target.iterdir()) / 1e6:.1f} MB.")

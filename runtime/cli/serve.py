@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from orbitquant.errors import InputError, one_line
-from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.cli.flags import ModelName, Rows, load_flags, with_flags
 from orbitquant.runtime.cli.output import note
 from orbitquant.runtime.load import load_text_model

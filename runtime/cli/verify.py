@@ -9,9 +9,9 @@ from typer import Exit, Option
 from orbitquant.files import read_passage
 from orbitquant.runtime.cli.flags import AsJson, ModelName, load_flags, with_flags
 from orbitquant.runtime.cli.output import print_json, print_table
-from orbitquant.runtime.store.placement import torch_threads
 from orbitquant.runtime.support.checks import check_number
 from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.support.torch_state import long_torch_job
 from orbitquant.runtime.verify import receipt as checks
 from orbitquant.runtime.verify.cases import CaseResult
 
@@ -29,7 +29,7 @@ def verify(
     if max_kl is not None:
         check_number("max_kl", max_kl, 0, 1000)
     text = read_passage(text_file) if text_file else None
-    with torch_threads(options.threads):
+    with long_torch_job(options.threads):
         receipt = checks.verify(model, against, text, options, max_kl)
     if as_json:
         print_json(asdict(receipt))

@@ -11,7 +11,8 @@ from orbitquant.kernels.attention import AttentionLayout
 from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.graph import Replay, record_replay, synchronize
 from orbitquant.kernels.layouts import TILE_ROWS
-from orbitquant.kernels.op import MAX_DECODE_ROWS, ROW, Op, TorchCall
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
+from orbitquant.kernels.op import ROW, Op, TorchCall
 from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import Scoring
 from orbitquant.runtime.engine.options import EngineOptions

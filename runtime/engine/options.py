@@ -7,6 +7,7 @@ import torch
 from orbitquant.kernels.attention import AttentionLayout
 from orbitquant.kernels.backend import Backend
 from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.support.torch_state import usable_threads
 
 _QUEUED_STEPS = 4  # An estimate: enough that a GPU never waits for Python, few enough to waste little past a stop.
 
@@ -19,6 +20,7 @@ class EngineOptions:
     queue_depth: int = 1  # Steps launched before the host waits for the first of them.
     graph: bool = True
     prompt_cache: bool = False
+    torch_threads: int | None = None  # Only for the torch back end. The native ones have their own.
 
     @classmethod
     def of(cls, options: LoadOptions, backend: Backend) -> "EngineOptions":
@@ -29,4 +31,5 @@ class EngineOptions:
             queue_depth=_QUEUED_STEPS if options.profile == "fast" and backend.device.type == "cuda" else 1,
             graph=options.graph,
             prompt_cache=options.prompt_cache,
+            torch_threads=usable_threads(options.threads) if backend.name == "torch" else None,
         )

@@ -9,7 +9,7 @@ import torch
 from orbitquant.errors import InputError
 from orbitquant.kernels.cache import PAGE_POSITIONS, Cache, count_pages
 from orbitquant.kernels.host import available_memory_bytes
-from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.pages import PagePool
 from orbitquant.runtime.engine.sequence import PagedSequence

@@ -8,7 +8,7 @@ import torch
 
 from orbitquant.kernels.cache import PAGE_POSITIONS, count_pages
 from orbitquant.kernels.graph import release_unused_memory
-from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.prefixes import PrefixIndex
 from orbitquant.runtime.network.layer import Layer
 

@@ -70,4 +70,6 @@ def seeded_generator(seed: int | None, draw: str, device: torch.device) -> tuple
 def draw_key(generator: torch.Generator) -> int:
     """A 64-bit Philox key. Drawing it is a request's only use of the generator."""
     low, high = torch.randint(0, 2**32, (2,), generator=generator, device=generator.device).tolist()
-    return int(high << 32 | low)
+    # A CPU generator's numbers depend only on the low half of its seed.
+    unused_seed_bits = generator.initial_seed() >> 32 if generator.device.type == "cpu" else 0
+    return int(high << 32 | low) ^ unused_seed_bits

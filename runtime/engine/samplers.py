@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.kernels.scoring import MAX_END_IDS, SAMPLER, Status
 from orbitquant.runtime.engine.request import Request
 

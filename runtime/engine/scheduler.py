@@ -6,11 +6,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 
-import torch
-
 from orbitquant.errors import InputError
 from orbitquant.kernels.graph import fixed_stream, synchronize
-from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.options import EngineOptions
@@ -19,6 +17,7 @@ from orbitquant.runtime.engine.step_queue import StepQueue
 from orbitquant.runtime.engine.ticket import Ticket
 from orbitquant.runtime.engine.turns import Turns
 from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.support.torch_state import plain_torch
 
 _CLOSED = "the model was closed. Load it again."
 _PREFILL_TO_DECODE = 4  # While there is both to do, prefill gets so many times as long.
@@ -130,11 +129,9 @@ class Scheduler:
 
     def _guarded(self, work: Callable[[], object]) -> None:
         """Does a turn's work. If that breaks, nothing on the device can be trusted, and the running tickets fail."""
-        if torch.is_inference_mode_enabled():  # Tensors made in that mode could not be written by a later caller.
-            work = torch.inference_mode(False)(work)
         try:
             if not self._closed:
-                with self._stream():
+                with plain_torch(self.options.torch_threads), self._stream():
                     work()
         except BaseException as error:
             self._abandon_running(error)

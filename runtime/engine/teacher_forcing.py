@@ -9,6 +9,7 @@ from orbitquant.errors import NumericalError
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.ticket import Slices, Ticket, prefill, prefill_chunk, wait_for_pages
+from orbitquant.runtime.support.torch_state import plain_torch
 
 _HEAD_ROWS = 128  # At a time, since a row of logits can take a megabyte.
 
@@ -41,7 +42,7 @@ class TeacherForcing(Ticket):
             yield True
 
 
-@torch.inference_mode(False)  # As in the scheduler, which writes the result.
+@plain_torch()
 def forced_logits(scheduler: Scheduler, ids: Sequence[int], prefilled: int) -> Tensor:
     """float32 [len(ids), vocabulary] on the CPU, from the full head."""
     logits = torch.empty(len(ids), scheduler.network.architecture.vocabulary)
@@ -49,7 +50,7 @@ def forced_logits(scheduler: Scheduler, ids: Sequence[int], prefilled: int) -> T
     return checked_finite(logits)
 
 
-@torch.inference_mode(False)
+@plain_torch()
 def log_probabilities(scheduler: Scheduler, ids: Sequence[int]) -> Tensor:
     """float32 [len(ids) - 1] on the CPU: that of each token after the first, given those before it."""
     following, scores = torch.tensor([*ids[1:], 0])[:, None], torch.empty(len(ids))

@@ -24,22 +24,22 @@ class Turns:
 
         Ctrl-C is held back until the turn ends, since in the middle of a step it would leave the cache half updated.
         """
-        is_main = threading.current_thread() is threading.main_thread()
-        if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        handler = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(handler):
             return self._take(work)
         interrupts = []
 
-        def defer(*_: object) -> None:
-            interrupts.append(True)
+        def defer(*arguments: object) -> None:
+            interrupts.append(arguments)
             self.interrupted |= self.is_mine
 
         signal.signal(signal.SIGINT, defer)
         try:
             taken = self._take(work)
         finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGINT, handler)
         if interrupts:
-            raise KeyboardInterrupt
+            handler(*interrupts.pop())
         return taken
 
     def take_turns(self, work: Callable[[], object], until: Callable[[], object]) -> None:

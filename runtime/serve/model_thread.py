@@ -4,7 +4,6 @@ import threading
 from typing import Self
 
 from orbitquant.runtime.engine.ticket import Ticket
-from orbitquant.runtime.store.placement import torch_threads
 from orbitquant.runtime.text.model import TextModel
 
 
@@ -31,8 +30,7 @@ class ModelThread:
 
     def _run(self) -> None:
         scheduler = self.model.scheduler
-        with torch_threads(self.model.placed.options.threads):
-            while not self._stopping:
-                self._has_work.wait()
-                self._has_work.clear()
-                scheduler.run_until(lambda: self._stopping or not scheduler.busy)
+        while not self._stopping:
+            self._has_work.wait()
+            self._has_work.clear()
+            scheduler.run_until(lambda: self._stopping or not scheduler.busy)

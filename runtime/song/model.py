@@ -15,7 +15,7 @@ from orbitquant.runtime.song.weights import StageWeights
 from orbitquant.runtime.store.folder import refuse_text
 from orbitquant.runtime.store.loaded_model import LoadedModel
 from orbitquant.runtime.store.placed_model import PlacedModel
-from orbitquant.runtime.store.placement import torch_threads
+from orbitquant.runtime.support.torch_state import long_torch_job
 
 
 class SongModel(LoadedModel):
@@ -67,7 +67,7 @@ class SongModel(LoadedModel):
             if folder:
                 folder.save(song)
             for stage in STAGES[len(song.finished) : STAGES.index(last_stage) + 1]:
-                with torch_threads(placed.options.threads):
+                with long_torch_job(placed.options.threads):
                     stages.run(stage)
                 song.timing["load"] = self.load_s + self.weights.load_s - loaded
                 song.timing["e2e_seconds"] = time.perf_counter() - began

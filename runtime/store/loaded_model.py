@@ -9,16 +9,15 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from orbitquant.errors import InputError, NumericalError
+from orbitquant.errors import ContextLengthError, InputError, NumericalError
 from orbitquant.kernels.graph import release_unused_memory
-from orbitquant.kernels.op import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.teacher_forcing import forced_logits
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.store.placed_model import PlacedModel
-from orbitquant.runtime.store.placement import torch_threads
 from orbitquant.runtime.support.checks import check_integer
 from orbitquant.runtime.support.options import Prompt, Sampling
 
@@ -44,8 +43,7 @@ class LoadedModel(ABC):
         """float32 [len(ids), vocabulary], teacher-forced: `prefill` ids at once, the rest by decode steps."""
         tokens = self._encode(ids)
         check_integer("prefill", prefill, 1, len(tokens))
-        with self.threads():
-            return forced_logits(self.scheduler, tokens, prefill)
+        return forced_logits(self.scheduler, tokens, prefill)
 
     def close(self) -> None:
         """Frees the weights, the cache and the graphs. Requests that are under way fail, and so do later ones."""
@@ -59,11 +57,6 @@ class LoadedModel(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def threads(self) -> contextlib.AbstractContextManager[None]:
-        """Gives the torch back end the threads that were asked for. The native ones have their own."""
-        on_torch = self.placed.loader.backend.name == "torch"
-        return torch_threads(self.placed.options.threads) if on_torch else contextlib.nullcontext()
 
     @abstractmethod
     def warm_up(self) -> None:
@@ -95,8 +88,10 @@ def checked_ids(given: object, vocabulary: int, most: int, name: str) -> list[in
     ids = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
     if not isinstance(ids, Sequence) or not ids:
         raise InputError(f"{name} is empty, or is neither text, a list of messages nor a list of token ids.")
+    if isinstance(ids[0], str | list | tuple):
+        raise InputError(f"{name} is a list of several prompts. Call generate_many for those, or join them into one.")
     if len(ids) > most:
-        raise InputError(
+        raise ContextLengthError(
             f"{name} has {len(ids)} tokens, but max_length leaves room for {most}. "
             "Shorten it, or load the model with a larger max_length."
         )

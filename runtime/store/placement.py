@@ -1,7 +1,5 @@
 """Chooses the device and the back end. If any op lacks a kernel, the whole step runs on torch, and says so."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +10,6 @@ from orbitquant.kernels.backend import Backend, TorchBackend
 from orbitquant.kernels.cache import MAX_HEAD_SIZE
 from orbitquant.kernels.cpu import CpuBackend
 from orbitquant.kernels.extensions import Unavailable
-from orbitquant.kernels.host import default_threads
 from orbitquant.kernels.self_test import checked_backend
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.support.options import LoadOptions
@@ -66,17 +63,3 @@ def place(options: LoadOptions, missing: list[str]) -> Placement:
 
 def _native_backend(device: torch.device, threads: int | None) -> Backend:
     return CpuBackend(threads) if device.type == "cpu" else checked_backend(device)
-
-
-@contextlib.contextmanager
-def torch_threads(threads: int | None) -> Iterator[None]:
-    """Sets torch's thread count for the block, and then restores the caller's setting.
-
-    The default is capped at `default_threads()`, since torch counts the host's cores whatever a container may use.
-    """
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads or min(before, default_threads()))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -16,6 +16,11 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise InputError(f"{name} is {value!r}; it must be one of {', '.join(map(str, choices))}.")
 
 
+def check_switch(name: str, value: object) -> None:
+    if value not in (True, False, None):
+        raise InputError(f"{name} is {value!r}; it must be True or False.")
+
+
 def check_integer(name: str, value: object, least: int, most: int = MAX_COUNT) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise InputError(f"{name} is {value!r}; it must be a whole number from {least} to {most}.")
@@ -39,10 +44,12 @@ def check_text(name: str, text: object) -> str:
 
 
 def check_stop_strings(name: str, given: object) -> list[str]:
-    """Takes one string or several, and returns them as a list."""
+    """Takes none, one string or several, and returns them as a list. Clients send an empty string to mean none."""
+    if given is None:
+        return []
     if isinstance(given, dict) or not isinstance(given, Iterable):
         raise InputError(f"{name} must be a string or a list of strings.")
     stops = [given] if isinstance(given, str) else [check_text("a stop string", stop) for stop in given]
-    if len(stops) > MAX_STOP_STRINGS or not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in stops):
-        raise InputError(f"give at most {MAX_STOP_STRINGS} stop strings, of 1 to {MAX_STOP_CHARACTERS} characters.")
-    return stops
+    if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
+        raise InputError(f"give at most {MAX_STOP_STRINGS} stop strings, of up to {MAX_STOP_CHARACTERS} characters.")
+    return [stop for stop in stops if stop]

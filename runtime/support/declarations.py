@@ -1,5 +1,6 @@
 """How an option is declared: once, as a dataclass field. Keywords, flags and JSON keys are all derived from that."""
 
+import difflib
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
@@ -8,7 +9,8 @@ from enum import Flag, auto
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from orbitquant.runtime.support.checks import MAX_COUNT, check_choice, check_integer, check_number
+from orbitquant.errors import KeywordError
+from orbitquant.runtime.support.checks import MAX_COUNT, check_choice, check_integer, check_number, check_switch
 
 Check = Callable[[str, Any], object]  # Given an option's name and value, raises InputError if the value is bad.
 Keywords = ParamSpec("Keywords")
@@ -16,6 +18,16 @@ Owner = TypeVar("Owner")
 Argument = TypeVar("Argument")
 Returned = TypeVar("Returned")
 Declared = TypeVar("Declared", bound="Options")
+
+# What other libraries call our keywords.
+_USUAL_NAMES = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_length", "n_predict"), "max_new_tokens"),
+    **dict.fromkeys(("n_ctx", "max_model_len"), "max_length"),
+    "messages": "prompt",
+    "stop_strings": "stop",
+    "do_sample": "temperature",
+    "guidance_scale": "cfg_scale",
+}
 
 
 class Offered(Flag):
@@ -41,6 +53,7 @@ class Declaration:
 
 def option(default: Any, help: str, check: Check | None = None, **details: Any) -> Any:
     """A field of an Options class. `details` are further fields of its Declaration."""
+    check = check or (check_switch if isinstance(default, bool) else None)
     return field(default=default, metadata={"declaration": Declaration(help, check, **details)})
 
 
@@ -96,6 +109,8 @@ def _spread_keywords(options: Callable[..., Options], function: Callable[..., An
     @wraps(function)
     def call(*arguments: object, **keywords: object) -> Any:
         given = {name: keywords.pop(name) for name in declarations if name in keywords}
+        for unknown in keywords.keys() - {parameter.name for parameter in leading}:
+            raise KeywordError(_advice(function.__name__, unknown, [parameter.name for parameter in parameters]))
         return function(*arguments, **keywords, **{last.name: options(**given)})
 
     parameters = [*leading, *inspect.signature(options).parameters.values()]
@@ -103,3 +118,11 @@ def _spread_keywords(options: Callable[..., Options], function: Callable[..., An
     listing = "\n".join(f"{name}: {declaration.help}" for name, declaration in declarations.items())
     call.__doc__ = f"{inspect.getdoc(function)}\n\nKeywords:\n{textwrap.indent(listing, '    ')}"
     return call
+
+
+def _advice(function: str, unknown: str, known: list[str]) -> str:
+    if unknown == "stream":
+        return f"{function} takes no keyword 'stream'. Call stream(...) for the text in pieces."
+    meant = [name for name in known if name == _USUAL_NAMES.get(unknown)] or difflib.get_close_matches(unknown, known)
+    way_out = f"Call {function}(..., {meant[0]}=...)." if meant else f"help({function}) lists those that it takes."
+    return f"{function} takes no keyword {unknown!r}. {way_out}"

@@ -5,22 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
-import torch
-
-from orbitquant.checkpoint import RECIPES
 from orbitquant.errors import InputError
-from orbitquant.kernels.backend import Backend
-from orbitquant.runtime.support.checks import check_choice, check_stop_strings
+from orbitquant.runtime.support.checks import check_choice, check_stop_strings, check_switch, check_text
 from orbitquant.runtime.support.declarations import Offered, Options, integer, number, one_of, option
 
+if TYPE_CHECKING:  # The command's help is made from this module, and must not wait for torch.
+    import torch
+
+    from orbitquant.kernels.backend import Backend
+
+RECIPES = ("w4a8", "w4a4", "w8", "none")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_THREADS = 256
 AUDIO_FORMATS = ("flac", "wav")
 
 Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Messages | Sequence[int] | torch.Tensor
+Prompt = Union[str, Messages, Sequence[int], "torch.Tensor"]
 
 _ab_switch = partial(option, is_ab_switch=True)
 _everywhere = partial(option, offered=Offered.EVERYWHERE)
@@ -32,14 +34,32 @@ def _check_device(name: str, value: object) -> None:
 
 
 def _check_backend(name: str, value: object) -> None:
+    from orbitquant.kernels.backend import Backend
+
     if not isinstance(value, Backend):  # Tests and benchmarks pass their own.
         check_choice(name, value, ("auto", "native", "torch"))
+
+
+def _check_name(name: str, value: object) -> None:
+    if not isinstance(value, Path) and not check_text(name, value):
+        raise InputError(f"{name} is empty. Name one, or leave it out.")
+
+
+def _check_generator(name: str, value: object) -> None:
+    import torch
+
+    if not isinstance(value, torch.Generator):
+        raise InputError("give either a seed or a torch.Generator.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(Options):
     """How a model is to be run. All of it is checked before any weights are read."""
 
+    revision: str | None = option(None, "A branch, tag or commit of a model on the hub.", _check_name)
+    adapter: str | Path | None = option(
+        None, "A LoRA adapter's folder or hub id, to merge into the model.", _check_name, flag_type=str | None
+    )
     profile: str = option("fast", "fast, or memory to keep nothing spare.", one_of("fast", "memory"))
     recipe: str | None = option(None, "w4a8 (default), w4a4, w8 or none.", one_of(*RECIPES))
     calibration: str = option(
@@ -48,7 +68,7 @@ class LoadOptions(Options):
     kv: str = option("bf16", "The cache's type: bf16 or int8.", one_of("bf16", "int8"))
     attention: str = option("ordered", "ordered, or subwarp with an int8 cache.", one_of("ordered", "subwarp"))
     device: str = option("auto", "auto, cpu, cuda or cuda:N.", _check_device)
-    backend: str | Backend = option(
+    backend: "str | Backend" = option(
         "auto", "auto, native (refuse rather than fall back) or torch.", _check_backend, flag_type=str
     )
     dtype: str = option("bf16", "bf16, or fp32 on the torch back end.", one_of("bf16", "fp32"))
@@ -60,7 +80,10 @@ class LoadOptions(Options):
     graph: bool = _ab_switch(True, "Replay the step as one graph.")
     fuse_rms_quant: bool = _ab_switch(True, "Normalize, rotate and quantize in one pass.")
     full_head: bool | None = _ab_switch(
-        None, "Score every token exactly, or only the best candidates.", flag="--full-head/--selected-head"
+        None,
+        "Score every token exactly, or only the best candidates.",
+        check_switch,
+        flag="--full-head/--selected-head",
     )
     vae: str | Path | None = option(
         None, "A song model's VAE: standard, legacy, a folder or a hub id.", offered=Offered.PYTHON_ONLY
@@ -77,7 +100,7 @@ class Sampling(Options):
     """The settings that a model's generation_config.json may give defaults for. Each is a field of the sampler."""
 
     temperature: float | None = _everywhere(None, "0 always takes the best token.", number(0, 1e6), usual=0.7)
-    top_k: int | None = _everywhere(None, "Keep the best so many tokens; 0 keeps all.", integer(0), usual=40)
+    top_k: int | None = _everywhere(None, "Keep the best so many tokens; 0 or -1 keeps all.", integer(-1), usual=40)
     top_p: float | None = _everywhere(
         None, "Keep the best tokens that hold this share of the mass.", number(0, 1, above=True), usual=0.95
     )
@@ -90,11 +113,11 @@ class Sampling(Options):
 
     def sampling_values(self, model_defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Each setting as it was given, or else as the model has it, or else at its usual value."""
-        values = {}
+        values: dict[str, Any] = {}
         for name, declaration in Sampling.declarations():
             candidates = getattr(self, name), (model_defaults or {}).get(name), declaration.usual
             values[name] = next(value for value in candidates if value is not None)
-        return values
+        return values | {"top_k": max(0, values["top_k"])}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,11 +126,13 @@ class Settings(Sampling):
 
     max_new_tokens: int = option(256, "Stop after so many tokens.", integer(1), offered=Offered.FLAG | Offered.BATCH)
     seed: int | None = _everywhere(None, "Makes the output repeatable.", integer(0, 2**64 - 1))
-    generator: torch.Generator | None = option(None, "Used instead of a seed.", offered=Offered.PYTHON_ONLY)
+    generator: "torch.Generator | None" = option(
+        None, "Used instead of a seed.", _check_generator, offered=Offered.PYTHON_ONLY
+    )
     draw: str = option("philox", "philox, or torch for the tokens that Transformers draws.", one_of("philox", "torch"))
     negative_prompt: Prompt | None = option(None, "What guidance steers away from.", offered=Offered.BATCH)
     cfg_scale: float = option(1.0, "The strength of guidance; 1 is none.", number(0, 100), offered=Offered.BATCH)
-    stop: str | Sequence[str] = _everywhere(
+    stop: str | Sequence[str] | None = _everywhere(
         (), "End before this text. Several may be given.", check_stop_strings, flag_type=list[str] | None
     )
     ignore_eos: bool = _everywhere(False, "Go on past the model's end token.", flag="--ignore-eos")
@@ -117,7 +142,7 @@ class Settings(Sampling):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.generator is not None and (self.seed is not None or not isinstance(self.generator, torch.Generator)):
+        if self.generator is not None and self.seed is not None:
             raise InputError("give either a seed or a torch.Generator.")
         if self.cfg_scale != 1 and self.negative_prompt is None:
             raise InputError(f"cfg_scale is {self.cfg_scale}, but there is no negative prompt. Give one.")

@@ -102,8 +102,7 @@ class TextModel(LoadedModel):
 
     def score(self, text_or_ids: Prompt) -> Tensor:
         """float32 [tokens - 1]: the log-probability of each token after the first, given those before it."""
-        with self.threads():
-            return log_probabilities(self.scheduler, self._encode(text_or_ids))
+        return log_probabilities(self.scheduler, self._encode(text_or_ids))
 
     def start(self, prompt: Prompt, settings: Settings) -> Stream:
         return Stream(self._pieces(self.begin_reply(prompt, settings)))
@@ -127,13 +126,12 @@ class TextModel(LoadedModel):
     def _complete(self, replies: Sequence[Reply]) -> list[Result]:
         last_events = [deque[Any](maxlen=1) for _ in replies]
         generations = [reply.generation(events.append) for reply, events in zip(replies, last_events, strict=True)]
-        with self.threads():
-            self.scheduler.complete(generations)
+        self.scheduler.complete(generations)
         return [events[0] for events in last_events]
 
     def _pieces(self, reply: Reply) -> Generator[str, None, Result]:
         scheduler, events = self.scheduler, deque[Event]()
-        with self.threads(), scheduler.submitted(generation := reply.generation(events.append)):
+        with scheduler.submitted(generation := reply.generation(events.append)):
             while True:
                 scheduler.run_until(lambda: events or generation.ended)
                 if isinstance(event := events.popleft() if events else generation.error, str):

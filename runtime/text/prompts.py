@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from orbitquant.errors import InputError
+from orbitquant.errors import ContextLengthError, InputError
 from orbitquant.files import read_json
 from orbitquant.kernels.scoring import MAX_END_IDS
 from orbitquant.runtime.engine.request import Request
@@ -60,7 +60,7 @@ class Prompter:
         tokenizer = self.require_tokenizer()
         text = prompt if isinstance(prompt, str) else tokenizer.render(prompt)
         if len(text) > _MOST_CHARACTERS_PER_TOKEN * most:
-            raise InputError(f"{name} has {len(text)} characters, but max_length leaves room for {most} tokens.")
+            raise ContextLengthError(f"{name} has {len(text)} characters, but there is room for {most} tokens.")
         return tokenizer.encode(text) if isinstance(prompt, str) else tokenizer.encode_rendered(text)
 
     def request(self, prompt: Prompt, settings: Settings, max_length: int) -> Request:

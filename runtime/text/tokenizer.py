@@ -101,7 +101,7 @@ class Detokenizer:
 class StopFilter:
     """Holds text back for as long as it could be the start of a stop string."""
 
-    def __init__(self, stops: str | Sequence[str]) -> None:
+    def __init__(self, stops: str | Sequence[str] | None) -> None:
         self.stops = check_stop_strings("stop", stops)
         self.stopped = False
         self.held = ""

@@ -94,7 +94,7 @@ def test_a_text_model_imports_no_song_code(tiny, tmp_path):
     (tmp_path / "in").write_text('{"prompt": "Hi"}')
     code = f"""
 import sys
-from orbitquant.runtime.cli.main import run
+from orbitquant.runtime.cli.app import run
 common = ["--model", {str(tiny(tokenizer=True))!r}, "--max-new-tokens", "2"]
 assert run(["generate", "--prompt", "Hi", *common]) == 0
 assert run(["batch", "--input", {str(tmp_path / "in")!r}, "--output", {str(tmp_path / "out")!r}, *common]) == 0

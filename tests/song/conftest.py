@@ -4,7 +4,7 @@ import pytest
 
 import orbitquant
 from benchmarks.folders import TINY_SONG, write_song_model
-from orbitquant.runtime.cli.main import run
+from orbitquant.runtime.cli.app import run
 from orbitquant.runtime.song import job
 from orbitquant.runtime.song.samples import SongBudget
 

@@ -1,0 +1,3 @@
+"""Limits of the kernels that the commands show in their help, which must not wait for torch to be imported."""
+
+MAX_DECODE_ROWS = 8
