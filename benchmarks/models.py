@@ -16,9 +16,11 @@ from orbitquant.runtime.families import describe
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.load import load_text_model
 from orbitquant.runtime.network.projection import Loader
-from orbitquant.runtime.store.folder import ModelFolder, open_folder
+from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.placed_model import PlacedModel
 from orbitquant.runtime.store.placement import place
+from orbitquant.runtime.store.repository import Repository
+from orbitquant.runtime.store.sources import open_folder
 from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.text.model import TextModel
 from orbitquant.tensor_files import TensorFiles
@@ -83,7 +85,7 @@ def load(name: str, options: LoadOptions) -> TextModel:
         return load_text_model(name, options)
     architecture = describe(SHAPES[name])
     checkpoint = RandomCheckpoint(architecture, options.recipe or "w4a8")
-    folder = ModelFolder(name, Path(__file__).parent, SHAPES[name], architecture, checkpoint)
+    folder = ModelFolder(name, Path(__file__).parent, SHAPES[name], architecture, checkpoint, Repository(name, ()))
     loader = Loader(checkpoint, place(options, []).backend, checkpoint.activations, options.fuse_rms_quant)
     model = TextModel(PlacedModel(name, folder, loader, options, ()))
     model.warm_up()

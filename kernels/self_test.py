@@ -20,7 +20,7 @@ from torch import Tensor
 
 from orbitquant.codebook import Codebook
 from orbitquant.errors import one_line
-from orbitquant.files import cache_folder, locked_folder, remembered_sha256, write_atomically
+from orbitquant.files import cache_folder, locked_folder, write_atomically
 from orbitquant.kernels.attention import Attention, AttentionLayout
 from orbitquant.kernels.backend import Backend, TorchBackend
 from orbitquant.kernels.cache import PAGE_POSITIONS, Cache, count_pages
@@ -37,6 +37,7 @@ from orbitquant.kernels.op import ROW, Op, absmax_int8
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import SAMPLER, Scoring, Status
+from orbitquant.notes import remembered_sha256
 from orbitquant.rotation import Rotation
 from orbitquant.weights import GROUP_COLUMNS, Weight
 

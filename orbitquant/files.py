@@ -1,6 +1,7 @@
 """Reading users' files, hashing large ones, and writing a file or a folder whole or not at all."""
 
 import contextlib
+import errno
 import fcntl
 import glob
 import hashlib
@@ -9,7 +10,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,21 +80,6 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def remembered_sha256(path: Path) -> str:
-    """A file's SHA-256, cached on disk until the file changes, since hashing weights takes longer than loading them."""
-    status = path.stat()
-    state = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
-    note = cache_folder() / "digests" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
-    with contextlib.suppress(OSError):
-        if (known := note.read_text()).startswith(state) and len(known) == len(state) + 64:
-            return known.removeprefix(state)
-    digest = sha256(path)
-    with contextlib.suppress(OSError):  # A read-only cache only costs time.
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(state + digest)
-    return digest
-
-
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
@@ -105,53 +91,87 @@ def _opened(path: Path) -> Iterator[int]:
 
 def _sync(path: Path) -> None:
     with _opened(path) as descriptor:
-        os.fsync(descriptor)
+        _if_supported(os.fsync, descriptor)
+
+
+def _if_supported(call: Callable[..., None], *arguments: int) -> bool:
+    """Makes a system call. Returns False if the file system lacks it, as some network and container ones do."""
+    try:
+        call(*arguments)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL, errno.EBADF):
+            raise
+        return False
+    return True
 
 
 @contextlib.contextmanager
-def locked_folder(path: Path) -> Iterator[None]:
-    """Locks a folder until the block or the process ends. Raises BlockingIOError if another writer holds the lock."""
-    with _opened(path) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
+def locked_folder(path: Path) -> Iterator[bool]:
+    """Locks a folder until the block or the process ends. Yields False if the file system has no locks.
 
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Writes a file whole or not at all. The caller must hold the folder's lock.
-
-    If the process is killed, the next write in that folder replaces the temporary file that it left.
+    Raises BlockingIOError if another writer holds the lock.
     """
-    partial = path.with_name(PARTIAL_FILE)
+    with _opened(path) as descriptor:
+        yield _if_supported(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def write_atomically(path: Path, content: bytes, *, locked: bool = True) -> None:
+    """Writes a file whole or not at all. `locked` says that the caller holds the folder's lock.
+
+    Then, if the process is killed, the next write in that folder replaces the temporary file that it left.
+    """
+    partial = path.with_name(PARTIAL_FILE if locked else f"{PARTIAL_FILE}-{secrets.token_hex(4)}")
     partial.write_bytes(content)
     _sync(partial)
     partial.replace(path)
 
 
+def is_clutter(path: Path) -> bool:
+    """Whether a folder that holds only such entries still counts as empty."""
+    return path.name in ("lost+found", ".DS_Store") or (path.name.startswith(".") and PARTIAL_FILE in path.name)
+
+
 @contextlib.contextmanager
-def staged_folder(target: Path, *, replace: bool = False) -> Iterator[Path]:
-    """Yields a hidden folder beside `target`, and renames it to `target` if the block succeeds.
+def staged_folder(target: Path, make_room: Callable[[Path], Sequence[str]]) -> Iterator[Path]:
+    """Yields a hidden folder, whose files become those of `target` if the block succeeds.
+
+    A new target appears by one rename. An existing one, which may be a mount point, stays and keeps its other files:
+    `make_room` gets the finished folder, and returns the names to move in. If that fails, the result is kept.
 
     Each writer locks its own folder, so an unlocked one was left by a killed writer and is removed. No writer waits
     for another.
     """
-    prefix = f".{target.name}.partial-"
-    for leftover in target.parent.glob(f"{glob.escape(prefix)}*"):
-        with contextlib.suppress(OSError), locked_folder(leftover):
-            shutil.rmtree(leftover)
+    prefix, suffix = f".{target.name}{PARTIAL_FILE}-", secrets.token_hex(4)
+    for leftover in [each for home in (target, target.parent) for each in home.glob(f"{glob.escape(prefix)}*")]:
+        with contextlib.suppress(OSError), locked_folder(leftover) as abandoned:
+            if abandoned:
+                shutil.rmtree(leftover)
 
-    stage, replaced = (target.with_name(prefix + secrets.token_hex(4)) for _ in range(2))
+    stage = (target if target.is_dir() else target.parent) / (prefix + suffix)
     stage.mkdir()
     try:
         with locked_folder(stage):
             yield stage
             for path in [*stage.rglob("*"), stage]:
                 _sync(path)
-            if replace and target.exists():
-                target.rename(replaced)
-            stage.rename(target)
-            _sync(target.parent)
+            try:
+                _move_in(stage, target, make_room)
+            except OSError as error:
+                finished, stage = stage, stage.with_name(f"{prefix}gone")
+                with contextlib.suppress(OSError):
+                    finished = finished.rename(finished.with_name(f"{target.name}.finished-{suffix}"))
+                cause = error.strerror or error
+                raise InputError(f"cannot move the result to {target}: {cause}. It is in {finished}.") from None
     finally:
-        if replaced.exists() and not target.exists():
-            replaced.rename(target)
-        for folder in (stage, replaced):
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(stage, ignore_errors=True)
+    _sync(target.parent)
+
+
+def _move_in(stage: Path, target: Path, make_room: Callable[[Path], Sequence[str]]) -> None:
+    with contextlib.suppress(OSError):  # Fails if the target holds anything, the stage included.
+        stage.rename(target)
+        return
+    target.mkdir(exist_ok=True)
+    for name in make_room(stage):
+        (stage / name).replace(target / name)
+    _sync(target)

@@ -1,5 +1,7 @@
 """This runtime's own checkpoint format, which docs/format.md defines."""
 
+import contextlib
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,8 @@ from torch import Tensor
 from orbitquant.checkpoint import ACTIVATIONS, Checkpoint, Linear
 from orbitquant.codebook import Codebook
 from orbitquant.errors import InputError
-from orbitquant.files import read_json, remembered_sha256, sha256, write_json
+from orbitquant.files import read_json, sha256, write_json
+from orbitquant.notes import remembered_sha256
 from orbitquant.rotation import Rotation
 from orbitquant.tensor_files import TensorFiles, files_within
 from orbitquant.weights import GROUP_COLUMNS, Basis, Weight
@@ -43,12 +46,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 class QuantizedCheckpoint(Checkpoint):
     def __init__(self, folder: Path, rename: Callable[[str], str] = str) -> None:
         self.manifest = read_manifest(folder)
-        digests = {name: digest for name, digest in self.manifest["files"].items() if name.endswith(".safetensors")}
-        paths = files_within(folder, digests)
-        for path, digest in zip(paths, digests.values(), strict=True):
-            if not path.is_file() or remembered_sha256(path) != digest:
+        listed = self.manifest["files"]
+        paths = dict(zip(listed, files_within(folder, listed), strict=True))
+        weights = [path for path in paths.values() if path.suffix == ".safetensors"]
+        for name, path in paths.items():
+            if not path.is_file() or (path in weights and remembered_sha256(path) != listed[name]):
                 raise DamagedCheckpoint(f"{path} is missing or does not match its SHA-256. Copy or quantize it again.")
-        super().__init__(TensorFiles(paths, rename))
+        if changed := [name for name, path in paths.items() if remembered_sha256(path) != listed[name]]:
+            warnings.warn(f"in {folder}, {' and '.join(changed)} changed after quantizing.", stacklevel=1)
+        super().__init__(TensorFiles(weights, rename))
         self.recipe = self.manifest["recipe"]
         self.activations = ACTIVATIONS[self.recipe]
         self._bases: dict[tuple[int, bytes], Basis] = {}
@@ -85,7 +91,7 @@ class QuantizedCheckpoint(Checkpoint):
     def weight(self, linear: Linear) -> Weight:
         if not self.is_quantized(linear):
             return super().weight(linear)
-        codes, width = self.files[f"{linear.name}.codes"], linear.inputs
+        codes, width = self.files.mapped(f"{linear.name}.codes"), linear.inputs
         codebook = self.codebook(width, 4) if codes.dtype == torch.uint8 else None
         return Weight(codes, width, self.files[f"{linear.name}.scales"], codebook, self._basis(linear))
 
@@ -158,5 +164,6 @@ class CheckpointWriter:
         self._shards += 1
         path = self._folder / f"weights-{self._shards:05d}.safetensors"
         save_file(self._pending, path)
-        path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
         self._pending = {}

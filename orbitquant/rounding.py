@@ -63,7 +63,7 @@ def channel_scales(energies: Tensor) -> Tensor:
 def coarsen(weight: Weight) -> tuple[Weight, Tensor]:
     """Returns a 4-bit copy of INT8 rows with their mean subtracted, and that mean [K].
 
-    The copy is made at every load, so it uses evenly spaced levels, which are quick to round to.
+    The copy is made at load, so it uses evenly spaced levels, which are quick to round to.
     Rows of an embedding share a large common part, which changes no ranking but would use up the codes' range.
     """
     assert weight.scales is not None

@@ -1,7 +1,10 @@
 """The safetensors files of a folder as one collection. Nothing else is ever opened for weights."""
 
-from collections.abc import Callable, Iterable
+import os
+import weakref
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -10,20 +13,25 @@ from orbitquant.errors import InputError
 from orbitquant.files import read_json
 
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-_INDEX = "model.safetensors.index.json"
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
 
 
-def transformers_files(folder: Path) -> list[Path]:
-    """The weight files of a folder as Transformers saves it."""
-    if (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
-    if not (folder / _INDEX).is_file():
-        raise InputError(
-            f"{folder} has neither model.safetensors nor {_INDEX}. Other formats are not read; save it as safetensors."
-        )
-    shards = read_json(folder / _INDEX).get("weight_map")
+def transformers_files(names: Collection[str], settings: dict[str, Any], fetch: Callable[[str], Path]) -> list[Path]:
+    """The weight files among a folder's `names`, as Transformers picks them. `fetch` gets a file and gives the folder."""
+    candidates = [str(own)] if (own := settings.get("transformers_weights")) else [SINGLE_FILE, INDEX]
+    name = next((name for name in candidates if name in names and ".safetensors" in name), None)
+    if name is None:
+        others = sorted(name for name in names if name.endswith(".safetensors"))
+        way_out = "Other formats are not read; save it as safetensors."
+        if others:
+            way_out = f"If {others[0]} is the whole model, rename it; if it is a shard, add the index."
+        raise InputError(f"{fetch('config.json')} has no {' and no '.join(candidates)}. {way_out}")
+    if not name.endswith(".json"):
+        return files_within(fetch("config.json"), [name])
+    shards = read_json((folder := fetch(name)) / name).get("weight_map")
     if not isinstance(shards, dict) or not shards:
-        raise InputError(f"{folder / _INDEX} has no weight_map. Download the model again.")
+        raise InputError(f"{folder / name} has no weight_map. Download the model again.")
     return files_within(folder, sorted(set(map(str, shards.values()))))
 
 
@@ -40,18 +48,26 @@ class TensorFiles:
 
     def __init__(self, paths: list[Path], rename: Callable[[str], str] = str) -> None:
         self.paths = paths
-        self._locations: dict[str, tuple[safe_open, str]] = {}
+        self._locations: dict[str, tuple[safe_open, str, int]] = {}
         for path in paths:
             if not path.is_file():
                 raise InputError(f"the weight file {path} is missing. Download or copy the model again.")
             try:
                 file = safe_open(path, "pt", backend="pread")
             except (SafetensorError, OSError) as error:
+                if (
+                    isinstance(error, SafetensorError)
+                    and path.stat().st_size < 1024
+                    and _LFS_POINTER in path.read_bytes()
+                ):
+                    raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.") from None
                 raise InputError(f"the weight file {path} is damaged ({error}). Download or copy it again.") from None
+            # Through this, `mapped` finds the same file even after another has taken its name.
+            weakref.finalize(self, os.close, descriptor := os.open(path, os.O_RDONLY))
             for stored_name in file.keys():  # noqa: SIM118 - it is not a dict
                 if (name := rename(stored_name)) in self._locations:
                     raise InputError(f"{path} holds {name} a second time. Remove the file that does not belong.")
-                self._locations[name] = (file, stored_name)
+                self._locations[name] = (file, stored_name, descriptor)
 
     @property
     def names(self) -> set[str]:
@@ -60,11 +76,22 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._locations
 
+    def rename_if_absent(self, name: str, other_name: str) -> None:
+        """If there is no tensor `name`, gives that name to the tensor `other_name`."""
+        if name not in self and other_name in self:
+            self._locations[name] = self._locations.pop(other_name)
+
+    def mapped(self, name: str) -> Tensor:
+        """A tensor whose bytes are read only if they are used. Its mapping ends with it."""
+        _, stored_name, descriptor = self._locations[name]
+        tensor: Tensor = safe_open(f"/dev/fd/{descriptor}", "pt").get_tensor(stored_name)
+        return tensor
+
     def header(self, name: str) -> tuple[str, tuple[int, ...]]:
         """A tensor's safetensors type and shape, without reading its data."""
         if name not in self:
             raise InputError(f"{self.paths[0].parent} lacks the tensor {name}. The checkpoint is incomplete.")
-        file, stored_name = self._locations[name]
+        file, stored_name, _ = self._locations[name]
         piece = file.get_slice(stored_name)
         return piece.get_dtype(), tuple(piece.get_shape())
 
@@ -78,6 +105,6 @@ class TensorFiles:
         return name
 
     def __getitem__(self, name: str) -> Tensor:
-        file, stored_name = self._locations[name]
+        file, stored_name, _ = self._locations[name]
         tensor: Tensor = file.get_tensor(stored_name)
         return tensor

@@ -1,5 +1,6 @@
 """Checkpoints written by PyPI's `orbitquant`, which store neither rotations nor codebooks nor bit widths."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,6 +34,11 @@ _INERT_KEYS = {
     *("activation_kernel_backend", "weight_row_tile_size", "w4a4_int8_weight_cache"),
 }
 _INERT_PREFIXES = ("packed_matmul_", "adaln_")
+# Keys that only record how, when or how well a checkpoint was made.
+_BOOKKEEPING = re.compile(
+    r"(_.*|(.*_)?(elapsed|seconds|time|timestamp|date|created|at|host|device|author|license|notes?|comment|description"
+    r"|commit|revision|sha256|bytes|[mg]b|ratio|mse|error)|(orbitquant|package|torch|transformers|python|tool)_version)"
+)
 _RELEASE_KEYS = {
     *("format_version", "source", "config", "modules"),
     *("quantized_modules", "quantized_weight_parameters", "kept_precision"),
@@ -51,7 +57,7 @@ def _is_supported(key: str, value: object, origin: str) -> bool:
             return value != "debug_no_quant"
     if key in _CHOICES:
         return value in _CHOICES[key]
-    if key in _INERT_KEYS or key.startswith(_INERT_PREFIXES):
+    if key in _INERT_KEYS or key.startswith(_INERT_PREFIXES) or _BOOKKEEPING.fullmatch(key):
         return True
     raise InputError(
         f"{origin} has the unknown key {key!r}, which may change the mathematics. Load the unquantized model instead."
@@ -131,12 +137,12 @@ def open_release(folder: Path, linears: Iterable[Linear]) -> UpstreamCheckpoint:
 
     def compare(name: str, given: dict[str, Any], expected: dict[str, object]) -> None:
         for key, value in given.items():
-            if key not in expected:
+            if key not in expected and not _BOOKKEEPING.fullmatch(key):
                 refuse(f"has the unknown key {key!r} in {name}, which may change the mathematics")
-            if value != expected[key]:
+            if value != expected.get(key, value):
                 refuse(f"has {key} = {value!r} in {name}, where the tensors and settings need {expected[key]!r}")
 
-    if unknown := sorted(manifest.keys() - _RELEASE_KEYS):
+    if unknown := sorted(key for key in manifest.keys() - _RELEASE_KEYS if not _BOOKKEEPING.fullmatch(key)):
         refuse(f"has the unknown key {unknown[0]!r}, which may change the mathematics")
     if (version := manifest.get("format_version")) != 1:
         refuse(f"has format_version = {version!r}, and only 1 is read")

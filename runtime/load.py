@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING, TypeVar
 
 from orbitquant.checkpoint import ACTIVATIONS, ActivationFormat
 from orbitquant.errors import FallbackWarning, InputError
+from orbitquant.notes import digest_of, remembered_sha256
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.job import QuantizeJob
 from orbitquant.runtime.store.cache import quantized_copy
-from orbitquant.runtime.store.folder import ModelFolder, open_folder, refuse_songs, refuse_text
+from orbitquant.runtime.store.catalog import Entry
+from orbitquant.runtime.store.folder import ModelFolder, refuse_songs, refuse_text
 from orbitquant.runtime.store.loaded_model import LoadedModel
 from orbitquant.runtime.store.placed_model import PlacedModel
 from orbitquant.runtime.store.placement import missing_kernels, place
+from orbitquant.runtime.store.sources import open_model
 from orbitquant.runtime.support.declarations import function_with_keywords
-from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions
 from orbitquant.runtime.support.torch_state import long_torch_job
 from orbitquant.runtime.text.model import TextModel
 
@@ -37,8 +40,9 @@ def load(path_or_hub_id: str | Path, options: LoadOptions) -> "TextModel | SongM
     return load_model(path_or_hub_id, options)
 
 
-def load_model(name: str | Path, options: LoadOptions) -> "TextModel | SongModel":
-    began, folder = time.perf_counter(), open_folder(name)
+def load_model(name: str | Path, options: LoadOptions, *, update: bool = False) -> "TextModel | SongModel":
+    """With `update`, a hub model is brought to its latest commit."""
+    began, folder = time.perf_counter(), open_model(name, options, update=update)
     if not folder.makes_songs:
         return _load_text_folder(folder, options, began)
     from orbitquant.runtime.song.source import SongSource
@@ -48,7 +52,7 @@ def load_model(name: str | Path, options: LoadOptions) -> "TextModel | SongModel
 
 def load_text_model(name: str | Path, options: LoadOptions) -> TextModel:
     """Refuses a song model, before any of its weights are read."""
-    began, folder = time.perf_counter(), open_folder(name)
+    began, folder = time.perf_counter(), open_model(name, options)
     if folder.makes_songs:
         refuse_text(folder.name)
     return _load_text_folder(folder, options, began)
@@ -71,6 +75,7 @@ def _make_ready(make: Callable[[PlacedModel], Model], folder: ModelFolder, optio
     with long_torch_job(options.threads):
         model = make(place_model(folder, options))
         model.warm_up()
+    folder.pin()
     model.load_s = time.perf_counter() - began
     return model
 
@@ -88,10 +93,26 @@ def place_model(source: ModelFolder, options: LoadOptions) -> PlacedModel:
 
     folder = source
     if activations and not source.quantized:
-        job = _quantize_job(source, options.recipe or "w4a8", options)
-        folder = quantized_copy(source, job.recipe, job.calibration, job.write)
+        job = _quantize_job(source, options.recipe or DEFAULT_RECIPE, options)
+        folder = quantized_copy(source, job.recipe, job.calibration, job.write_to_cache)
     loader = Loader(folder.checkpoint, placement.backend, activations or ACTIVATIONS["none"], options.fuse_rms_quant)
-    return PlacedModel(source.name, folder, loader, options, placement.fallbacks)
+    (entry := _catalog_entry(source, folder, options)).record()
+    return PlacedModel(source.name, folder, loader, options, placement.fallbacks, entry)
+
+
+def _catalog_entry(source: ModelFolder, running: ModelFolder, options: LoadOptions) -> Entry:
+    calibration = source.identity(options)["calibration"]
+    packed_from = [*running.checkpoint.files.paths, running.path / "config.json"]
+    return Entry(
+        source.name,
+        source.adapter.name if source.adapter else None,
+        source.base.commit,
+        running.checkpoint.recipe,
+        calibration,
+        copy=running.path.name if calibration else None,
+        packed=digest_of(list(map(remembered_sha256, packed_from)))[:16] if running.quantized else None,
+        source=str(source.path) if source.base.commit and not source.stands_in else None,
+    )
 
 
 def _quantize_job(source: ModelFolder, recipe: str, options: LoadOptions) -> QuantizeJob:
@@ -105,7 +126,7 @@ def _quantize_job(source: ModelFolder, recipe: str, options: LoadOptions) -> Qua
 def _activations(source: ModelFolder, recipe: str | None) -> ActivationFormat | None:
     """How the inputs of quantized weights are prepared; None if the weights stay unquantized."""
     if not source.quantized:
-        return None if recipe == "none" else ACTIVATIONS[recipe or "w4a8"]
+        return None if recipe == "none" else ACTIVATIONS[recipe or DEFAULT_RECIPE]
     stored = source.checkpoint
     if recipe is None or recipe == stored.recipe:
         return stored.activations

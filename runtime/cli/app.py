@@ -12,6 +12,7 @@ import typer
 import orbitquant
 from orbitquant.errors import InputError, NumericalError, one_line
 from orbitquant.runtime.cli.batch import batch
+from orbitquant.runtime.cli.cache import list_models, pull, remove_model
 from orbitquant.runtime.cli.chat import chat
 from orbitquant.runtime.cli.doctor import doctor
 from orbitquant.runtime.cli.generate import generate
@@ -26,8 +27,10 @@ _UsageError: Any = typer.BadParameter.__base__
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]}
 )
-for command in (generate, chat, serve, batch, quantize, verify, doctor):
+for command in (generate, chat, serve, batch, quantize, verify, doctor, pull):
     app.command()(command)
+app.command("list")(list_models)
+app.command("rm")(remove_model)
 
 
 def _print_version(asked: bool) -> None:

@@ -19,6 +19,7 @@ def main() -> NoReturn:
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     # Transformers' warnings concern its own forward pass, which is never run here.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # It logs each retry, and we report the outcome.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:

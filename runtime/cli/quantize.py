@@ -1,5 +1,6 @@
 """`orbitquant quantize`"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ from typer import Option
 
 from orbitquant.errors import InputError
 from orbitquant.files import read_passage
-from orbitquant.runtime.cli.flags import Device, ModelName, Threads
+from orbitquant.runtime.cli.flags import Device, ModelName, Threads, declared_flag
 from orbitquant.runtime.cli.output import note
 from orbitquant.runtime.support.checks import check_choice
 from orbitquant.runtime.support.options import LoadOptions
@@ -23,23 +24,27 @@ def quantize(
     vae: Annotated[
         str | None, Option(help="A song model's VAE, to pack with it: standard, legacy, a folder or an id.")
     ] = None,
+    revision: Annotated[str | None, declared_flag(LoadOptions, "revision")] = None,
+    adapter: Annotated[str | None, declared_flag(LoadOptions, "adapter")] = None,
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:
     """Write a self-contained quantized copy of a model."""
-    from orbitquant.quantized_format import STORED_RECIPES
-    from orbitquant.runtime.quantize.job import QuantizeJob, check_output
-    from orbitquant.runtime.store.folder import open_folder, refuse_songs
+    from orbitquant.quantized_format import MANIFEST, STORED_RECIPES, read_manifest
+    from orbitquant.runtime.quantize.job import QuantizeJob
+    from orbitquant.runtime.quantize.output import check_output, make_room
+    from orbitquant.runtime.store.folder import refuse_songs
+    from orbitquant.runtime.store.sources import open_folder
     from orbitquant.runtime.support.torch_state import long_torch_job
 
     check_choice("recipe", recipe, STORED_RECIPES)
-    options = LoadOptions(calibration=calibration, device=device, threads=threads)
+    options = LoadOptions(revision=revision, adapter=adapter, calibration=calibration, device=device, threads=threads)
     if calibration_file and calibration == "none":
         raise InputError("--calibration none reads no text. Drop it, or --calibration-file.")
     text = read_passage(calibration_file) if calibration_file else None
     target = output.expanduser().resolve()
     check_output(target, overwrite=overwrite)
-    source = open_folder(model)
+    source = open_folder(model, revision, adapter)
     job = QuantizeJob(source, recipe, calibration, options, text)
     if source.makes_songs:
         from orbitquant.runtime.song.job import SongQuantizeJob
@@ -52,5 +57,7 @@ def quantize(
     elif vae is not None:
         refuse_songs(source.name)
     with long_torch_job(threads):
-        job.write(target, overwrite=overwrite)
-    note(f"Wrote {output}: {sum(path.stat().st_size for path in target.iterdir()) / 1e6:.1f} MB.")
+        job.write(target, partial(make_room, target, overwrite=overwrite))
+    source.pin()
+    size = sum((target / name).stat().st_size for name in [MANIFEST, *read_manifest(target)["files"]])
+    note(f"Wrote {output}: {size / 1e6:.1f} MB.")

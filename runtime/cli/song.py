@@ -12,7 +12,8 @@ from orbitquant.runtime.song.config import DEFAULT_CONFIG
 from orbitquant.runtime.song.request import SongRequest, parse_request, refuse_text_settings
 from orbitquant.runtime.song.source import SongSource
 from orbitquant.runtime.song.storage import STAGES, SongFolder, claimed_folder
-from orbitquant.runtime.store.folder import open_folder, refuse_songs
+from orbitquant.runtime.store.folder import refuse_songs
+from orbitquant.runtime.store.sources import open_model
 from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Settings
 
 
@@ -52,7 +53,7 @@ def generate_song(
         refuse_songs(model)
 
     began = time.perf_counter()
-    source = SongSource(open_folder(model), replace(options, vae=flags.vae))
+    source = SongSource(open_model(model, options), replace(options, vae=flags.vae))
     song = source.begin(request, settings.draw, audio=flags.stage == "audio")
     with claimed_folder(flags.output.expanduser() / request.id, flags.format, song, resume=flags.resume) as folder:
         if len(song.finished) <= STAGES.index(flags.stage):

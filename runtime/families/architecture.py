@@ -1,7 +1,7 @@
 """A model as data: what each layer computes, and from which tensors. A family only fills this in."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -136,6 +136,10 @@ class Architecture:
             shapes |= layer.shapes()
         return shapes | ({self.position_table: (self.context, self.width)} if self.position_table else {})
 
+    def with_head(self, linear: Linear) -> "Architecture":
+        return replace(self, head=replace(self.head, linears=(linear,)))
+
     def canonical_name(self, name: str) -> str:
+        name = name.removeprefix("module.").replace("_orig_mod.", "")  # Left by DataParallel and torch.compile.
         old = next((prefix for prefix in self.prefixes if name.startswith(prefix)), None)
         return name if old is None else self.prefixes[old] + name.removeprefix(old)

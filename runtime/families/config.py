@@ -48,7 +48,8 @@ def parse(settings: dict[str, Any], *, required: dict[str, object] | None = None
     except Exception as error:  # Its validators raise many types.
         raise InputError(f"config.json is invalid: {one_line(error)}") from error
     for key, value in own.items():
-        if value and _FOREIGN_KEY.search(key) and not hasattr(type(config), key):
+        is_inert = key == "sliding_window" and isinstance(value, int) and value >= config.max_position_embeddings
+        if value and not is_inert and _FOREIGN_KEY.search(key) and not hasattr(type(config), key):
             refuse(key, value)
     for key, wanted in (required or {}).items():
         if ((value := getattr(config, key, wanted)) or False) != wanted:

@@ -7,6 +7,9 @@ from orbitquant.checkpoint import Linear
 from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, LayerSpec, NormSpec, ProjectionSpec
 from orbitquant.runtime.families.config import activation, parse, rope, rope_switch
 
+# A model that was saved without its head lacks the prefix `model.`.
+WITHOUT_HEAD = {name: f"model.{name}" for name in ("embed_tokens.", "layers.", "norm.")}
+
 
 def describe(settings: dict[str, Any]) -> Architecture:
     config = parse(settings)
@@ -66,4 +69,5 @@ def architecture(config: Any, layers: Iterable[LayerSpec]) -> Architecture:
         ProjectionSpec((head,), NormSpec("model.norm", config.hidden_size, config.rms_norm_eps)),
         config.max_position_embeddings,
         rope_switch=rope_switch(config),
+        prefixes=WITHOUT_HEAD,
     )

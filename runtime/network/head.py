@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -31,14 +32,15 @@ class Head:
     def __init__(self, architecture: Architecture, weight: Weight, loader: Loader, *, selective: bool) -> None:
         spec, backend = architecture.head, loader.backend
         self._quantizer = InputQuantizer(weight, LoadedNorm(spec.norm, loader) if spec.norm else None, loader)
-        self.matrix = backend.matrix(weight)
+        self.matrix = loader.packer.matrix("head", lambda: weight)
         self._bias = padded_bias(joined_bias(spec, loader))
         self._softcap = architecture.softcap
         self.coarse = None
         rotated_int8 = weight.data.dtype == torch.int8 and weight.basis and loader.activations.quantizer != "none"
         if selective and rotated_int8:
-            coarse, mean_row = coarsen(weight.to(backend.device))
-            self.coarse = _CoarseRows(backend.matrix(coarse), mean_row)
+            coarsened = cache(lambda: coarsen(weight.to(backend.device)))
+            matrix = loader.packer.matrix("coarse head", lambda: coarsened()[0])
+            self.coarse = _CoarseRows(matrix, loader.packer.vector("mean row", lambda: coarsened()[1]))
 
     def ops(self, x: Tensor, logits: Tensor, work: Workspace, first_id: int = 0) -> Iterator[Op]:
         """The ops that compute every logit from `first_id` on, for as many columns as `logits` has."""

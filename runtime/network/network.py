@@ -16,7 +16,7 @@ class Embedding:
     def __init__(self, architecture: Architecture, weight: Weight, loader: Loader, table: Matrix | None = None) -> None:
         """Loads the embedding. For a tied one, `table` is the head's matrix, which the back end holds already."""
         rotation, scales = rotation_and_scales(weight)
-        self.table = table or loader.backend.matrix(weight)
+        self.table = table or loader.packer.matrix("embedding", lambda: weight)
         self._mixing = Mixing.of(rotation, architecture.embedding_scale / scales, None, loader.backend.device)
         self._positions = loader.vector(architecture.position_table) if architecture.position_table else None
 

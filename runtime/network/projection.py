@@ -1,8 +1,8 @@
 """Loads a ProjectionSpec onto a back end, as ops that prepare the input once and then multiply."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Protocol
 
@@ -23,6 +23,19 @@ from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.weights import Weight, stack
 
 
+class Packer:
+    """Puts weights into a back end's layout. A subclass may know the result by its name, and skip the work."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def matrix(self, name: str, make: Callable[[], Weight]) -> Matrix:
+        return self._backend.matrix(make())
+
+    def vector(self, name: str, make: Callable[[], Tensor]) -> Tensor:
+        return make()
+
+
 @dataclass(frozen=True)
 class Loader:
     """Where weights come from, where they go, and how their inputs are prepared."""
@@ -31,6 +44,11 @@ class Loader:
     backend: Backend
     activations: ActivationFormat
     fuse_rms_quant: bool = True
+    cached_packer: Packer | None = None
+
+    @property
+    def packer(self) -> Packer:
+        return self.cached_packer or Packer(self.backend)
 
     def vector(self, name: str) -> Tensor:
         return self.checkpoint.tensor(name).to(self.backend.device, torch.float32).contiguous()
@@ -124,38 +142,36 @@ class Projection:
         With `permuted_input`, element j of its input must be channel `self.input_order[j]`. The projection that makes
         that input takes the same order as its `output_order`.
         """
-        self._backend = loader.backend
         weights = [loader.checkpoint.weight(linear) for linear in spec.linears]
         bias = joined_bias(spec, loader) if bias is None else bias
         norm = LoadedNorm(spec.norm, loader) if spec.norm else None
         self.input_order = rotation_and_scales(weights[0])[0].permutation
 
         if all(weights[0].same_kind(weight) for weight in weights):
-            weight, order = stack(weights), output_order
+            order: Tensor | slice = slice(None) if output_order is None else output_order
             if spec.gated:
                 order = gated_row_order(spec.outputs)
                 if output_order is not None:
                     order = torch.cat([output_order, output_order + spec.outputs])[order]
-            if order is not None:
-                weight, bias = weight.select(order), None if bias is None else bias[order]
-            whole = replace(self._product(weight, bias, None, spec.activation), gated=spec.gated)
-            self._inputs = [(InputQuantizer(weight, norm, loader, permuted=permuted_input), [whole])]
+            matrix = loader.packer.matrix(spec.linears[0].name, lambda: stack(weights).select(order))
+            whole = _Product(
+                matrix, padded_bias(None if bias is None else bias[order]), None, spec.activation, spec.gated
+            )
+            self._inputs = [(InputQuantizer(weights[0], norm, loader, permuted=permuted_input), [whole])]
             return
 
         products, begin = [], 0
-        for weight in weights:
+        for linear, weight in zip(spec.linears, weights, strict=True):
             rows = slice(begin, begin := begin + weight.rows)
             own_order = slice(None) if output_order is None else output_order
             own_bias, columns = None if bias is None else bias[rows][own_order], None if spec.gated else rows
-            part = self._product(weight.select(own_order), own_bias, columns, spec.activation)
+            matrix = loader.packer.matrix(linear.name, partial(weight.select, own_order))
+            part = _Product(matrix, padded_bias(own_bias), columns, spec.activation)
             if spec.gated and rows.start:
                 part = replace(part, activation=Activation.NONE, combine=Combine.MULTIPLY)
             products.append((weight, part))
         runs = (list(run) for _, run in groupby(products, lambda pair: (pair[0].basis, pair[0].codebook is None)))
         self._inputs = [(InputQuantizer(run[0][0], norm, loader), [part for _, part in run]) for run in runs]
-
-    def _product(self, weight: Weight, bias: Tensor | None, columns: slice | None, activation: Activation) -> _Product:
-        return _Product(self._backend.matrix(weight), padded_bias(bias), columns, activation)
 
     @cached_property
     def nbytes(self) -> int:

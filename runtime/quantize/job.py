@@ -1,7 +1,7 @@
 """One quantization run, from the source model to a folder that is written whole or not at all."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,35 +9,21 @@ from safetensors import SafetensorError
 
 from orbitquant.checkpoint import Linear
 from orbitquant.errors import InputError, one_line
-from orbitquant.files import remembered_sha256, staged_folder
-from orbitquant.quantized_format import MANIFEST, CheckpointWriter, read_manifest
+from orbitquant.files import staged_folder
+from orbitquant.notes import remembered_sha256
+from orbitquant.quantized_format import CheckpointWriter
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.calibration import Calibration
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.quantize.samples import BUDGETS, sample_text, split_text
 from orbitquant.runtime.quantize.sensitivity import measure_sensitivity
-from orbitquant.runtime.store.folder import ModelFolder
+from orbitquant.runtime.store.folder import ModelFolder, adapter_digests
 from orbitquant.runtime.store.placement import choose_device, missing_kernels, place
 from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.weights import Weight
-
-
-def check_output(target: Path, *, overwrite: bool) -> None:
-    """Raises InputError unless `target` is new, an empty folder or, with `overwrite`, an earlier output."""
-    if not target.parent.is_dir():
-        raise InputError(f"the folder {target.parent} does not exist. Create it, or choose another --output.")
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return
-    if not (target / MANIFEST).is_file():
-        raise InputError(f"{target} exists and is not a quantized model, so it is kept. Choose another --output.")
-    if not overwrite:
-        raise InputError(f"{target} already holds a quantized model. Add --overwrite, or choose another --output.")
-    listed = {MANIFEST, *read_manifest(target)["files"]}
-    if others := sorted(path.name for path in target.iterdir() if path.name not in listed):
-        raise InputError(f"{target} also holds {others[0]}, which --overwrite would delete. Move it out first.")
 
 
 @dataclass(frozen=True)
@@ -48,16 +34,20 @@ class QuantizeJob:
     options: LoadOptions  # Only the device and the threads matter.
     text: str | None = None  # Text to calibrate on, instead of text sampled from the model.
 
-    def write(self, target: Path, *, overwrite: bool = False) -> None:
+    def write_to_cache(self, target: Path) -> None:
+        self.write(target, lambda _: [])  # If the folder has appeared meanwhile, another process made the same.
+
+    def write(self, target: Path, make_room: Callable[[Path], Sequence[str]]) -> None:
+        """`make_room` is called if the target exists by the end; see `staged_folder`."""
         source, architecture = self.source, self.source.architecture
         if source.quantized:
             raise InputError(f"{source.name} is quantized already. Start from the unquantized model.")
         if target.is_relative_to(source.path) or source.path.is_relative_to(target):
             raise InputError(f"{target} overlaps the source model, which is never changed. Choose another place.")
         try:
-            with staged_folder(target, replace=overwrite) as stage:
-                for path in source.companions():
-                    shutil.copyfile(path, stage / path.name)
+            with staged_folder(target, make_room) as stage:
+                for name, path in source.companions().items():
+                    shutil.copyfile(path, stage / name)
                 writer = CheckpointWriter(stage)
                 for linear, weight in self.weights():
                     writer.add_weight(linear, weight)
@@ -72,8 +62,11 @@ class QuantizeJob:
         projections = [*(p for layer in architecture.layers for p in layer.projections), architecture.head]
         read_each_step = {linear.name for projection in projections for linear in projection.linears}
         digests = {path.name: remembered_sha256(path) for path in source.checkpoint.files.paths}
+        origins = {"source": {"name": source.base.name, "revision": source.base.commit, "files": digests}}
+        if adapter := source.adapter:
+            origins["adapter"] = {"name": adapter.name, "revision": adapter.commit, "files": adapter_digests(adapter)}
         return {
-            "source": {"name": source.name, "revision": source.revision, "files": digests},
+            **origins,
             "recipe": self.recipe,
             "calibration": self.calibration,
             "calibration_text": "given" if self.text else None if self.calibration == "none" else "sampled",

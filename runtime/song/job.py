@@ -1,7 +1,7 @@
 """Quantizes both sets of a song model's weights, calibrated on its own songs."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -91,14 +91,14 @@ class _Passage:
 class SongQuantizeJob(QuantizeJob):
     vae: VaeFolder | None = None  # The VAE to pack with the model, if any.
 
-    def write(self, target: Path, *, overwrite: bool = False) -> None:
+    def write(self, target: Path, make_room: Callable[[Path], Sequence[str]]) -> None:
         SongTokenizer(self.source.path)  # Fails early without a valid tokenizer, which the copy would need.
         if self.vae is None:
-            return super().write(target, overwrite=overwrite)
+            return super().write(target, make_room)
         try:
             with tempfile.TemporaryDirectory() as folder:
                 source = replace(self.source, attachments=(self.vae.pack(Path(folder)),))
-                replace(self, source=source, vae=None).write(target, overwrite=overwrite)
+                replace(self, source=source, vae=None).write(target, make_room)
         except (OSError, SafetensorError) as error:
             raise InputError(f"cannot pack the VAE ({one_line(error)}). Free some space in TMPDIR.") from None
 

@@ -2,7 +2,6 @@
 
 from functools import cached_property
 
-from orbitquant.files import remembered_sha256
 from orbitquant.runtime.song.conditioning import chunks
 from orbitquant.runtime.song.prompts import SongPrompts
 from orbitquant.runtime.song.protocol import CONTEXT
@@ -37,13 +36,13 @@ class SongSource:
         check_choice("draw", draw, ("philox", "torch"))
         prompts, folder, options = self.prompts(request), self.folder, self.options
         chunks(len(prompts.prefix(prompts.given_score)), 1)
-        paths = [*folder.checkpoint.files.paths, folder.path / VOCABULARY_FILE, folder.path / "config.json"]
-        recipe = options.recipe or (folder.checkpoint.recipe if folder.quantized else "w4a8")
-        weights: dict[str, object] = {
-            "model": {"name": folder.name, "files": {path.name: remembered_sha256(path) for path in paths}},
-            "recipe": recipe,
-            "calibration": None if folder.quantized or recipe == "none" else options.calibration,
-        }
+        identity = folder.identity(options)
+        files = {name: digest for name, digest in identity.pop("files").items() if _decides_the_song(name)}
+        weights: dict[str, object] = {"model": {"name": folder.name, "files": files}, **identity}
         if audio:
             weights["vae"] = {"name": self.vae.name, "files": self.vae.digests()}
         return Song(request, draw, weights)
+
+
+def _decides_the_song(name: str) -> bool:
+    return name in (VOCABULARY_FILE, "config.json") or name.endswith(".safetensors") or name.startswith("adapter/")

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from orbitquant.errors import InputError, one_line
-from orbitquant.files import PARTIAL_FILE, locked_folder, read_json, sha256, staged_folder, write_atomically
+from orbitquant.files import is_clutter, locked_folder, read_json, sha256, staged_folder, write_atomically
 from orbitquant.runtime.support.checks import check_choice
 from orbitquant.runtime.support.extras import song_library
 from orbitquant.runtime.support.options import AUDIO_FORMATS
@@ -38,7 +38,7 @@ class SongFolder:
         self.record: dict[str, Any] = {"artifacts": {}}  # What progress.json or result.json holds.
 
     def is_empty(self) -> bool:
-        return not self.path.exists() or all(path.name == PARTIAL_FILE for path in self.path.iterdir())
+        return not self.path.exists() or all(map(is_clutter, self.path.iterdir()))
 
     def save(self, song: "Song", stage: str | None = None) -> None:
         """Writes a finished stage's files, or without a stage just the request and config, and updates the record."""
@@ -167,11 +167,17 @@ def claimed_folder(path: Path, format: str, song: "Song", *, resume: bool) -> It
 
 def save_whole(song: "Song", target: Path, format: str) -> Path:
     destination = SongFolder(target, format)
+
+    def make_room(staging: Path) -> list[str]:
+        if not destination.is_empty():
+            raise FileExistsError("other files have appeared there")
+        return sorted((path.name for path in staging.iterdir()), key=lambda name: name in (PROGRESS, RESULT))
+
     with _writing(target):
         if not destination.is_empty():
             raise InputError(f"{target} is not empty, and nothing in it is overwritten. Choose another folder.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        with staged_folder(target) as staging:
+        with staged_folder(target, make_room) as staging:
             folder = SongFolder(staging, format)
             for stage in (None, *song.finished):
                 folder.save(song, stage)

@@ -9,7 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from orbitquant.errors import InputError
-from orbitquant.files import parse_json_object, read_json, remembered_sha256
+from orbitquant.files import parse_json_object, read_json
+from orbitquant.notes import remembered_sha256
 from orbitquant.runtime.song.protocol import SAMPLE_RATE
 from orbitquant.runtime.song.vae import (
     AUDIO_CHANNELS,
@@ -20,9 +21,11 @@ from orbitquant.runtime.song.vae import (
     VaeShape,
     tensor_shapes,
 )
-from orbitquant.runtime.store.folder import PACKED_VAE, ModelFolder, check_published_digests, locate
+from orbitquant.runtime.store.folder import PACKED_VAE, ModelFolder
+from orbitquant.runtime.store.opening import PUBLISHED_DIGESTS, check_published_digests, fetch_transformers_files
+from orbitquant.runtime.store.repository import find_repository
 from orbitquant.runtime.support.checks import check_integer
-from orbitquant.tensor_files import TensorFiles, transformers_files
+from orbitquant.tensor_files import TensorFiles
 
 RELEASES = {"standard": "m-a-p/YuE2-Vae", "legacy": "m-a-p/YuE2-Vae-legacy"}
 _NEIGHBOUR = "YuE2-Vae"
@@ -83,15 +86,18 @@ def open_vae(model: ModelFolder, choice: str | Path | None) -> VaeFolder:
     choice = choice or local_vae(model) or "standard"
     name = RELEASES.get(choice, choice) if isinstance(choice, str) else choice
     try:
-        path = locate(name)
+        repository = find_repository(name)
+        path = repository.fetch([PACKED_VAE, "config.json", PUBLISHED_DIGESTS])
     except InputError as error:
         raise InputError(f"the VAE was not found: {error} Name its folder with --vae.") from None
     if (packed := path / PACKED_VAE).is_file():
         files = TensorFiles([packed], lambda stored: stored.removeprefix(_PACKED_PREFIX))
         settings = parse_json_object((safe_open(packed, "pt").metadata() or {}).get("config", ""), packed)
     else:
-        settings, files = read_json(path / "config.json"), TensorFiles(transformers_files(path))
+        settings = read_json(path / "config.json")
+        files = TensorFiles(fetch_transformers_files(repository, settings))
         check_published_digests(path, files.paths)
+    repository.pin()
     return VaeFolder(str(name), settings, files, model.settings["latent_dim"])
 
 

@@ -1,14 +1,17 @@
 """A model whose weights and back end are settled, but not yet loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from orbitquant.kernels.candidates import CANDIDATE_TILES
+from orbitquant.kernels.cpu import CpuBackend
 from orbitquant.kernels.layouts import TILE_ROWS
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
+from orbitquant.runtime.store.catalog import Entry, packed_folder
 from orbitquant.runtime.store.folder import ModelFolder
+from orbitquant.runtime.store.packed import CachedPacker
 from orbitquant.runtime.support.options import LoadOptions
 
 LONGEST_DEFAULT_TEXT = 32768
@@ -21,6 +24,7 @@ class PlacedModel:
     loader: Loader
     options: LoadOptions
     known_fallbacks: tuple[str, ...]
+    entry: Entry | None = None  # What the cache lists for it.
 
     @property
     def fallbacks(self) -> list[str]:
@@ -43,4 +47,12 @@ class PlacedModel:
         """Puts the weights on the back end. `max_length` replaces the option and its default."""
         architecture = self.folder.architecture
         max_length = max_length or self.options.max_length or min(architecture.context, LONGEST_DEFAULT_TEXT)
-        return Network(architecture, self.loader, max_length, selective_head=self.selects_logits)
+        backend, packer = self.loader.backend, None
+        # A GPU repacks faster than a disk could deliver the result.
+        if self.entry and self.entry.packed and isinstance(backend, CpuBackend):
+            packer = CachedPacker(backend, packed_folder() / self.entry.packed)
+        loader = replace(self.loader, cached_packer=packer)
+        network = Network(architecture, loader, max_length, selective_head=self.selects_logits)
+        if packer:
+            packer.save()
+        return network

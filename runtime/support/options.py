@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # The command's help is made from this module, and must not w
     from orbitquant.kernels.backend import Backend
 
 RECIPES = ("w4a8", "w4a4", "w8", "none")
+DEFAULT_RECIPE = "w4a8"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_THREADS = 256
 AUDIO_FORMATS = ("flac", "wav")

@@ -21,8 +21,9 @@ from orbitquant.runtime.load import place_model
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.samples import Budget, sample_text
-from orbitquant.runtime.store.folder import ModelFolder, open_folder
+from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.placed_model import PlacedModel
+from orbitquant.runtime.store.sources import open_folder
 from orbitquant.runtime.support import environment
 from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.support.progress import progress
@@ -108,8 +109,8 @@ def _open_source(folder: ModelFolder, against: str | None) -> ModelFolder:
 
 
 def _identity(folder: ModelFolder) -> dict[str, Any]:
-    paths: list[Path] = [*folder.checkpoint.files.paths, *folder.companions()]
-    return {"name": folder.name, "revision": folder.revision, "files": {path.name: sha256(path) for path in paths}}
+    paths: list[Path] = [*folder.checkpoint.files.paths, *folder.companions().values()]
+    return {"name": folder.name, "revision": folder.base.commit, "files": {path.name: sha256(path) for path in paths}}
 
 
 def _changed_files(folder: ModelFolder, digests: dict[str, str]) -> list[str]:

@@ -100,6 +100,7 @@ def test_a_mistake_is_one_line_and_comes_before_the_model_is_opened(refusal, tmp
 
 
 def test_a_fallback_is_one_warning_line(cli, command):
+    assert cli(*command, "--prompt", "Hi")[0] == 0  # Quantizing prints lines of its own.
     status, _, err = cli(*command, "--prompt", "Hi", "--dtype", "fp32")
     assert status == 0 and err.startswith("warning: running on the slow torch back end") and err.count("\n") == 2
 

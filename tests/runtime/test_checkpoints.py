@@ -14,7 +14,7 @@ from orbitquant.codebook import Codebook
 from orbitquant.packing import pack
 from orbitquant.rotation import Rotation
 from orbitquant.rounding import round_to_codebook
-from orbitquant.runtime.store.folder import open_folder
+from orbitquant.runtime.store.sources import open_folder
 from orbitquant.weights import Basis
 from tests.backends import ORACLE, named_backend, relative_error
 from tests.tiny_models import edited_copy, random_ids, reference_logits, reference_model

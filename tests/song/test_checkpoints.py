@@ -21,7 +21,7 @@ from orbitquant.runtime.song.acoustic import Flow, draw_noise
 from orbitquant.runtime.song.conditioning import chunk_tokens, condition
 from orbitquant.runtime.song.samples import SongBudget
 from orbitquant.runtime.song.vae import VaeShape, tensor_shapes
-from orbitquant.runtime.store.folder import open_folder
+from orbitquant.runtime.store.sources import open_folder
 from orbitquant.runtime.verify import cases, receipt
 from orbitquant.upstream import RELEASE_MANIFEST
 from orbitquant.weights import Basis

@@ -1,0 +1,60 @@
+"""`orbitquant pull`, `list` and `rm`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from orbitquant.files import cache_folder
+from orbitquant.runtime.cli.flags import AsJson, load_flags, with_flags
+from orbitquant.runtime.cli.output import note, print_json, print_table, readable_size
+from orbitquant.runtime.store import catalog
+from orbitquant.runtime.support.options import LoadOptions
+
+Name = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")]
+
+
+@with_flags(options=load_flags)
+def pull(options: LoadOptions, model: Name) -> None:
+    """Download or update a model and quantize it, so that it starts quickly and offline."""
+    from orbitquant.runtime.load import load_model
+
+    with load_model(model, options, update=True) as loaded:
+        commit = loaded.placed.entry and loaded.placed.entry.commit
+        note(f"{loaded.name} is ready{f', at commit {commit[:12]}' if commit else ''}.")
+
+
+def list_models(as_json: AsJson = False) -> None:
+    """Show the cached models and their sizes."""
+    entries = catalog.entries()
+    sizes = [(catalog.size_bytes(*entry.folders()), _source_bytes(entry)) for entry in entries]
+    total = catalog.size_bytes(*{folder for entry in entries for folder in entry.folders()})
+    if as_json:
+        models = [asdict(e) | {"bytes": own, "source_bytes": s} for e, (own, s) in zip(entries, sizes, strict=True)]
+        print_json({"cache": str(cache_folder()), "bytes": total, "models": models})
+    elif not entries:
+        note(f"{cache_folder()} holds no models. `orbitquant pull MODEL` adds one.")
+    else:
+        rows = (
+            (
+                entry.name if entry.adapter in (None, entry.name) else f"{entry.name} + {entry.adapter}",
+                *(entry.commit and entry.commit[:7], entry.recipe, entry.calibration),
+                *(readable_size(size) if size else None for size in pair),
+            )
+            for entry, pair in zip(entries, sizes, strict=True)
+        )
+        columns = "model", "commit", "recipe", "calibration", "size", "download"
+        print_table(f"{readable_size(total)} in {cache_folder()}", columns, rows)
+
+
+def remove_model(model: Name) -> None:
+    """Delete what the cache holds for a model. A folder of your own is never touched."""
+    removed, freed = catalog.remove(model)
+    note(f"Removed {model} from the cache, which freed {readable_size(freed)}.")
+    if download := max(map(_source_bytes, removed)):
+        note(f"Its download of {readable_size(download)} stays for other programs; `hf cache rm` deletes that.")
+
+
+def _source_bytes(entry: catalog.Entry) -> int:
+    return catalog.size_bytes(Path(entry.source)) if entry.source else 0

@@ -1,0 +1,123 @@
+"""Opens a model's files, and checks every tensor's name, type and shape before any is read."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orbitquant.checkpoint import Checkpoint, Linear
+from orbitquant.errors import InputError
+from orbitquant.files import read_json
+from orbitquant.lora import ADAPTER_CONFIG, Adapter, MergedCheckpoint, read_adapter_config, untied_head
+from orbitquant.notes import remembered_sha256
+from orbitquant.quantized_format import MANIFEST, QuantizedCheckpoint, read_manifest
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.store.descriptions import remembered_description
+from orbitquant.runtime.store.folder import ADAPTER_FILES, COMPANION_FILES, ModelFolder
+from orbitquant.runtime.store.repository import GGUF_ADVICE, Repository
+from orbitquant.tensor_files import TensorFiles, transformers_files
+from orbitquant.upstream import RELEASE_MANIFEST, UpstreamCheckpoint, open_release
+
+PUBLISHED_DIGESTS = "weights_manifest.json"
+
+
+def open_repositories(name: str, base: Repository, adapter: Repository | None = None) -> ModelFolder:
+    """Opens a model with its adapter, if any. The configs are judged before any weight is downloaded."""
+    if "config.json" not in base.files:
+        is_gguf = any(file.lower().endswith(".gguf") for file in base.files)
+        raise InputError(f"{base.name} has no config.json. " + (GGUF_ADVICE if is_gguf else "Name a model's folder."))
+    if adapter:
+        read_adapter_config(adapter.fetch([ADAPTER_CONFIG]))
+    settings = read_json(base.fetch(["config.json"]) / "config.json")
+    architecture = remembered_description(settings)
+    checkpoint = _open_checkpoint(base, settings, architecture)
+    path = base.fetch([*COMPANION_FILES, PUBLISHED_DIGESTS])
+    if architecture.tied and _has_own_head(checkpoint, own_head := replace(architecture.embedding, name="lm_head")):
+        architecture = architecture.with_head(own_head)
+    _check_tensors(architecture, checkpoint)
+    folder = ModelFolder(name, path, settings, architecture, checkpoint, base)
+    if folder.makes_songs and not folder.quantized:
+        check_published_digests(path, [*checkpoint.files.paths, *folder.companions().values()])
+    return _with_adapter(folder, adapter) if adapter else folder
+
+
+def fetch_transformers_files(repository: Repository, settings: dict[str, Any]) -> list[Path]:
+    """The weight files of a repository as Transformers saves it. No others are downloaded."""
+    paths = transformers_files(repository.files, settings, lambda name: repository.fetch([name]))
+    folder = repository.fetch([])
+    repository.fetch(path.relative_to(folder).as_posix() for path in paths)
+    return paths
+
+
+def check_published_digests(folder: Path, paths: list[Path]) -> None:
+    """Checks files against the SHA-256 digests that YuE2's repositories publish, if the folder has that list."""
+    if not (folder / PUBLISHED_DIGESTS).is_file():
+        return
+    listed = read_json(folder / PUBLISHED_DIGESTS).get("files")
+    if not isinstance(listed, dict) or not all(isinstance(entry, dict) for entry in listed.values()):
+        raise InputError(f"{folder / PUBLISHED_DIGESTS} lists no files. Download the model again.")
+    for path in paths:
+        if path.name in listed and listed[path.name].get("sha256") != remembered_sha256(path):
+            raise InputError(f"{path} does not match its SHA-256 in {PUBLISHED_DIGESTS}. Download it again.")
+
+
+def _open_checkpoint(base: Repository, settings: dict[str, Any], architecture: Architecture) -> Checkpoint:
+    if MANIFEST in base.files:
+        return QuantizedCheckpoint(base.fetch(read_manifest(base.fetch([MANIFEST]))["files"]))
+    quantization = settings.get("quantization_config")
+    if not quantization and RELEASE_MANIFEST in base.files:
+        weights = [name for name in base.files if name.endswith(".safetensors")]  # They can have any name.
+        return open_release(base.fetch([RELEASE_MANIFEST, *weights]), architecture.linears())
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    if quantization and method != "orbitquant":
+        raise InputError(f"{base.name} is quantized with {method!r}, which is not read. Use the unquantized model.")
+    files = TensorFiles(fetch_transformers_files(base, settings), architecture.canonical_name)
+    if architecture.tied:  # Of two tied tensors, some programs save only the head.
+        files.rename_if_absent(f"{architecture.embedding.name}.weight", "lm_head.weight")
+    return UpstreamCheckpoint(files, quantization) if quantization else Checkpoint(files)
+
+
+def _has_own_head(checkpoint: Checkpoint, head: Linear) -> bool:
+    """Whether a quantized checkpoint has a head apart from its embedding, although its config ties the two.
+
+    PyPI's orbitquant can quantize them apart, and an adapter can change one of them.
+    """
+    is_ours = isinstance(checkpoint, QuantizedCheckpoint)
+    return checkpoint.is_quantized(head) or (is_ours and "lm_head.weight" in checkpoint.files)
+
+
+def _with_adapter(folder: ModelFolder, repository: Repository) -> ModelFolder:
+    if folder.quantized:
+        raise InputError(f"{folder.base.name} is quantized, so no adapter can be merged in. Use the unquantized model.")
+    architecture = folder.architecture
+    adapter = Adapter(repository.fetch(ADAPTER_FILES), architecture.canonical_name, architecture.ignored_tensors)
+    tied_to = architecture.embedding if architecture.tied else None
+    if tied_to and (own_head := untied_head(adapter, tied_to)):
+        architecture = architecture.with_head(own_head)
+    merged = MergedCheckpoint(folder.checkpoint, adapter, tied_to)
+    merged.check(list(architecture.linears()), architecture.shapes())
+    return replace(folder, architecture=architecture, checkpoint=merged, adapter=repository)
+
+
+def _check_tensors(architecture: Architecture, checkpoint: Checkpoint) -> None:
+    files = checkpoint.files
+    if unmerged := sorted(name for name in files.names if ".lora_" in name):
+        raise InputError(
+            f"{files.paths[0].parent} holds a model with unmerged LoRA layers, such as {unmerged[0]}. "
+            "Save it after PEFT's merge_and_unload, or save only the adapter."
+        )
+    used = {name for linear in architecture.linears() for name in checkpoint.require(linear)}
+    used |= {files.require(name, shape) for name, shape in architecture.shapes().items()}
+    if architecture.tied and "lm_head.weight" in files:
+        if not torch.equal(files["lm_head.weight"], checkpoint.weight(architecture.embedding).data):
+            raise InputError(
+                "lm_head.weight differs from the embedding it is tied to. Set tie_word_embeddings to false."
+            )
+        used.add("lm_head.weight")
+    if unknown := sorted(name for name in files.names - used if not re.fullmatch(architecture.ignored_tensors, name)):
+        raise InputError(
+            f"{files.paths[0].parent} holds {len(unknown)} tensor(s) that its config does not explain, "
+            f"such as {unknown[0]}. Use the checkpoint with its own config."
+        )

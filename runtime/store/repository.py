@@ -1,0 +1,120 @@
+"""Where the files of a model or an adapter lie: in a local folder, or in one commit on the Hugging Face hub."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from orbitquant.errors import InputError, one_line
+from orbitquant.notes import note_path, read_note, write_note
+
+HUB_TIMEOUT_S = 10
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+GGUF_ADVICE = (
+    "GGUF files are llama.cpp's, and are not read. Name the model that it was made from, such as "
+    "HuggingFaceTB/SmolLM2-360M-Instruct; it is quantized on first use."
+)
+
+
+class Repository:
+    """A local folder."""
+
+    commit: str | None = None
+
+    def __init__(self, name: str, files: Iterable[str]) -> None:
+        self.name, self.files = name, sorted(files)  # The name is a hub id, or an absolute path.
+        self.facts: dict[str, Any] = {}  # What has been read from its files, and is remembered with a hub's commit.
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        """Returns its folder, once that holds those of these files that the repository has."""
+        return Path(self.name)
+
+    def pin(self) -> None:
+        """Makes its name mean this commit from now on. Call it once the commit has proved to work."""
+
+
+class HubRepository(Repository):
+    """A commit on the hub. The hub is asked for it only once, unless `update` is set."""
+
+    def __init__(self, name: str, revision: str | None, *, update: bool) -> None:
+        self._revision, self._pin = revision or "main", note_path("pins", [name, revision or "main"])
+        pinned = read_note(self._pin) or {}
+        self.commit, files = (
+            (pinned["commit"], pinned["files"]) if pinned and not update else self._look_up(name, update)
+        )
+        super().__init__(name, files)
+        if pinned.get("commit") == self.commit:
+            self.facts = pinned["facts"]
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        from huggingface_hub import constants, hf_hub_download
+        from huggingface_hub.file_download import repo_folder_name
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class LateBar(tqdm):
+            """A progress bar that appears after a second, so that small files show none."""
+
+            def __init__(self, *arguments: Any, **settings: Any) -> None:
+                super().__init__(*arguments, **settings | {"delay": 1})  # type: ignore[no-untyped-call]
+
+        repository = repo_folder_name(repo_id=self.name, repo_type="model")
+        folder = Path(constants.HF_HUB_CACHE, repository, "snapshots", str(self.commit))
+        for name in names:
+            if name in self.files and not (folder / name).is_file():
+                try:
+                    hf_hub_download(self.name, name, revision=self.commit, tqdm_class=LateBar)
+                except Exception as error:  # The hub client passes on its HTTP library's errors too.
+                    raise _not_supplied(f"{name} of {self.name} is not on this machine", error) from error
+        return folder
+
+    def pin(self) -> None:
+        pin = {"name": self.name, "revision": self._revision, "commit": self.commit, "files": self.files}
+        write_note(self._pin, pin | {"facts": self.facts})
+
+    def _look_up(self, name: str, update: bool) -> tuple[str, list[str]]:
+        """The commit and its files. If the hub does not answer, what another program has downloaded will do."""
+        from huggingface_hub import HfApi, try_to_load_from_cache
+
+        try:
+            about = HfApi().model_info(name, revision=self._revision, timeout=HUB_TIMEOUT_S)
+            return str(about.sha), [sibling.rfilename for sibling in about.siblings or ()]
+        except Exception as error:
+            for config in () if update or isinstance(error, ValueError) else ("config.json", "adapter_config.json"):
+                if isinstance(found := try_to_load_from_cache(name, config, revision=self._revision), str):
+                    return Path(found).parent.name, os.listdir(Path(found).parent)
+            raise _not_supplied(f"{name} is not a folder", error) from error
+
+
+def _not_supplied(what: str, error: Exception) -> InputError:
+    return InputError(
+        f"{what}, and the Hugging Face hub did not supply it ({one_line(error)}). "
+        "Check the name, the connection and, for a gated model, `hf auth login`."
+    )
+
+
+def find_repository(model: str | Path, revision: str | None = None, *, update: bool = False) -> Repository:
+    """The local folder of that name, or else the hub's repository."""
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"the model is {type(model).__name__}; it must be a folder or a hub id like org/name.")
+    if os.path.isdir(path := os.path.expanduser(model)):
+        if revision is not None:
+            raise InputError(f"{model} is a local folder, which has no revisions. Leave out --revision.")
+        check_utf8(folder := Path(path).resolve())
+        try:
+            return Repository(str(folder), os.listdir(folder))
+        except OSError as error:
+            raise InputError(f"cannot read {folder}: {error.strerror}. Check its rights.") from None
+    if re.search(r"\.gguf$|-gguf:", path, re.IGNORECASE):
+        raise InputError(f"{model} cannot be loaded. {GGUF_ADVICE}")
+    if os.path.exists(path) or not isinstance(model, str) or not _HUB_ID.fullmatch(model):
+        raise InputError(f"{model} is not a folder. Name the folder that holds config.json, or a hub id like org/name.")
+    return HubRepository(model, revision, update=update)
+
+
+def check_utf8(path: Path) -> None:
+    """Refuses a path that the libraries for safetensors and tokenizers could not open."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"the name of {path} is not UTF-8. Rename it, or choose another.") from None

@@ -1,0 +1,75 @@
+"""From a name to a model's files: the base that an adapter names, and the cached copy that can stand in for both."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from orbitquant.errors import InputError
+from orbitquant.lora import ADAPTER_CONFIG, read_adapter_config
+from orbitquant.runtime.store.cache import find_copy, open_copy
+from orbitquant.runtime.store.folder import ModelFolder, source_digests
+from orbitquant.runtime.store.opening import open_repositories
+from orbitquant.runtime.store.repository import Repository, find_repository
+from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions
+from orbitquant.runtime.support.torch_state import plain_torch
+from orbitquant.tensor_files import INDEX, SINGLE_FILE
+
+
+@plain_torch()
+def open_folder(model: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> ModelFolder:
+    """Opens a model's own files, and downloads those that are missing."""
+    with _repositories(model, revision, adapter, update=False) as found:
+        return open_repositories(*found)
+
+
+@plain_torch()
+def open_model(model: str | Path, options: LoadOptions, *, update: bool = False) -> ModelFolder:
+    """Opens a model in order to run it. A hub model that has been quantized needs neither the hub nor its source.
+
+    With `update`, the hub is asked for its latest commit.
+    """
+    with _repositories(model, options.revision, options.adapter, update=update) as (name, base, adapter):
+        recipe = options.recipe or DEFAULT_RECIPE
+        if "model" in base.facts and (copy := find_copy(source_digests(base, adapter), recipe, options.calibration)):
+            return replace(open_copy(copy), name=name, base=base, adapter=adapter, stands_in=True)
+        return open_repositories(name, base, adapter)
+
+
+@contextlib.contextmanager
+def _repositories(
+    model: str | Path, revision: str | None, adapter_name: str | Path | None, *, update: bool
+) -> Iterator[tuple[str, Repository, Repository | None]]:
+    """Yields the model's name, its base and its adapter. If the adapter named the base, an error says so."""
+    given = find_repository(model, revision, update=update)
+    if ADAPTER_CONFIG not in given.files:
+        adapter = None if adapter_name is None else find_repository(adapter_name, update=update)
+        if adapter and ADAPTER_CONFIG not in adapter.files:
+            raise InputError(f"{adapter.name} has no {ADAPTER_CONFIG}. Name a folder that PEFT has saved.")
+        yield given.name, given, adapter
+    elif adapter_name is not None:
+        raise InputError(f"{given.name} has an adapter already, and only one is merged. Leave out --adapter.")
+    elif "config.json" in given.files and {SINGLE_FILE, INDEX} & set(given.files):
+        yield given.name, given, given
+    else:
+        base_name, base_revision = _named_base(given)
+        try:
+            base = find_repository(base_name, base_revision, update=update)
+            if ADAPTER_CONFIG in base.files:
+                raise InputError(f"{base.name} has an adapter too.")
+            yield given.name, base, given
+        except InputError as error:
+            raise InputError(
+                f"the adapter {given.name} does not open on {base_name}: {error} "
+                "To choose its base, name that with --model and the adapter with --adapter."
+            ) from None
+
+
+def _named_base(adapter: Repository) -> tuple[str, str | None]:
+    if "base" not in adapter.facts:
+        settings = read_adapter_config(adapter.fetch([ADAPTER_CONFIG]))
+        if not isinstance(name := settings.get("base_model_name_or_path"), str) or not name:
+            raise InputError(f"{adapter.name} names no base. Give that with --model, and the adapter with --adapter.")
+        adapter.facts["base"] = [name, settings.get("revision") and str(settings["revision"])]
+    name, revision = adapter.facts["base"]
+    return name, revision
