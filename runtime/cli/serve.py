@@ -1,7 +1,9 @@
 """`orbitquant serve`"""
 
 import ipaddress
+import os
 import re
+import signal
 import socket
 from typing import Annotated
 
@@ -11,8 +13,6 @@ from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.cli.flags import ModelName, Rows, load_flags, with_flags
 from orbitquant.runtime.cli.output import note
-from orbitquant.runtime.load import load_text_model
-from orbitquant.runtime.serve.model_thread import ModelThread
 from orbitquant.runtime.support.extras import require_extra
 from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
 
@@ -30,12 +30,14 @@ def serve(
 ) -> None:
     """Serve a text model through OpenAI's HTTP interface."""
     require_extra("serve", "fastapi", "uvicorn")
-    import uvicorn
-
-    from orbitquant.runtime.serve.app import create_app
-
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise InputError("the API key must be printable ASCII without spaces, and not empty. Choose another.")
+
+    from orbitquant.runtime.load import load_text_model
+    from orbitquant.runtime.serve.app import create_app
+    from orbitquant.runtime.serve.model_thread import ModelThread
+    from orbitquant.runtime.serve.server import Server
+
     with _listen(host, port) as listener, ModelThread(load_text_model(model, options)) as thread:
         thread.model.prompter.require_tokenizer()
         thread.model.scheduler.rows = rows
@@ -43,8 +45,14 @@ def serve(
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             note(f"warning: anyone who can reach {address} can use this server. Set --api-key.")
         app = create_app(thread, name or model, max_queue=max_queue, api_key=api_key)
+        # Once the clients have had their last answers, the process ends without waiting for its threads: a prefill, a
+        # tokenizer or a broken device can hold one for long. The server passes a signal on when it has shut down.
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
         note(f"Serving {name or model} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off")).run([listener])
+        Server(app, thread, log_level="warning").run([listener])
+        if thread.failure:
+            note(f"error: the model can no longer run ({one_line(thread.failure)}). Start the server again.")
+        os._exit(1 if thread.failure else 0)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -14,23 +14,24 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from orbitquant.errors import InputError, NumericalError, one_line
+from orbitquant.errors import ContextLengthError, InputError, NumericalError, one_line
 from orbitquant.runtime.serve.model_thread import ModelThread
-from orbitquant.runtime.serve.protocol import ApiError, ApiRequest, Json, check_model, read_call
+from orbitquant.runtime.serve.protocol import ApiError, ApiRequest, check_model, read_call
 from orbitquant.runtime.text.fields import MAX_REQUEST_BYTES, FieldError, abridged
+from orbitquant.runtime.text.openai_body import CHAT_ROUTE, COMPLETIONS_ROUTE, Json
 from orbitquant.runtime.text.reply import Event, Reply, Result
 
 BODY_TIMEOUT_S = 60
-_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_LARGE_BODY_BYTES = 64 << 10
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _log = logging.getLogger("uvicorn.error")
 
 
 def create_app(thread: ModelThread, name: str, *, max_queue: int, api_key: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    completions = Completions(thread, name, max_queue, api_key)
+    completions = app.state.completions = Completions(thread, name, max_queue, api_key)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "orbitquant"}
-    for path in (_CHAT, _COMPLETIONS):
+    for path in (CHAT_ROUTE, COMPLETIONS_ROUTE):
         app.add_route(path, completions, methods=["POST"])  # type: ignore[arg-type]  # Any ASGI app will do.
 
     @app.get("/v1/models")
@@ -47,7 +48,9 @@ def create_app(thread: ModelThread, name: str, *, max_queue: int, api_key: str |
     @app.get("/health")
     async def health() -> Response:
         running = len(thread.model.scheduler.running)
-        return _json({"status": "ok", "running": running, "waiting": max(0, completions.open_requests - running)})
+        status = "failed" if thread.failure else "stopping" if completions.stopping else "ok"
+        counts = {"running": running, "waiting": max(0, completions.open_requests - running)}
+        return _json({"status": status, **counts}, 200 if status == "ok" else 503)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
@@ -55,7 +58,8 @@ def create_app(thread: ModelThread, name: str, *, max_queue: int, api_key: str |
 
     @app.exception_handler(HTTPException)
     async def refuse_route(_: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}. The routes are POST {_CHAT} and {_COMPLETIONS}, and GET /v1/models and /health."
+        routes = f"POST {CHAT_ROUTE} and {COMPLETIONS_ROUTE}, and GET /v1/models and /health"
+        message = f"{error.detail}. The routes are {routes}."
         return _json(ApiError(error.status_code, message).body, error.status_code, error.headers)
 
     return app
@@ -70,37 +74,65 @@ class Completions:
     def __init__(self, thread: ModelThread, name: str, max_queue: int, api_key: str | None) -> None:
         self._thread, self._name, self._api_key = thread, name, api_key
         self._most_open = thread.model.scheduler.rows + max_queue
-        self.open_requests = 0
-        # Tokenizing a long prompt must neither stall the event loop nor take many cores from the model.
-        self._reader = ThreadPoolExecutor(1, "reader")
+        self._open: dict[asyncio.Queue[Event], asyncio.Task[tuple[ApiRequest, Reply]]] = {}  # Events and reading task.
+        self.stopping = False
+        # Tokenizing must neither stall the event loop nor take many cores from the model. Large bodies have a thread
+        # of their own, so that small ones never wait behind them.
+        self._small_reader, self._large_reader = ThreadPoolExecutor(1, "reader"), ThreadPoolExecutor(1, "large-reader")
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def stop(self) -> None:
+        """Ends every open request with an error, and refuses later ones."""
+        self.stopping = True
+        for events, reading in self._open.items():
+            reading.cancel()
+            events.put_nowait(_stopping_error())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         _authorize(request, self._api_key)
+        if self.stopping:
+            raise _stopping_error()
         if self.open_requests >= self._most_open:
             message = f"the server is full, with {self._most_open} requests. Try again shortly, or raise --max-queue."
             raise ApiError(429, message, "rate_limit_exceeded")
-        self.open_requests += 1
+        events = asyncio.Queue[Event]()
+        reading = self._open[events] = asyncio.create_task(self._read(request))
         try:
-            body, chat = await _read_body(request), scope["path"].endswith(_CHAT)
-            call, reply = await asyncio.wrap_future(self._reader.submit(self._prepare, body, chat))
-            await self._answer(call, reply, request, send)
+            await asyncio.wait([reading])
+            if self.stopping:
+                raise _stopping_error()
+            await self._answer(*reading.result(), events, request, send)
         except ClientDisconnect:
             pass
         finally:
-            self.open_requests -= 1
+            del self._open[events]
+
+    async def _read(self, request: Request) -> tuple[ApiRequest, Reply]:
+        body, chat = await _receive_body(request), request.scope["path"].endswith(CHAT_ROUTE)
+        reader = self._large_reader if len(body) > _LARGE_BODY_BYTES else self._small_reader
+        return await asyncio.wrap_future(reader.submit(self._prepare, body, chat))
 
     def _prepare(self, body: bytes, chat: bool) -> tuple[ApiRequest, Reply]:
         try:
             call = read_call(body, self._name, chat=chat)
             return call, self._thread.model.begin_reply(call.prompt, call.settings)
+        except ContextLengthError as error:
+            raise ApiError(400, abridged(error), "context_length_exceeded", "messages" if chat else "prompt") from None
         except InputError as error:
             raise ApiError(400, abridged(error), param=error.field if isinstance(error, FieldError) else None) from None
 
-    async def _answer(self, call: ApiRequest, reply: Reply, request: Request, send: Send) -> None:
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+    async def _answer(
+        self, call: ApiRequest, reply: Reply, events: asyncio.Queue[Event], request: Request, send: Send
+    ) -> None:
+        loop = asyncio.get_running_loop()
 
         def listener(event: Event) -> None:
+            if _is_unexpected(event):
+                self._thread.check_model()
             if not ticket.cancelled and (call.stream or not isinstance(event, str)):
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
@@ -126,7 +158,7 @@ def _authorize(request: Request, api_key: str | None) -> None:
         raise ApiError(401, "the API key is missing or wrong. Send `Authorization: Bearer KEY`.", "invalid_api_key")
 
 
-async def _read_body(request: Request) -> bytes:
+async def _receive_body(request: Request) -> bytes:
     body, declared = bytearray(), int(request.headers.get("content-length", 0))
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
@@ -140,16 +172,22 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
+def _stopping_error() -> ApiError:
+    return ApiError(503, "the server is shutting down. Send the request again once it is back.", "server_shutting_down")
+
+
+def _is_unexpected(event: Event) -> bool:
+    return isinstance(event, BaseException) and not isinstance(event, InputError | NumericalError)
+
+
 def _outcome(event: Event) -> Result:
     """Returns the result that ends a request, or raises the error that its client should get."""
     if isinstance(event, Result):
         return event
-    if isinstance(event, ClientDisconnect):
+    if isinstance(event, ClientDisconnect | ApiError):
         raise event
     assert isinstance(event, BaseException)
-    _log.error(
-        "A request failed: %s", event, exc_info=None if isinstance(event, InputError | NumericalError) else event
-    )
+    _log.error("A request failed: %s", event, exc_info=event if _is_unexpected(event) else None)
     raise ApiError(503 if isinstance(event, InputError) else 500, one_line(event))
 
 

@@ -1,8 +1,13 @@
 """A thread that runs the scheduler, so that the event loop answers while the model computes."""
 
+import contextlib
 import threading
 from typing import Self
 
+import torch
+
+from orbitquant.errors import InputError
+from orbitquant.kernels.graph import synchronize
 from orbitquant.runtime.engine.ticket import Ticket
 from orbitquant.runtime.text.model import TextModel
 
@@ -12,7 +17,8 @@ class ModelThread:
 
     def __init__(self, model: TextModel) -> None:
         self.model = model
-        self._has_work, self._stopping = threading.Event(), False
+        self.failure: BaseException | None = None  # What has ended the thread, after which no ticket runs.
+        self._has_work, self._stopping, self._in_doubt = threading.Event(), False, False
         self._thread = threading.Thread(target=self._run, name="scheduler")
 
     def __enter__(self) -> Self:
@@ -28,9 +34,26 @@ class ModelThread:
         self.model.scheduler.submit(ticket)
         self._has_work.set()
 
+    def check_model(self) -> None:
+        """Has the thread try a tiny request, and sets `failure` if even that fails. Any thread may call it."""
+        self._in_doubt = True
+        self._has_work.set()
+
     def _run(self) -> None:
-        scheduler = self.model.scheduler
-        while not self._stopping:
-            self._has_work.wait()
-            self._has_work.clear()
-            scheduler.run_until(lambda: self._stopping or not scheduler.busy)
+        try:
+            scheduler = self.model.scheduler
+            while not self._stopping:
+                self._has_work.wait()
+                self._has_work.clear()
+                scheduler.run_until(lambda: self._stopping or self._in_doubt or not scheduler.busy)
+                if self._in_doubt:
+                    self._probe()
+        except BaseException as error:  # noqa: BLE001 (the server reports it and exits)
+            self.failure = error
+
+    def _probe(self) -> None:
+        self._in_doubt = False
+        synchronize(self.model.network.backend.device)  # A fault that ended the CUDA context is raised again here.
+        with contextlib.suppress(InputError, MemoryError, torch.OutOfMemoryError):  # Memory returns as requests end.
+            self.model.warm_up()
+        self._has_work.set()  # Other tickets may be unfinished.

@@ -7,14 +7,21 @@ from typing import Any
 
 from orbitquant.errors import InputError
 from orbitquant.files import parse_json_object
-from orbitquant.runtime.support.checks import check_text
+from orbitquant.runtime.support.checks import check_integer, check_text
 from orbitquant.runtime.support.declarations import Offered
 from orbitquant.runtime.support.options import Settings
 
 MAX_REQUEST_BYTES = 4 << 20
 MAX_NESTING = 32
+MAX_VALUES = 300_000  # Above the token ids that fill a context of 262,144.
+MAX_NON_NUMBERS = 100_000  # Strings, lists and objects, which cost more to build than numbers do.
+MAX_MESSAGES = 4096
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_FOR_THE_TEMPLATE = ("name", "reasoning_content", "reasoning")
+# Clients and proxies add these to a message, or send them back with a reply. They say nothing to the model.
+_BOOKKEEPING = ("id", "index", "annotations", "parsed", "provider_specific_fields", "cache_control")
+_MESSAGE_KEYS = frozenset({"role", "content", "refusal", *_FOR_THE_TEMPLATE, *_BOOKKEEPING})
 _LONGEST_MESSAGE = 600
 
 
@@ -34,6 +41,8 @@ def abridged(error: BaseException) -> str:
 
 
 def parse_request(content: bytes, origin: str) -> dict[str, Any]:
+    """Parses a JSON object within the limits above. Errors call it `origin`."""
+    _check_value_count(content, origin)
     try:
         fields = parse_json_object(content.decode("utf-8-sig"), origin)
     except UnicodeDecodeError:
@@ -41,9 +50,24 @@ def parse_request(content: bytes, origin: str) -> dict[str, Any]:
     level: list[Any] = [fields]
     for _ in range(MAX_NESTING):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
+        level = [child for child in children if type(child) in (dict, list)]
     if level:
         raise InputError(f"{origin} nests more than {MAX_NESTING} levels deep. Flatten it.")
+    return without_nulls(fields)
+
+
+def _check_value_count(content: bytes, origin: str) -> None:
+    """Counts values without parsing, since json.loads lets no other thread run until it has built them all."""
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    pieces = unescaped.split(b'"', 2 * MAX_NON_NUMBERS + 2)
+    between_strings = b"".join(pieces[::2])
+    if len(pieces) // 2 + between_strings.count(b"[") + between_strings.count(b"{") > MAX_NON_NUMBERS:
+        raise InputError(f"{origin} has more than {MAX_NON_NUMBERS:,} strings, lists and objects. Send fewer.")
+    if between_strings.count(b",") >= MAX_VALUES:
+        raise InputError(f"{origin} has more than {MAX_VALUES:,} values. Send fewer, or the prompt as text.")
+
+
+def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
@@ -58,6 +82,19 @@ def read_switch(fields: Mapping[str, Any], key: str) -> bool:
     if not isinstance(value, bool | None):
         raise FieldError(key, f"{key} is {reprlib.repr(value)}; it must be true or false.")
     return bool(value)
+
+
+def read_token_limit(fields: Mapping[str, Any], names: Collection[str], default: int) -> int:
+    """The most tokens to generate, which a request may give under any of these names."""
+    given = [name for name in names if name in fields]
+    for name in given:
+        try:
+            check_integer(name, fields[name], 1)
+        except InputError as error:
+            raise FieldError(name, str(error)) from None
+        if fields[name] != fields[given[0]]:
+            raise FieldError(name, f"{name} and {given[0]} disagree. Give one of them.")
+    return int(fields[given[0]]) if given else default
 
 
 def setting_keys(offered: Offered) -> list[str]:
@@ -80,6 +117,8 @@ def read_messages(messages: object) -> list[dict[str, str]]:
     """Checks messages in OpenAI's form, and converts them to the form that chat templates take."""
     if not isinstance(messages, list) or not messages:
         raise FieldError("messages", "messages must be a list of one or more objects with a role and a content.")
+    if len(messages) > MAX_MESSAGES:
+        raise FieldError("messages", f"there are more than {MAX_MESSAGES} messages. Leave out the oldest.")
     try:
         return [_read_message(message, f"message {number}") for number, message in enumerate(messages, 1)]
     except InputError as error:
@@ -93,10 +132,13 @@ def _read_message(message: object, name: str) -> dict[str, str]:
     if role not in _ROLES:
         raise InputError(f"the role of {name} is {reprlib.repr(role)}; it must be one of {', '.join(_ROLES)}.")
     # Clients send a reply back as they got it, with its empty fields.
-    if others := [key for key, value in message.items() if value and key not in ("role", "content")]:
-        raise InputError(f"{name} has {reprlib.repr(others[0])}, which is not supported. Keep only role and content.")
+    if others := [key for key, value in message.items() if value and key not in _MESSAGE_KEYS]:
+        raise InputError(f"{name} has {reprlib.repr(others[0])}, which is not supported. Leave it out.")
+    if role == "assistant" and not content:
+        content = message.get("refusal") or ""
     if isinstance(content, list):
         if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
             raise InputError(f"{name} has a part that is not text. Only text is read; leave the others out.")
         content = "\n".join(check_text(f"a text part of {name}", part.get("text")) for part in content)
-    return {"role": _ROLES[role], "content": check_text(f"the content of {name}", content)}
+    extras = {key: check_text(f"the {key} of {name}", message[key]) for key in _FOR_THE_TEMPLATE if message.get(key)}
+    return {"role": _ROLES[role], "content": check_text(f"the content of {name}", content), **extras}

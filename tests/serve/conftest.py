@@ -6,12 +6,12 @@ import time
 import httpx
 import openai
 import pytest
-import uvicorn
 
 import orbitquant
 from orbitquant.runtime.engine.step_queue import StepQueue
 from orbitquant.runtime.serve.app import create_app
 from orbitquant.runtime.serve.model_thread import ModelThread
+from orbitquant.runtime.serve.server import Server
 
 MAX_QUEUE = 2
 
@@ -22,17 +22,24 @@ def model(tiny):
 
 
 @contextlib.contextmanager
-def serving(model, max_queue):
+def running_server(model, max_queue):
+    """Gives a server's address, the server and the thread that runs it."""
     with socket.create_server(("127.0.0.1", 0)) as listener, ModelThread(model) as model_thread:
-        app = create_app(model_thread, "org/tiny", max_queue=max_queue)
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=5))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # A client that stops reading soon fills it.
+        server = Server(create_app(model_thread, "org/tiny", max_queue=max_queue), model_thread, log_config=None)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", server, thread
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextlib.contextmanager
+def serving(model, max_queue):
+    with running_server(model, max_queue) as (address, _, _):
+        yield address
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from orbitquant.runtime.engine.step_queue import StepQueue
+from orbitquant.runtime.text.fields import MAX_MESSAGES, read_messages
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -71,6 +72,8 @@ def test_no_part_of_a_stop_string_is_sent(client, model):
     [
         (sampling := dict(temperature=1.4, top_p=0.8, top_k=9, min_p=0.1, repetition_penalty=1.5), sampling),
         (dict(top_p=0), dict(temperature=0)),
+        (dict(top_k=-1, stop=""), dict(top_k=0)),
+        (dict(stop=[""]), {}),
         (dict(seed=-2), dict(seed=2**64 - 2)),
         (dict(n=1, presence_penalty=0.0, logprobs=False, tools=[], stop=None, user="me", suffix=None), {}),
     ],
@@ -87,6 +90,36 @@ def test_messages_as_clients_send_them(client, model):
     turns = [("system", "Be brief."), ("user", HI[0]["content"]), ("assistant", reply.content), ("user", "a\nb")]
     expected = model.generate([{"role": role, "content": content} for role, content in turns], **SAME)
     assert client.chat.completions.create(messages=sent, **ASK).choices[0].message.content == expected.text
+
+
+def test_names_and_echoed_fields_are_accepted(client, model):
+    named = {"role": "user", "content": "Hi", "name": "Ann"}
+    reply = {"role": "assistant", "content": "", "reasoning_content": "Hm."}
+    echoed = reply | dict(content=None, tool_calls=[], id="1", provider_specific_fields={"refusal": None})
+    assert read_messages([named, echoed, *HI]) == [named, reply, *HI]
+    answer = client.chat.completions.create(messages=[named, echoed, *HI], **ASK)
+    assert answer.choices[0].message.content == model.generate([named, reply, *HI], **SAME).text
+
+
+def test_an_offer_to_upgrade_to_http2_is_passed_over(http, model, caplog):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAAAAIAAAAB"}
+    answer = http.post(COMPLETIONS, json=dict(prompt="Hi", **ASK), headers=offer).json()
+    assert answer["choices"][0]["text"] == model.generate("Hi", **SAME).text and not caplog.records
+
+
+@pytest.mark.parametrize(
+    "path, key, value",
+    [
+        (COMPLETIONS, "prompt", "a" * 300),
+        (COMPLETIONS, "prompt", "a" * 300_000),
+        (COMPLETIONS, "prompt", [1000] * 262_144),
+        (CHAT, "messages", HI * MAX_MESSAGES),
+    ],
+    ids=["text", "long text", "ids", "messages"],
+)
+def test_a_prompt_beyond_the_context_has_openais_code(http, path, key, value):
+    error = http.post(path, json={key: value}).json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", key)
 
 
 def test_models(client):
@@ -117,7 +150,6 @@ def test_models(client):
         ("seed", True),
         ("max_tokens", 0),
         ("stop", 5),
-        ("stop", [""]),
         ("stop", {"a": 1}),
         ("stream", "false"),
         ("stream_options", True),
@@ -126,7 +158,9 @@ def test_models(client):
         ("messages", "Hi"),
         ("messages", [{"role": "user"}]),
         ("messages", [{"role": "tool", "content": "4"}]),
-        ("messages", [{"role": "user", "content": "Hi", "name": "Ann"}]),
+        ("messages", [{"role": "user", "content": "Hi", "name": 5}]),
+        ("messages", [{"role": "user", "content": "Hi", "images": ["AAAA"]}]),
+        ("messages", HI * (MAX_MESSAGES + 1)),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
     ],
 )
@@ -153,7 +187,7 @@ def test_what_is_not_supported_or_not_valid_gets_a_400_that_names_it(client, key
         (b'{"prompt": "%s"}' % (b"a" * 300), "max_length"),
         (b'{"prompt": "Hi", "seed": "%s"}' % (b"a" * 9999), "whole number"),
         (b'{"prompt": "Hi", "metadata": %s}' % (b"[" * 40 + b"]" * 40), "32 levels"),
-        (b"[" * 100_000, "not valid JSON"),
+        (b"[" * 90_000, "not valid JSON"),
     ],
     ids=lambda value: repr(value[:30]),
 )
@@ -189,8 +223,13 @@ def test_usage_counts_the_cached_tokens(client, stream):
 
 
 def test_a_failure_of_the_model_is_an_error_and_never_a_short_answer(client, monkeypatch):
+    advance = StepQueue.advance
+
+    def fail_unless_tiny(steps, generations):
+        return 1 / 0 if any(each.request.max_tokens == 24 for each in generations) else advance(steps, generations)
+
     with monkeypatch.context() as patch:
-        patch.setattr(StepQueue, "advance", lambda *_: 1 / 0)
+        patch.setattr(StepQueue, "advance", fail_unless_tiny)
         with pytest.raises(openai.InternalServerError, match="division"):
             client.chat.completions.create(messages=HI, **ASK)
         with pytest.raises(openai.APIError, match="division"):

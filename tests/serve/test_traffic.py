@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -12,7 +13,8 @@ import openai
 import pytest
 
 from orbitquant.runtime.serve import app
-from orbitquant.runtime.text.fields import MAX_REQUEST_BYTES
+from orbitquant.runtime.text import fields
+from orbitquant.runtime.text.fields import MAX_NON_NUMBERS, MAX_REQUEST_BYTES, MAX_VALUES
 from orbitquant.runtime.text.reply import Reply
 from tests.serve.conftest import MAX_QUEUE, serving, wait_until
 
@@ -28,9 +30,9 @@ def load(http):
 
 
 @contextlib.contextmanager
-def sent(url, fields, *, withheld=0):
+def sent(url, request, *, withheld=0):
     """A connection that has sent a request, but for its last bytes, and is dropped after the block."""
-    body, address = json.dumps(fields).encode(), urlsplit(url)
+    body, address = json.dumps(request).encode(), urlsplit(url)
     head = f"POST {PATH} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
         connection.sendall(head.encode() + body[: len(body) - withheld])
@@ -39,8 +41,8 @@ def sent(url, fields, *, withheld=0):
 
 def test_a_seeded_request_reads_the_same_alone_and_among_seven_others(client, http, resume):
     def ask(seed):
-        fields = dict(prompt="Hi" * seed, seed=seed, temperature=seed / 4, max_tokens=20 + seed)
-        return client.completions.create(model="org/tiny", **fields, extra_body={"ignore_eos": True}).choices[0].text
+        keys = dict(prompt="Hi" * seed, seed=seed, temperature=seed / 4, max_tokens=20 + seed)
+        return client.completions.create(model="org/tiny", **keys, extra_body={"ignore_eos": True}).choices[0].text
 
     with ThreadPoolExecutor(8) as pool:
         together = pool.map(ask, range(1, 9))
@@ -69,6 +71,37 @@ def test_the_body_limit(http, chunked):
         return http.post(PATH, content=iter([body]) if chunked else body).status_code
 
     assert (status(MAX_REQUEST_BYTES), status(MAX_REQUEST_BYTES + 1)) == (200, 413)
+
+
+@pytest.mark.parametrize(
+    "item, count",
+    [(b"[]", 1_300_000), (b"{}", MAX_NON_NUMBERS), (rb'"\\"', MAX_NON_NUMBERS), (b'""', 1_300_000), (b"1", MAX_VALUES)],
+)
+def test_a_body_of_too_many_values_is_refused_unparsed(http, monkeypatch, item, count):
+    monkeypatch.delattr(fields, "parse_json_object")
+    response = http.post(PATH, content=b'{"prompt": "Hi", "metadata": [%s]}' % b",".join([item] * count))
+    assert response.status_code == 400 and "Send fewer" in response.json()["error"]["message"]
+
+
+def test_punctuation_within_a_string_is_not_counted(http):
+    assert http.post(PATH, json=dict(prompt="Hi", metadata={"log": '\\"[{,' * MAX_VALUES})).status_code == 200
+
+
+def test_a_large_body_holds_up_no_small_one(http, model, monkeypatch):
+    entered, released, begin_reply = threading.Event(), threading.Event(), model.begin_reply
+
+    def slow_if_long(prompt, settings):
+        if len(prompt) > 2:
+            entered.set()
+            released.wait(120)
+        return begin_reply(prompt, settings)
+
+    monkeypatch.setattr(model, "begin_reply", slow_if_long)
+    with ThreadPoolExecutor(1) as pool:
+        large = pool.submit(http.post, PATH, json=dict(prompt="a" * 100_000))
+        assert entered.wait(60) and http.post(PATH, json=dict(prompt="Hi")).status_code == 200
+        released.set()
+    assert large.result().status_code == 400
 
 
 def test_a_body_that_never_ends_does_not_keep_its_place(http, url, monkeypatch):

@@ -1,0 +1,37 @@
+"""Uvicorn's server, made to stop promptly, and to stop by itself when the model has failed for good."""
+
+import asyncio
+import logging
+import socket
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+
+from orbitquant.runtime.serve.model_thread import ModelThread
+
+GRACE_S = 2  # How long clients have to read their last answers.
+
+# A client that offers to upgrade its connection is answered in HTTP/1.1, which deserves no warning.
+_UPGRADE_WARNINGS = ("Unsupported upgrade request", "No supported WebSocket library")
+logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_UPGRADE_WARNINGS))
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, thread: ModelThread, **logging_options: Any) -> None:
+        # Uvicorn prefers httptools where that is installed, but it loses the body of a request that offers an upgrade
+        # to HTTP/2, as Java's HttpClient does.
+        super().__init__(uvicorn.Config(app, http="h11", ws="none", lifespan="off", **logging_options))
+        self._completions, self._thread = app.state.completions, thread
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._thread.failure is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._completions.stop()
+        asyncio.get_running_loop().call_later(GRACE_S, self._drop_connections)
+        await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
