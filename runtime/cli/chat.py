@@ -2,18 +2,26 @@
 
 import contextlib
 import io
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Option
 
 from orbitquant.errors import InputError
+from orbitquant.runtime.cli.conversation import Conversation
 from orbitquant.runtime.cli.flags import ModelName, load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note
-from orbitquant.runtime.load import load_text_model
 from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Settings
-from orbitquant.runtime.text.model import TextModel
+
+_HELP = """\
+/clear     Start a new conversation.
+/exit      Leave. So does Ctrl-D.
+/help      Show this.
+Enter      Send the turn. A paste is one turn, however many lines it has.
+Alt-Enter  Start a new line. So does Esc, then Enter.
+Ctrl-C     Stop the reply, or clear what is typed."""
 
 
 @with_flags(options=load_flags, settings=sampling_flags)
@@ -23,61 +31,56 @@ def chat(
     model: ModelName = DEFAULT_MODEL,
     system: Annotated[str | None, Option(help="A system message.")] = None,
 ) -> None:
-    """Talk with a model in the terminal, one line a turn."""
+    """Talk with a model in the terminal."""
+    from orbitquant.runtime.load import load_text_model
+
     loaded = load_text_model(model, options)
     if not loaded.prompter.require_tokenizer().has_template:
         raise InputError(f"{model} has no chat template. Choose an instruct model, or use `generate`.")
-    conversation = Conversation(loaded, settings, system)
-    for line in _typed_lines():
-        if line.strip() == "/exit":
-            return
-        if line.strip() == "/clear":
-            conversation.clear()
-        elif line.strip():
-            try:
-                conversation.answer(line)
-            except InputError as error:
-                note(f"error: {error} That turn was left out; /clear starts a new conversation.")
-
-
-class Conversation:
-    def __init__(self, model: TextModel, settings: Settings, system: str | None) -> None:
-        self._model, self._settings = model, settings
-        model.scheduler.shrinks_when_idle = False  # The next turn starts from this one's pages.
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self.clear()
-
-    def clear(self) -> None:
-        self._messages = self._opening
-
-    def answer(self, text: str) -> None:
-        """Print the reply. If Ctrl-C cuts it short, the conversation keeps what was shown."""
-        messages = [*self._messages, {"role": "user", "content": text}]
-        shown, result = "", None
-        with (
-            contextlib.suppress(KeyboardInterrupt),
-            contextlib.closing(self._model.start(messages, self._settings)) as stream,
-        ):
-            for piece in stream:
-                print(piece, end="", flush=True)
-                shown += piece
-            result = stream.result
-        print(flush=True)
-        self._messages = [*messages, {"role": "assistant", "content": shown}]
-        if result is None:
-            note("[interrupted]")
-        elif result.finish_reason == "length":
-            limit = "--max-new-tokens" if len(result.token_ids) == self._settings.max_new_tokens else "--max-length"
-            note(f"[cut off at {limit}]")
-
-
-def _typed_lines() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):  # Bytes that are not UTF-8 are refused with their turn.
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
-    if at_terminal := sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  # Gives `input` line editing and a history.
-        note("Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.")
+    conversation, at_terminal = Conversation(loaded, settings, system), sys.stdin.isatty()
+    read_turn = _terminal_reader() if at_terminal else _pipe_reader()
     with contextlib.suppress(EOFError):
         while True:
-            yield input("> " if at_terminal else "")
+            try:
+                if (turn := read_turn()).strip() == "/exit":
+                    return
+                _respond(turn, conversation)
+            except KeyboardInterrupt:
+                if not at_terminal:
+                    raise
+
+
+def _respond(turn: str, conversation: Conversation) -> None:
+    match turn.strip():
+        case "":
+            pass
+        case "/clear":
+            conversation.clear()
+        case "/help" | "/?":
+            note(_HELP)
+        case command if re.fullmatch(r"/[A-Za-z][\w-]*", command):
+            note(f"error: {command} is not a command, and was not sent. /help lists the commands.")
+        case _:
+            try:
+                conversation.answer(turn)
+            except InputError as error:
+                note(f"error: {error} That turn was left out.")
+
+
+def _terminal_reader() -> Callable[[], str]:
+    """A function that lets the user edit a turn. It raises KeyboardInterrupt for Ctrl-C, and EOFError for Ctrl-D."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    note("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the rest.")
+    return PromptSession[str]("> ", key_bindings=keys, output=create_output(always_prefer_tty=True)).prompt
+
+
+def _pipe_reader() -> Callable[[], str]:
+    """A function that reads the next line, and raises EOFError after the last."""
+    if isinstance(sys.stdin, io.TextIOWrapper):  # Bytes that are not UTF-8 are refused with their turn.
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    return input

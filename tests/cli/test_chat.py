@@ -1,10 +1,13 @@
 import io
+from itertools import pairwise
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
 
 import orbitquant
 from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.text.model import Stream
+from orbitquant.runtime.text.model import Stream, TextModel
 from tests.tiny_models import edited_copy
 
 SETTINGS = dict(seed=1, max_new_tokens=12, ignore_eos=True)
@@ -79,6 +82,47 @@ def test_clear_forgets_and_exit_leaves(chat, answer):
 def test_a_refused_turn_is_left_out(chat, answer, turn, cause):
     status, out, err = chat(turn + b"\nHi\n", "--max-length", 128)
     assert (status, out) == (0, answer("Hi") + "\n") and cause in err.splitlines()[0]
+
+
+def test_commands_are_not_sent_but_a_path_is(chat, answer):
+    status, out, err = chat(b"/help\n/quit\n/etc/hosts\n")
+    assert (status, out) == (0, answer("/etc/hosts") + "\n") and "Alt-Enter" in err and "/quit is not a command" in err
+
+
+@pytest.mark.parametrize(
+    "keys, turn",
+    [
+        ("\x1b[200~one\r\n/clear\rtwo\x1b[201~\r", "one\n/clear\ntwo"),
+        ("one\x1b\rtwo\r", "one\ntwo"),
+        ("half a line\x03Hi\r", "Hi"),
+    ],
+    ids=["paste", "alt-enter", "ctrl-c"],
+)
+def test_keys_at_a_terminal(cli, tiny, answer, monkeypatch, keys, turn):
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    with create_pipe_input() as keyboard, create_app_session(input=keyboard):
+        keyboard.send_text(keys + "\x04")
+        status, out, err = cli("chat", "--model", tiny(tokenizer=True), *FLAGS)
+    assert status == 0 and answer(turn) + "\n" in out and err.count("[cut off") == 1
+
+
+def test_a_full_context_drops_the_oldest_turns_and_several_at_once(chat, monkeypatch):
+    prompts, start = [], TextModel.start
+    monkeypatch.setattr(TextModel, "start", lambda *call: prompts.append(call[1]) or start(*call))
+    questions = [f"Q{number}" for number in range(30)]
+    status, _, err = chat("\n".join(questions).encode(), "--system", "Be brief.", "--max-length", 400)
+    assert status == 0 and err.count("[cut off at --max-new-tokens]") == 30
+    for count, (system, *turns) in enumerate(prompts, 1):
+        asked = [message["content"] for message in turns[::2]]
+        assert system["content"] == "Be brief." and asked == questions[count - len(asked) : count]
+    drops = [later[: len(earlier)] != earlier for earlier, later in pairwise(prompts)]
+    assert sum(drops) == err.count("dropped]") > 1 and (True, True) not in pairwise(drops)
+
+
+def test_a_turn_that_can_never_fit_drops_nothing(chat, answer):
+    first = answer("Hi")
+    _, out, err = chat(b"Hi\n" + b"a" * 300 + b"\nMore\n", "--max-length", 200)
+    assert out == f"{first}\n{answer('Hi', first, 'More')}\n" and "dropped" not in err
 
 
 def test_what_cannot_chat_is_refused(refusal, tiny, tmp_path):
