@@ -15,6 +15,7 @@ MAX_REQUEST_BYTES = 4 << 20
 MAX_NESTING = 32
 MAX_VALUES = 300_000  # Above the token ids that fill a context of 262,144.
 MAX_NON_NUMBERS = 100_000  # Strings, lists and objects, which cost more to build than numbers do.
+MAX_DIGITS = 400  # The time to read or print a number grows with the square of its length.
 MAX_MESSAGES = 4096
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -23,6 +24,7 @@ _FOR_THE_TEMPLATE = ("name", "reasoning_content", "reasoning")
 _BOOKKEEPING = ("id", "index", "annotations", "parsed", "provider_specific_fields", "cache_control")
 _MESSAGE_KEYS = frozenset({"role", "content", "refusal", *_FOR_THE_TEMPLATE, *_BOOKKEEPING})
 _LONGEST_MESSAGE = 600
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 
 
 class FieldError(InputError):
@@ -65,6 +67,8 @@ def _check_value_count(content: bytes, origin: str) -> None:
         raise InputError(f"{origin} has more than {MAX_NON_NUMBERS:,} strings, lists and objects. Send fewer.")
     if between_strings.count(b",") >= MAX_VALUES:
         raise InputError(f"{origin} has more than {MAX_VALUES:,} values. Send fewer, or the prompt as text.")
+    if b"0" * (MAX_DIGITS + 1) in between_strings.translate(_DIGITS_TO_ZEROS):
+        raise InputError(f"{origin} has a number of more than {MAX_DIGITS} digits. Send it as a string.")
 
 
 def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -187,6 +187,7 @@ def test_what_is_not_supported_or_not_valid_gets_a_400_that_names_it(client, key
         (b'{"prompt": "%s"}' % (b"a" * 300), "max_length"),
         (b'{"prompt": "Hi", "seed": "%s"}' % (b"a" * 9999), "whole number"),
         (b'{"prompt": "Hi", "metadata": %s}' % (b"[" * 40 + b"]" * 40), "32 levels"),
+        (b'{"prompt": "Hi", "metadata": %s}' % (b"12" * 201), "400 digits"),
         (b"[" * 90_000, "not valid JSON"),
     ],
     ids=lambda value: repr(value[:30]),
