@@ -6,21 +6,26 @@ import math
 import os
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.host import default_threads
+from orbitquant.runtime.batch.fingerprint import ModelFacts, describe_model
 from orbitquant.runtime.batch.tasks import Task
 from orbitquant.runtime.batch.worker import Outcome, WorkerOptions, load_worker
 from orbitquant.runtime.support.options import LoadOptions
 
+DASHBOARD_STARTER = "ray._private.node.Node.start_api_server"
 _OBJECT_STORE_BYTES = 1 << 30  # Only results pass through it. Ray's default is 30% of the memory.
 
 
 class _Actor:
+    def describe(self, options: WorkerOptions) -> ModelFacts:
+        return describe_model(options.model, options.loading)
+
     def load(self, options: WorkerOptions, cpus: int) -> int:
         # Ray counts logical CPUs, and the driver cannot see this node's cores.
         threads = options.loading.threads or min(cpus, default_threads())
@@ -51,7 +56,7 @@ def connected(address: str, local_cpus: int) -> Iterator[None]:
     try:
         # With the dashboard and statistics off, Ray still starts their process, which queries the clouds' metadata
         # addresses. No option prevents that.
-        with mock.patch("ray._private.node.Node.start_api_server"):
+        with mock.patch(DASHBOARD_STARTER):
             ray.init(address, logging_level=logging.ERROR, **(local if address == "local" else {}))
     except Exception as error:  # Ray has no common class for these.
         raise InputError(f"Ray did not start at {address} ({one_line(error)}). Check --ray.") from error
@@ -61,18 +66,36 @@ def connected(address: str, local_cpus: int) -> Iterator[None]:
         ray.shutdown()
 
 
-def run_on_ray(
-    address: str, count: int | None, options: WorkerOptions, tasks: Iterable[Task]
-) -> Generator[Outcome, None, None]:
-    """Runs the tasks on `count` Ray workers and yields their outcomes. Ends early if every worker is lost."""
-    with connected(address, max(default_threads(), (count or 1) * (options.loading.threads or 1))):
+class Cluster:
+    """Ray workers, which live until the connection ends."""
+
+    def __init__(self, count: int | None, options: WorkerOptions) -> None:
         import ray
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-        count, cpus, gpus = share_out(nodes, count, options.loading)
-        actors = ray.remote(num_cpus=cpus, num_gpus=gpus, scheduling_strategy="SPREAD")(_Actor)
-        workers = [_Remote(actors.remote()) for _ in range(count)]
-        yield from _dispatch({worker.actor.load.remote(options, cpus): worker for worker in workers}, deque(tasks))
+        count, self._cpus, gpus = share_out(nodes, count, options.loading)
+        actors = ray.remote(num_cpus=self._cpus, num_gpus=gpus, scheduling_strategy="SPREAD")(_Actor)
+        self._workers, self._options = [_Remote(actors.remote()) for _ in range(count)], options
+
+    def describe_model(self) -> ModelFacts | None:
+        """The facts of the model that all workers have. None if every worker is lost."""
+        calls = {worker: worker.actor.describe.remote(self._options) for worker in self._workers}
+        found = {worker: facts for worker, call in calls.items() if (facts := _answer(call, worker)) is not None}
+        self._workers, first = list(found), next(iter(found.values()), None)
+        if any(facts != first for facts in found.values()):
+            raise InputError(f"the Ray workers have different files for {self._options.model}. Give all the same.")
+        return first
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
+        """Loads the model, runs the tasks and yields their outcomes. Ends early if every worker is lost."""
+        calls = {worker.actor.load.remote(self._options, self._cpus): worker for worker in self._workers}
+        return _dispatch(calls, deque(tasks))
+
+
+@contextlib.contextmanager
+def open_cluster(address: str, count: int | None, options: WorkerOptions) -> Iterator[Cluster]:
+    with connected(address, max(default_threads(), (count or 1) * (options.loading.threads or 1))):
+        yield Cluster(count, options)
 
 
 def share_out(nodes: Sequence[dict[str, float]], count: int | None, options: LoadOptions) -> tuple[int, int, int]:
@@ -101,17 +124,8 @@ def _dispatch(calls: dict[Any, _Remote], pending: deque[Task]) -> Iterator[Outco
     while calls and (pending or any(worker.held for worker in calls.values())):
         [call], _ = ray.wait(list(calls))
         worker, outcomes = calls.pop(call), []
-        try:
-            answer = ray.get(call)
-        except ray.exceptions.RayError as error:
-            cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
-            if isinstance(cause, InputError):
-                raise InputError(f"on a Ray worker, {cause}") from None
-            warnings.warn(
-                f"lost a Ray worker, which held {len(worker.held)} request(s): {one_line(cause)}", stacklevel=1
-            )
+        if (answer := _answer(call, worker)) is None:
             pending.extendleft(reversed(worker.held.values()))
-            ray.kill(worker.actor)
         else:
             worker.capacity, outcomes = (worker.capacity, answer) if worker.capacity else (answer, [])
             for outcome in outcomes:
@@ -124,3 +138,18 @@ def _dispatch(calls: dict[Any, _Remote], pending: deque[Task]) -> Iterator[Outco
                 calls[worker.actor.work.remote(fresh)] = worker
                 idle.remove(worker)
         yield from outcomes
+
+
+def _answer(call: Any, worker: _Remote) -> Any:
+    """Waits for what a worker's call returns. If the worker is lost, warns and returns None."""
+    import ray
+
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayError as error:
+        cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+        if isinstance(cause, InputError):
+            raise InputError(f"on a Ray worker, {cause}") from None
+        warnings.warn(f"lost a Ray worker, which held {len(worker.held)} request(s): {one_line(cause)}", stacklevel=1)
+        ray.kill(worker.actor)
+        return None

@@ -9,57 +9,81 @@ from typing import Any
 
 from orbitquant.errors import InputError
 from orbitquant.files import locked_folder, write_atomically
-from orbitquant.runtime.batch.tasks import Task, TextRequest
+from orbitquant.runtime.batch.fingerprint import Run
+from orbitquant.runtime.batch.legacy import legacy_fingerprints
+from orbitquant.runtime.batch.tasks import LABELS, Task, TextRequest
 from orbitquant.runtime.batch.worker import Finished
 
 
 class Results:
     """The results in an output folder: the file ID.json for a text, and the folder ID for a song."""
 
-    def __init__(self, folder: Path, audio_format: str) -> None:
-        self._folder, self._audio_format = folder, audio_format
+    def __init__(self, folder: Path, run: Run) -> None:
+        self._folder, self._run = folder, run
 
-    def holds(self, task: Task) -> bool:
-        """Whether the task's result is in the folder already.
+    def find(self, task: Task) -> dict[str, Any] | None:
+        """The record of the task's result, if that is in the folder already.
 
         Anything else under the task's name raises InputError, so it is neither overwritten nor taken for the result.
         """
-        is_text = isinstance(task.request, TextRequest)
-        target = self._folder / (f"{task.id}.json" if is_text else task.id)
+        request, path = task.request, self._record_path(task)
+        target = path if isinstance(request, TextRequest) else path.parent
         if not os.path.lexists(target):
-            return False
+            return None
+        cause = "is not the result of this request, model and flags"
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            record = json.loads(target.read_bytes()) if is_text else _song_runtime(target)
-            if record["fingerprint"] == task.fingerprint:
-                return True
-        raise InputError(
-            f"{target} is not the result of this request, model and flags. Delete it, or change the id or --output."
-        )
+            record: dict[str, Any] = json.loads(path.read_bytes())
+            stored = _our_part(task, record)["fingerprint"]
+            if stored == self._run.fingerprint(task) or stored in legacy_fingerprints(self._run, task):
+                if not isinstance(request, TextRequest) or self._run.length_agrees(request, record):
+                    return record
+                cause += ": it would end elsewhere under this --max-length"
+        raise InputError(f"{target} {cause}. Delete it, or change the id or --output.")
+
+    def relabel(self, task: Task, record: dict[str, Any]) -> bool:
+        """Gives a stored result the task's labels, if it has others. Returns whether it had."""
+        part = _our_part(task, record)
+        stored = {key: part.pop(key) for key in LABELS if key in part}
+        if json.dumps(stored, sort_keys=True) == json.dumps(task.labels, sort_keys=True):  # To Python, 1 equals True.
+            return False
+        part |= task.labels
+        self._write_record(task, record)
+        return True
 
     def write(self, task: Task, finished: Finished) -> None:
-        if not isinstance(result := finished.result, dict):
-            result.runtime["fingerprint"] = task.fingerprint
-            result.save(self._folder / task.id, format=self._audio_format)
-            return
-        record = json.dumps({"id": task.id, **result, "fingerprint": task.fingerprint}, ensure_ascii=False)
+        own = {**task.labels, "fingerprint": self._run.fingerprint(task)}
+        if isinstance(result := finished.result, dict):
+            self._write_record(task, {"id": task.id, **result, **own})
+        else:
+            result.runtime |= own
+            result.save(self._folder / task.id, format=self._run.audio_format)
+
+    def _record_path(self, task: Task) -> Path:
+        if isinstance(task.request, TextRequest):
+            return self._folder / f"{task.id}.json"
+        from orbitquant.runtime.song.storage import RESULT
+
+        return self._folder / task.id / RESULT
+
+    def _write_record(self, task: Task, record: dict[str, Any]) -> None:
+        text = json.dumps(record, ensure_ascii=False, indent=None if isinstance(task.request, TextRequest) else 2)
         try:
-            write_atomically(self._folder / f"{task.id}.json", f"{record}\n".encode())
+            # Metadata may hold half a surrogate pair, which backslashreplace writes as a valid JSON escape.
+            write_atomically(self._record_path(task), f"{text}\n".encode(errors="backslashreplace"))
         except OSError as error:
             raise InputError(
                 f"cannot write to {self._folder}: {error.strerror}. Mend that and rerun; what is finished stays."
             ) from None
 
 
-def _song_runtime(folder: Path) -> Any:
-    """What a finished song's folder records of the run that made it."""
-    from orbitquant.runtime.song.storage import RESULT
-
-    return json.loads((folder / RESULT).read_bytes())["runtime"]
+def _our_part(task: Task, record: dict[str, Any]) -> Any:
+    """The part of a record that holds the fingerprint and the labels."""
+    return record if isinstance(task.request, TextRequest) else record["runtime"]
 
 
 @contextlib.contextmanager
-def open_results(folder: Path, audio_format: str) -> Iterator[Results]:
-    """Makes the folder if need be, and locks it for the block."""
+def claim_folder(folder: Path) -> Iterator[None]:
+    """Makes the output folder if need be, and locks it for the block."""
     with contextlib.ExitStack() as cleanup:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -68,4 +92,4 @@ def open_results(folder: Path, audio_format: str) -> Iterator[Results]:
             raise InputError(f"another batch is writing to {folder}. Wait for it, or change --output.") from None
         except OSError as error:
             raise InputError(f"cannot use {folder} as a folder: {error.strerror}. Choose another --output.") from None
-        yield Results(folder, audio_format)
+        yield

@@ -4,13 +4,13 @@ import hashlib
 import json
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orbitquant.errors import InputError
-from orbitquant.runtime.support.checks import check_text
+from orbitquant.runtime.support.checks import check_choice, check_text
 from orbitquant.runtime.support.declarations import Offered
 from orbitquant.runtime.support.options import Prompt, Settings
 from orbitquant.runtime.text.fields import (
@@ -21,8 +21,11 @@ from orbitquant.runtime.text.fields import (
     read_messages,
     read_settings,
     read_switch,
+    read_token_limit,
     setting_keys,
+    without_nulls,
 )
+from orbitquant.runtime.text.openai_body import CHAT_ROUTE, COMPLETIONS_ROUTE, read_body
 
 if TYPE_CHECKING:
     from orbitquant.runtime.song.request import SongRequest
@@ -30,14 +33,16 @@ if TYPE_CHECKING:
 MAX_INPUT_BYTES = 1 << 30
 MAX_LINES = 1_000_000
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,179}")
-_TEXT_KEYS = ("id", "prompt", "messages", "system", "raw", *setting_keys(Offered.BATCH))
+_TEXT_KEYS = ("id", "metadata", "prompt", "messages", "system", "raw", "max_tokens", *setting_keys(Offered.BATCH))
+_OPENAI_KEYS = ("custom_id", "method", "url", "body", "metadata")
+LABELS = ("custom_id", "metadata")  # The keys that a result repeats, and that have no effect on it.
 
 
 @dataclass(frozen=True)
 class TextRequest:
     """A request for text. `prompt`, `system` and `raw` mean what the flags of `generate` do."""
 
-    prompt: str | list[dict[str, str]]
+    prompt: Prompt
     system: str | None
     raw: bool
     settings: Settings
@@ -56,8 +61,8 @@ class TextRequest:
 class Task:
     line: int
     id: str
-    fingerprint: str  # A hash of all that decides the result, to tell a finished task from an edited one.
     request: "TextRequest | SongRequest"
+    labels: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -71,29 +76,29 @@ class Failure:
         return cls(line, abridged(error) or type(error).__name__, isinstance(error, InputError))
 
 
-def read_tasks(
-    path: Path, defaults: Settings, ode_steps: int | None, model: Mapping[str, object]
-) -> Iterator[Task | Failure]:
-    """Yields a Task or a Failure for each line that is not blank.
-
-    `model` holds whatever about the model affects a result, and goes into each task's fingerprint.
-    """
+def read_tasks(path: Path, defaults: Settings, ode_steps: int | None) -> Iterator[Task | Failure]:
+    """Yields a Task or a Failure for each line that is not blank. The path `-` is standard input."""
     first_lines: dict[str, int] = {}
     for count, (line, content) in enumerate(_nonblank_lines(path), 1):
         try:
             if len(content) > MAX_REQUEST_BYTES:
                 raise InputError(f"the line is longer than {MAX_REQUEST_BYTES >> 20} MiB. Shorten it.")
             fields = parse_request(content, "the line")
-            name = _read_id(fields.pop("id", f"{count:06}"))
+            name = (
+                _name_for(fields["custom_id"]) if "custom_id" in fields else _read_id(fields.get("id", f"{count:06}"))
+            )
             # Some file systems ignore case, so ids must differ by more than that.
             if (first := first_lines.setdefault(name.lower(), line)) != line:
                 raise InputError(f"line {first} has the id {name!r} too. Give each request its own.")
             request: TextRequest | SongRequest
-            if fields.keys() & {"style", "tags", "lyrics"}:
+            if fields.keys() & {"body", "custom_id"}:
+                request = _read_openai_request(fields, defaults)
+                fields = {"metadata": fields["body"].get("metadata")} | fields
+            elif _is_song(fields):
                 request = _read_song_request(fields | {"id": name}, defaults, ode_steps, path.parent)
             else:
                 request = _read_text_request(fields, defaults)
-            yield Task(line, name, _fingerprint(model, request), request)
+            yield Task(line, name, request, _read_labels(fields))
         except InputError as error:
             yield Failure.of(line, error)
 
@@ -103,19 +108,20 @@ def _nonblank_lines(path: Path) -> list[tuple[int, bytes]]:
 
     They stay bytes, so that a line in another encoding fails alone instead of failing the whole file.
     """
+    name, source = ("standard input", 0) if str(path) == "-" else (path, path)
     try:
-        with path.open("rb") as file:
+        with open(source, "rb", closefd=source is path) as file:
             content = file.read(MAX_INPUT_BYTES + 1)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+        raise InputError(f"cannot read {name}: {error.strerror}. Check the path.") from None
     if len(content) > MAX_INPUT_BYTES or max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
-        raise InputError(f"{path} has more than {MAX_INPUT_BYTES >> 30} GiB or {MAX_LINES:,} lines. Split it.")
+        raise InputError(f"{name} has more than {MAX_INPUT_BYTES >> 30} GiB or {MAX_LINES:,} lines. Split it.")
     if b"\0" in content[:4]:
-        raise InputError(f"{path} starts with NUL bytes, as UTF-16 does. Save it as UTF-8.")
+        raise InputError(f"{name} starts with NUL bytes, as UTF-16 does. Save it as UTF-8.")
     numbered = enumerate(content.splitlines(), 1)
     if filled := [(number, line) for number, line in numbered if line.decode("utf-8-sig", "replace").strip()]:
         return filled
-    raise InputError(f"{path} holds no requests. Write one JSON object on each line.")
+    raise InputError(f"{name} holds no requests. Write one JSON object on each line.")
 
 
 def _read_id(given: object) -> str:
@@ -128,6 +134,40 @@ def _read_id(given: object) -> str:
     return str(given)
 
 
+def _name_for(custom_id: object) -> str:
+    """The id of an OpenAI line: its custom_id, or if that is no file name, a safe likeness of it with a hash."""
+    text = str(custom_id) if type(custom_id) is int else check_text("custom_id", custom_id)
+    if _ID.fullmatch(text):
+        return text
+    return "-".join([*re.findall("[A-Za-z0-9]+", text[:100]), hashlib.sha256(text.encode()).hexdigest()[:16]])
+
+
+def _read_labels(fields: dict[str, Any]) -> dict[str, Any]:
+    labels = without_nulls({key: fields.get(key) for key in LABELS})
+    try:
+        json.dumps(labels, allow_nan=False)
+    except ValueError:
+        raise InputError("metadata holds NaN or infinity, which JSON lacks. Write null or a string.") from None
+    return labels
+
+
+def _is_song(fields: dict[str, Any]) -> bool:
+    """Whether a line asks for a song. A song may repeat its prompt, so beside one it needs both a style and lyrics."""
+    has_style, has_lyrics = "style" in fields or "tags" in fields, "lyrics" in fields
+    return (has_style and has_lyrics) if fields.keys() & {"prompt", "messages"} else (has_style or has_lyrics)
+
+
+def _read_openai_request(fields: dict[str, Any], defaults: Settings) -> TextRequest:
+    check_keys(fields, _OPENAI_KEYS)
+    check_choice("method", fields.get("method", "POST"), ("POST",))
+    if not isinstance(body := fields.get("body"), dict):
+        raise InputError("body must be an object, with messages or a prompt.")
+    route = fields.get("url", CHAT_ROUTE if "messages" in body else COMPLETIONS_ROUTE)
+    check_choice("url", route, (CHAT_ROUTE, COMPLETIONS_ROUTE))
+    prompt, settings = read_body(without_nulls(body), defaults, chat=route == CHAT_ROUTE)
+    return TextRequest(prompt, None, route == COMPLETIONS_ROUTE, settings)
+
+
 def _read_text_request(fields: dict[str, Any], defaults: Settings) -> TextRequest:
     check_keys(fields, _TEXT_KEYS)
     if ("prompt" in fields) == ("messages" in fields):
@@ -137,7 +177,9 @@ def _read_text_request(fields: dict[str, Any], defaults: Settings) -> TextReques
     if raw + ("system" in fields) + ("messages" in fields) > 1:
         raise InputError("raw, system and messages exclude each other. Keep one of them.")
     prompt = texts["prompt"] if "prompt" in texts else read_messages(fields["messages"])
-    return TextRequest(prompt, texts.get("system"), raw, read_settings(fields, defaults, Offered.BATCH))
+    limit = read_token_limit(fields, ("max_new_tokens", "max_tokens"), defaults.max_new_tokens)
+    settings = read_settings(fields, replace(defaults, max_new_tokens=limit), Offered.BATCH)
+    return TextRequest(prompt, texts.get("system"), raw, settings)
 
 
 def _read_song_request(
@@ -148,10 +190,5 @@ def _read_song_request(
 
     refuse_text_settings(defaults)
     seed = {} if defaults.seed is None else {"seed": defaults.seed}
-    return parse_request(
-        seed | fields, folder, DEFAULT_CONFIG.updated({} if ode_steps is None else {"ode_steps": ode_steps})
-    )
-
-
-def _fingerprint(model: Mapping[str, object], request: object) -> str:
-    return hashlib.sha256(json.dumps([model, request], default=vars, sort_keys=True).encode()).hexdigest()[:32]
+    keys = seed | {key: value for key, value in fields.items() if key != "metadata"}
+    return parse_request(keys, folder, DEFAULT_CONFIG.updated({} if ode_steps is None else {"ode_steps": ode_steps}))

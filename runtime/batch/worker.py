@@ -7,7 +7,9 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from orbitquant.errors import InputError, NumericalError
+from orbitquant.runtime.batch.fingerprint import ModelFacts, describe_model
 from orbitquant.runtime.batch.tasks import Failure, Task, TextRequest
+from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.load import load_model
 from orbitquant.runtime.store.folder import refuse_songs
 from orbitquant.runtime.support.options import LoadOptions
@@ -36,6 +38,7 @@ class WorkerOptions:
     loading: LoadOptions
     rows: int
     capture_sampling: bool
+    song_draw: str
 
 
 class TextWorker:
@@ -49,22 +52,24 @@ class TextWorker:
         """Submits these tasks, runs until at least one task in progress has ended, and returns the new outcomes."""
         scheduler = self._model.scheduler
         for task in tasks:
-            listener = partial(self._on_event, task.line)
             try:
                 if not isinstance(task.request, TextRequest):
                     refuse_songs(self._options.model)
                 prompt, settings = task.request.for_model(has_template=self._has_template)
                 settings = replace(settings, capture_sampling=self._options.capture_sampling)
-                scheduler.submit(self._model.begin_reply(prompt, settings).generation(listener))
+                reply = self._model.begin_reply(prompt, settings)
+                scheduler.submit(reply.generation(partial(self._on_event, task.line, reply.request)))
             except InputError as error:
-                listener(error)
+                self._outcomes.append(Failure.of(task.line, error))
         scheduler.run_until(lambda: self._outcomes or not scheduler.busy)
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
-    def _on_event(self, line: int, event: Event) -> None:
+    def _on_event(self, line: int, request: Request, event: Event) -> None:
         if isinstance(event, Result):
-            self._outcomes.append(Finished(line, {key: getattr(event, key) for key in _RESULT_KEYS}))
+            drawn = min(len(event.token_ids) + (event.finish_reason == "stop"), request.max_tokens)  # With an end id.
+            room = {"positions": max(map(len, request.prompts)) + drawn, "max_length": self._options.loading.max_length}
+            self._outcomes.append(Finished(line, {key: getattr(event, key) for key in _RESULT_KEYS} | room))
         elif isinstance(event, BaseException):
             self._outcomes.append(Failure.of(line, event))
 
@@ -73,7 +78,7 @@ class SongWorker:
     capacity = 1
 
     def __init__(self, model: "SongModel", options: WorkerOptions) -> None:
-        self._model, self._capture_sampling = model, options.capture_sampling
+        self._model, self._options = model, options
 
     def work(self, tasks: Sequence[Task]) -> list[Outcome]:
         return [self._generate(task) for task in tasks]
@@ -82,9 +87,8 @@ class SongWorker:
         if isinstance(task.request, TextRequest):
             return Failure(task.line, "this model makes songs, not text. Give style and lyrics.")
         try:
-            self._model.complete(
-                song := self._model.source.begin(task.request), capture_sampling=self._capture_sampling
-            )
+            song = self._model.source.begin(task.request, self._options.song_draw)
+            self._model.complete(song, capture_sampling=self._options.capture_sampling)
         except (InputError, NumericalError) as error:
             return Failure.of(task.line, error)
         return Finished(task.line, song)
@@ -98,8 +102,22 @@ def load_worker(options: WorkerOptions) -> Worker:
     return TextWorker(model, options) if isinstance(model, TextModel) else SongWorker(model, options)
 
 
-def run_here(worker: Worker, tasks: Iterable[Task]) -> Iterator[Outcome]:
-    pending, room = iter(tasks), worker.capacity
+class ThisProcess:
+    """Does a batch's work without Ray. It has the methods of `cluster.Cluster`."""
+
+    def __init__(self, options: WorkerOptions) -> None:
+        self._options = options
+
+    def describe_model(self) -> ModelFacts:
+        return describe_model(self._options.model, self._options.loading)
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
+        """Loads the model, and returns an iterator that runs the tasks and yields their outcomes."""
+        return _keep_full(load_worker(self._options), iter(tasks))
+
+
+def _keep_full(worker: Worker, pending: Iterator[Task]) -> Iterator[Outcome]:
+    room = worker.capacity
     while outcomes := worker.work(list(islice(pending, room))):
         room = len(outcomes)
         yield from outcomes

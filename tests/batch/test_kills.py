@@ -1,7 +1,9 @@
 """Real processes, and a real Ray on loopback, killed midway."""
 
 import contextlib
+import inspect
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -11,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from orbitquant import InputError
-from orbitquant.runtime.batch.cluster import share_out
+from orbitquant.runtime.batch.cluster import DASHBOARD_STARTER, share_out
 from orbitquant.runtime.support.options import LoadOptions
 from tests.batch.conftest import results, stamps
 from tests.serve.conftest import wait_until
@@ -103,6 +105,12 @@ def test_killed_ray_workers_lose_nothing(job, model, start, tmp_path):
     report = second.communicate(timeout=120)[1]
     assert second.returncode == 0 and report.count("warning: lost a Ray worker") == 1, report
     assert_each_once(model, out, earlier, report)
+
+
+def test_ray_still_starts_its_dashboard_through_the_method_that_we_patch():
+    node, _, method = DASHBOARD_STARTER.rpartition(".")
+    assert callable(pkgutil.resolve_name(DASHBOARD_STARTER))
+    assert f"self.{method}(" in inspect.getsource(pkgutil.resolve_name(node).start_head_processes)
 
 
 @pytest.mark.parametrize(

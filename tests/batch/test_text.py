@@ -1,12 +1,16 @@
+import contextlib
 import json
 import resource
 import signal
+import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from orbitquant.runtime.batch import tasks
-from orbitquant.runtime.batch.results import open_results
+from orbitquant.runtime.batch.results import claim_folder
+from orbitquant.runtime.batch.worker import ThisProcess
 from orbitquant.runtime.text.fields import MAX_REQUEST_BYTES
 from tests.batch.conftest import results, stamps
 from tests.tiny_models import edited_copy
@@ -60,6 +64,16 @@ def test_bad_lines_are_reported_by_number_and_the_rest_is_done(cli, job, tmp_pat
         b'{"prompt": "caf\xe9"}': "UTF-8",
         b'{"promt": "Hi"}': "'promt' is not supported",
         b'{"prompt": "Hi", "messages": []}': "either",
+        b'{"prompt": "Hi", "tags": ["news"]}': "'tags' is not supported",
+        b'{"messages": [], "style": "formal"}': "'style' is not supported",
+        b'{"prompt": "Hi", "lyrics": "la"}': "'lyrics' is not supported",
+        b'{"prompt": "Hi", "max_tokens": 2, "max_new_tokens": 3}': "disagree",
+        b'{"prompt": "Hi", "metadata": {"score": NaN}}': "NaN",
+        b'{"custom_id": "a", "url": "/v1/embeddings", "body": {}}': "url is",
+        b'{"custom_id": "b", "method": "GET", "body": {}}': "method is",
+        b'{"custom_id": "c", "body": "Hi"}': "body must be",
+        b'{"custom_id": "d", "body": {"prompt": "Hi", "n": 2}}': "'n' is not supported",
+        b'{"custom_id": "e", "method": "POST"}': "body must be",
         b'{"prompt": 5}': "must be a string",
         b'{"prompt": "Hi", "raw": true, "system": "x"}': "exclude",
         b'{"prompt": "Hi", "top_p": 7}': "top_p",
@@ -78,6 +92,47 @@ def test_bad_lines_are_reported_by_number_and_the_rest_is_done(cli, job, tmp_pat
         assert cause in report
     assert status == 2 and err.endswith(f"2 written, 0 skipped, {len(bad)} refused, 0 failed.\n")
     assert {path.name for path in tmp_path.rglob("*")} == {"in.jsonl", "out", "first.json", "last.json"}
+
+
+def test_max_tokens_is_another_name_for_the_limit(cli, job, refusal, tmp_path):
+    lines = [dict(prompt="Hi", max_tokens=2), dict(prompt="Hi")]
+    assert cli(*job(lines, "--max-tokens", 3, "--ignore-eos"))[0] == 0
+    assert [len(record["token_ids"]) for record in results(tmp_path / "out").values()] == [2, 3]
+    assert "disagree" in refusal(*job(lines, "--max-tokens", 3, "--max-new-tokens", 4))
+
+
+def test_openais_lines_get_what_the_server_gives(cli, job, model, tmp_path):
+    def line(custom_id, url, **body):
+        return dict(custom_id=custom_id, method="POST", url=url, body=dict(model="gpt-4o", user="me", n=1, **body))
+
+    cases = {
+        "request-1": ("/v1/chat/completions", dict(messages=[turn("Hi")], max_completion_tokens=4), [turn("Hi")], 4),
+        "../a b/歌": ("/v1/completions", dict(prompt="Hi", max_tokens=5, stop=None), "Hi", 5),
+        "../a b/曲": ("/v1/completions", dict(prompt=[9, 8], metadata={"k": "v"}), [9, 8], 10),
+    }
+    command = job([line(custom_id, url, **body) for custom_id, (url, body, _, _) in cases.items()], *SHORT)
+    assert cli(*command)[0] == 0 and (tmp_path / "out/request-1.json").is_file()
+    found = {record["custom_id"]: record for record in results(tmp_path / "out").values()}
+    for custom_id, (_, body, prompt, limit) in cases.items():
+        assert found[custom_id]["text"] == model.generate(prompt, seed=1, max_new_tokens=limit).text
+        assert found[custom_id].get("metadata") == body.get("metadata")
+    assert cli(*command) == (0, "", "0 written, 3 skipped, 0 refused, 0 failed.\n")
+
+
+def test_metadata_is_carried_and_kept_up_to_date(cli, job, tmp_path):
+    cli(*job([dict(prompt="Hi", metadata={"row": 1, "note": "歌\ud800"})], "--max-new-tokens", 5))
+    first = results(tmp_path / "out")["000001"]
+    assert first.pop("metadata") == {"row": 1, "note": "歌\ud800"}
+    for labels in ({"metadata": {"row": 1}}, {"metadata": {"row": True}}, {}):
+        status, _, err = cli(*job([dict(prompt="Hi", **labels)], "--max-new-tokens", 5))
+        assert status == 0 and "Updated the metadata of 1 " in err and "0 written, 1 skipped" in err
+        assert results(tmp_path / "out")["000001"] == first | labels
+
+
+def test_requests_can_be_piped_in(job, model, tmp_path):
+    command = [sys.executable, "-m", "orbitquant", *job([], *SHORT, "--input", "-")]
+    subprocess.run(command, input=b'{"prompt": "Hi", "raw": true}', check=True, timeout=300)
+    assert results(tmp_path / "out")["000001"]["text"] == model.generate("Hi", seed=1, max_new_tokens=10).text
 
 
 def test_a_rerun_does_only_what_is_missing(cli, job, tmp_path):
@@ -139,8 +194,21 @@ def test_a_job_that_cannot_start_is_refused_before_loading(refusal, job, monkeyp
     assert cause in refusal(*job(content, *flags, model=tmp_path / "absent"))
 
 
+def test_a_driver_needs_no_model_and_sends_absolute_paths(cli, job, tiny, monkeypatch, tmp_path):
+    def cluster_with_the_model(_address, _count, options):
+        assert (options.model, options.loading.adapter) == ("/only/on/workers", str(tmp_path / "lora"))
+        there = replace(options, model=str(tiny(tokenizer=True)), loading=replace(options.loading, adapter=None))
+        return contextlib.nullcontext(ThisProcess(there))
+
+    (tmp_path / "lora").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("orbitquant.runtime.cli.batch_job.open_cluster", cluster_with_the_model)
+    command = job([dict(prompt="Hi")], *SHORT, "--ray", "local", "--adapter", "lora", model="/only/on/workers")
+    assert "1 written" in cli(*command)[2] and "1 skipped" in cli(*command)[2]
+
+
 def test_two_batches_do_not_share_a_folder(refusal, job, tmp_path):
-    with open_results(tmp_path / "out", "flac"):
+    with claim_folder(tmp_path / "out"):
         assert "another batch" in refusal(*job([dict(prompt="Hi")]))
 
 

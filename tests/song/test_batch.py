@@ -34,6 +34,17 @@ def test_each_line_gets_the_song_that_it_gets_alone_and_once(batch, model, keys,
     assert "000004 is not the result of this request" in batch(requests, "--seed", 6)[2]
 
 
+def test_a_song_depends_on_its_format_and_draw_but_not_on_its_metadata(batch, keys, tmp_path):
+    def metadata():
+        return json.loads((tmp_path / "out/000001/result.json").read_text())["runtime"]["metadata"]
+
+    assert batch([keys | dict(metadata="demo")])[0] == 0 and metadata() == "demo"
+    assert "0 written, 1 skipped" in batch([keys | dict(metadata="final")], "--recipe", "w4a8")[2]
+    assert metadata() == "final"
+    for flags in (("--format", "flac"), ("--draw", "torch"), ("--ode-steps", 3)):
+        assert "is not the result of this request" in batch([keys], *flags)[2]
+
+
 def test_songs_are_refused_by_a_text_model_and_with_text_flags(batch, tiny, keys):
     assert "line 1: --top-k is for text" in batch([keys], "--top-k", 3)[2]
     _, _, err = batch([keys, dict(prompt="Hi")], "--calibration", "none", model=tiny(tokenizer=True))

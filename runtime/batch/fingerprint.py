@@ -1,0 +1,111 @@
+"""Tells whether a stored result is what a task would give now: a hash of all that decides it, and of nothing else."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from orbitquant.runtime.batch.tasks import Task, TextRequest
+from orbitquant.runtime.store.placed_model import LONGEST_DEFAULT_TEXT
+from orbitquant.runtime.store.sources import open_model
+from orbitquant.runtime.support.checks import check_stop_strings
+from orbitquant.runtime.support.options import LoadOptions, Settings
+from orbitquant.runtime.text.prompts import Prompter
+
+_DECIDING_OPTIONS = ("kv", "attention", "dtype")
+_UNUSED_WHEN_GREEDY = ("top_k", "top_p", "min_p", "seed", "draw")
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a result depends on of a model. A Ray worker sends these to its driver, which may not have the folder."""
+
+    identity: dict[str, Any]
+    default_recipe: str
+    has_adapter: bool
+    default_max_length: int
+    has_template: bool = False
+    sampling_defaults: dict[str, Any] | None = None
+    vae_digests: list[str] | None = None
+
+
+def describe_model(name: str, options: LoadOptions) -> ModelFacts:
+    """Finds a model's facts without loading its weights."""
+    folder = open_model(name, options)
+    facts = ModelFacts(
+        identity=folder.identity(options),
+        default_recipe=folder.identity(replace(options, recipe=None))["recipe"],
+        has_adapter=folder.adapter is not None,
+        default_max_length=min(folder.architecture.context, LONGEST_DEFAULT_TEXT),
+    )
+    if folder.makes_songs:
+        from orbitquant.runtime.song.source import SongSource
+
+        return replace(facts, vae_digests=sorted(SongSource(folder, options).vae.digests().values()))
+    prompter = Prompter(folder)
+    defaults = asdict(prompter.request([0], Settings(), max_length=2).sampling)
+    return replace(facts, has_template=prompter.require_tokenizer().has_template, sampling_defaults=defaults)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a batch: its model, and the flags that are not part of its requests."""
+
+    model: str
+    facts: ModelFacts
+    options: LoadOptions
+    audio_format: str
+    song_draw: str = "philox"
+
+    def fingerprint(self, task: Task) -> str:
+        asked: dict[str, Any]
+        if isinstance(request := task.request, TextRequest):
+            prompt, settings = request.for_model(has_template=self.facts.has_template)
+            asked = {"prompt": prompt, **deciding_settings(settings, self.facts.sampling_defaults)}
+        else:
+            asked = {key: getattr(request, key) for key in ("style", "lyrics", "cot", "seed", "abc", "guidance")}
+            asked |= {
+                "abc_sampling": asdict(request.config.abc) if request.samples_score else None,
+                "semantic_sampling": asdict(request.config.semantic),
+                "ode_steps": request.config.ode_steps,
+                "draw": self.song_draw,
+                "vae": self.facts.vae_digests,
+                "format": self.audio_format,
+            }
+        return digest([self.facts.identity, {name: getattr(self.options, name) for name in _DECIDING_OPTIONS}, asked])
+
+    def length_agrees(self, request: TextRequest, record: Mapping[str, Any]) -> bool:
+        """Whether this run's max_length would end the text where the record ends.
+
+        It is not in the fingerprint, since it has no effect on a text that ends before reaching it.
+        """
+        if "max_length" in record and record["max_length"] == self.options.max_length:
+            return True
+        count, limit = len(record["token_ids"]), self.options.max_length or self.facts.default_max_length
+        positions: int = record.get("positions", record["prompt_tokens"] + count)
+        was_cut = record["finish_reason"] == "length" and count < request.settings.max_new_tokens
+        # A record without `positions` does not show how much room a longer negative prompt took.
+        is_exact = "positions" in record or request.settings.cfg_scale == 1
+        return positions == limit if was_cut and is_exact else positions <= limit
+
+
+def deciding_settings(settings: Settings, model_defaults: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The settings that affect a text, with the model's defaults filled in, each in one spelling.
+
+    Those at their usual values are left out, so that declaring a new setting changes no fingerprint.
+    """
+    values = vars(settings) | settings.sampling_values(model_defaults)
+    values["stop"] = tuple(sorted(set(check_stop_strings("stop", settings.stop))))
+    unused = [*(_UNUSED_WHEN_GREEDY if values["temperature"] == 0 else ())]
+    unused += ["negative_prompt"] if settings.cfg_scale == 1 else []
+    deciding = {}
+    for name, declaration in settings.declarations():
+        value, usual = values[name], getattr(type(settings), name) if declaration.usual is None else declaration.usual
+        if value != usual and name not in unused and not declaration.is_ab_switch:
+            deciding[name] = int(value) if isinstance(value, float) and value.is_integer() else value
+    return deciding
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]

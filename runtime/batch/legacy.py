@@ -1,0 +1,58 @@
+"""The first form of the fingerprint, which finished folders still hold. The names in it must never change.
+
+It hashes the model's name instead of its weights, and the options as they were spelled.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import Any
+
+from orbitquant.runtime.batch.fingerprint import Run, digest
+from orbitquant.runtime.batch.tasks import Task, TextRequest
+
+_SETTINGS = (
+    *("max_new_tokens", "seed", "draw", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("negative_prompt", "cfg_scale", "stop", "ignore_eos"),
+)
+_SONG_KEYS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
+_STAGE_KEYS = ("temperature", "top_p", "top_k", "repetition_penalty", "penalty_window", "min_tokens", "max_tokens")
+
+
+def legacy_fingerprints(run: Run, task: Task) -> Iterator[str]:
+    """Yields the task's fingerprint for each way to spell the run's loading flags.
+
+    There is none if the run or the task uses something that this form cannot express.
+    """
+    facts, options = run.facts, run.options
+    if facts.has_adapter or options.revision is not None or (request := _request(task)) is None:
+        return
+    recipe, calibration = facts.identity["recipe"], facts.identity["calibration"]
+    is_text = isinstance(task.request, TextRequest)
+    spellings: dict[str, list[object]] = {
+        "model": [run.model],
+        "recipe": [recipe, None] if recipe == facts.default_recipe else [recipe],
+        "calibration": [calibration] if calibration else ["quick", "none", "full"],
+        "vae": [None if is_text else options.vae],
+        "format": ["flac", "wav"] if is_text else [run.audio_format],
+        "kv": [options.kv],
+        "attention": [options.attention],
+        "dtype": [options.dtype],
+    }
+    for values in product(*spellings.values()):
+        yield digest([dict(zip(spellings, values, strict=True)), request])
+
+
+def _request(task: Task) -> dict[str, Any] | None:
+    if not isinstance(request := task.request, TextRequest):
+        stages = {stage: _pick(getattr(request.config, stage), _STAGE_KEYS) for stage in ("abc", "semantic")}
+        return _pick(request, _SONG_KEYS) | {"config": stages | {"ode_steps": request.config.ode_steps}}
+    settings = request.settings
+    later = [name for name, each in settings.declarations() if name not in _SETTINGS and not each.is_ab_switch]
+    if _pick(settings, later) != _pick(type(settings), later):
+        return None
+    frozen = _pick(settings, _SETTINGS) | {"generator": None, "capture_sampling": True}
+    return _pick(request, ("prompt", "system", "raw")) | {"settings": frozen}
+
+
+def _pick(owner: object, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(owner, name) for name in names}
