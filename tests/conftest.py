@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.backends import NATIVE_BACKENDS, named_backend
+from tests.mock_hub import MockHub
 
 settings.register_profile(
     "seeded", max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -59,6 +61,26 @@ def shared():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["ORBITQUANT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("ORBITQUANT_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path, empty_cache):
+    """A mock in place of the hub. Its client keeps what it fetches in tmp_path / "downloads"."""
+    with MockHub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        changed = dict(ENDPOINT=server.url, HUGGINGFACE_CO_URL_TEMPLATE=template, HF_HUB_CACHE=tmp_path / "downloads")
+        for name, value in changed.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", str(value))
+        yield server
+        server.answering.set()
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import conversations, end_to_end, kernels, memory, quality, serving, switches
+from benchmarks import conversations, end_to_end, kernels, memory, quality, serving, startup, switches
 from benchmarks.tuning import combine_winners
 from orbitquant.kernels.cuda import Tuning
 
@@ -29,6 +29,12 @@ def test_conversations(tables):
     found = tables(conversations, "--model", "tiny", "--system", 40, "--long", 600)
     assert [row["cached"] for row in found["Two conversations"][:3]] == [0, 0, 40 + 20 + 31]
     assert found["Beside a long prefill"] and len(found["A lone request"]) == 2
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_startup(tables, tiny):
+    found = tables(startup, "--model", tiny(tokenizer=True), "--small", "")
+    assert [row["what"] for row in found["Starting"]] == ["import torch", "--help", "first token"]
 
 
 def test_switches(tables):

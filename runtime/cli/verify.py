@@ -2,18 +2,19 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from orbitquant.files import read_passage
+from orbitquant.errors import InputError, escaped
+from orbitquant.files import MAX_TEXT_BYTES, read_passage
 from orbitquant.runtime.cli.flags import AsJson, ModelName, load_flags, with_flags
 from orbitquant.runtime.cli.output import print_json, print_table
 from orbitquant.runtime.support.checks import check_number
 from orbitquant.runtime.support.options import LoadOptions
-from orbitquant.runtime.support.torch_state import long_torch_job
-from orbitquant.runtime.verify import receipt as checks
-from orbitquant.runtime.verify.cases import CaseResult
+
+if TYPE_CHECKING:
+    from orbitquant.runtime.verify.receipt import Check, Receipt
 
 
 @with_flags(options=load_flags)
@@ -22,15 +23,24 @@ def verify(
     model: ModelName,
     against: Annotated[str | None, Option(help="The unquantized source. By default the one it was made from.")] = None,
     text_file: Annotated[Path | None, Option(help="UTF-8 text to measure on, not the source's own.")] = None,
+    text_tokens: Annotated[
+        int | None, Option(min=0, help="How many of the file's tokens to measure on: 2048 by default, and 0 for all.")
+    ] = None,
     max_kl: Annotated[float | None, Option(help="Fail above this mean KL. The default suits the recipe.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare a model, on its real decode path, with its source in float32. Exits with 1 if it fails."""
     if max_kl is not None:
         check_number("max_kl", max_kl, 0, 1000)
+    if text_tokens is not None and text_file is None:
+        raise InputError("--text-tokens counts the tokens of --text-file. Name a file, or leave it out.")
     text = read_passage(text_file) if text_file else None
+    from orbitquant.runtime.support.torch_state import long_torch_job
+    from orbitquant.runtime.verify import receipt as checks
+
+    tokens = checks.TEXT_TOKENS if text_tokens is None else text_tokens or MAX_TEXT_BYTES
     with long_torch_job(options.threads):
-        receipt = checks.verify(model, against, text, options, max_kl)
+        receipt = checks.verify(model, against, text, options, max_kl, tokens)
     if as_json:
         print_json(asdict(receipt))
     else:
@@ -38,26 +48,30 @@ def verify(
     raise Exit(0 if receipt.passed else 1)
 
 
-def _print_receipt(receipt: checks.Receipt) -> None:
-    if receipt.model:
-        names = {"model": receipt.model["name"], "source": receipt.source["name"]}
-        print_table("Setup", (), (names | receipt.arithmetic).items())
-    if receipt.worst_tensor:
-        print_table("Tensor furthest from its source", (), receipt.worst_tensor.items())
-    if receipt.text:
-        print_table("Text", (), [("origin", receipt.text_origin), *asdict(receipt.text).items()])
-    if receipt.acoustics:
-        print_table("Acoustic stage", (), asdict(receipt.acoustics).items())
-    if receipt.cases:
-        columns = [_case_column(case) for case in receipt.cases.values()]
-        print_table("Prompts", ("", *receipt.cases), ((key, *(c[key] for c in columns)) for key in columns[0]))
-    print("This does not establish:", *receipt.does_not_establish, sep="\n  ")
-    print("PASSED" if receipt.passed else "FAILED", *receipt.failures, sep="\n  ")
+def _print_receipt(receipt: "Receipt") -> None:
+    if receipt.checks:
+        setup = receipt.arithmetic
+        how = f"{setup['weights']} weights and a {setup['cache']} cache, on {setup['backend']} ({setup['device']})"
+        names = [("model", receipt.model["name"]), ("source", receipt.source["name"]), ("run with", how)]
+        print_table("Compared", (), [*names, *(("fallback", cause) for cause in setup["fallbacks"])])
+        print_table("Judged", ("", "measured", "limit", ""), map(_judged_row, receipt.checks))
+    if text := receipt.text:
+        rows = {
+            "the text": f"{text.tokens} tokens, {receipt.text_origin}",
+            "tokens where both models' best is the same": f"{text.top1_agreement:.1%}",
+            "perplexity, and the source's": f"{text.perplexity:.4g}, {text.source_perplexity:.4g}",
+            "KL at the 99th percentile": f"{text.p99_kl:.3g}",
+        }
+        print_table("For information (--json has more)", (), rows.items())
+        print("This does not establish:", *receipt.does_not_establish, sep="\n  ")
+    print("PASSED" if receipt.passed else "FAILED", *map(escaped, receipt.failures), sep="\n  ")
 
 
-def _case_column(case: CaseResult) -> dict[str, object]:
-    return asdict(case) | {
-        "steps": len(case.steps),
-        "  with a decision bound above zero": sum(step.bound > 0 for step in case.steps),
-        "  within the strict tolerance": sum(step.within_strict_tolerance for step in case.steps),
-    }
+def _judged_row(check: "Check") -> tuple[str, ...]:
+    measured = f"{check.value:.3g}" + ("" if check.error is None else f" ± {check.error:.2g}")
+    return (
+        check.name,
+        measured,
+        f"{check.limit:g}",
+        "ok" if check.passed else "TOO HIGH",
+    )

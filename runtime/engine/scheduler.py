@@ -134,6 +134,8 @@ class Scheduler:
                 with plain_torch(self.options.torch_threads), self._stream():
                     work()
         except BaseException as error:
+            if self.waiting and not self.running:  # Or a fault that comes before any admission would recur for ever.
+                self.running = [self.waiting.popleft()]
             self._abandon_running(error)
             if not isinstance(error, Exception):
                 raise

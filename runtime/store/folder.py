@@ -15,10 +15,10 @@ from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKENIZER_FILES = (
-    *(*VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json"),
+    *("chat_template.jinja", "chat_template.json", "tokenizer.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json", "tokenizer.model", "vocab.json", "merges.txt"),
 )
-# What a model needs besides its weights. No code and no pickles.
+# What a model needs besides its weights. No code and no pickles. The order is part of the cache's keys.
 COMPANION_FILES = ("config.json", "generation_config.json", *_TOKENIZER_FILES, "qwen.tiktoken")
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "generation_config.json", *_TOKENIZER_FILES)
 PACKED_VAE = "vae.safetensors"

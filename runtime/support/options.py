@@ -118,7 +118,7 @@ class Sampling(Options):
         for name, declaration in Sampling.declarations():
             candidates = getattr(self, name), (model_defaults or {}).get(name), declaration.usual
             values[name] = next(value for value in candidates if value is not None)
-        return values | {"top_k": max(0, values["top_k"])}
+        return values | ({"top_k": 0} if values["top_k"] == -1 else {})
 
 
 @dataclass(frozen=True, kw_only=True)

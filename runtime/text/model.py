@@ -19,7 +19,7 @@ from orbitquant.runtime.support.declarations import method_with_keywords
 from orbitquant.runtime.support.options import Messages, Prompt, Settings
 from orbitquant.runtime.text.prompts import Prompter, is_chat
 from orbitquant.runtime.text.reply import Event, Reply, Result
-from orbitquant.runtime.text.tokenizer import Detokenizer, StopFilter
+from orbitquant.runtime.text.streaming import Detokenizer, StopFilter
 
 
 class Stream(Iterator[str]):
@@ -42,7 +42,8 @@ class Stream(Iterator[str]):
     def finish(self) -> Result:
         for _ in self:
             pass
-        assert self.result is not None
+        if self.result is None:
+            raise InputError("the stream was closed or failed, so it has no result. Start another.")
         return self.result
 
 
@@ -52,6 +53,7 @@ class TextModel(LoadedModel):
     def __init__(self, placed: PlacedModel) -> None:
         super().__init__(placed)
         self.prompter = Prompter(placed.folder)
+        self.prompter.defaults.warn_of_ignored_settings()
         self._scheduler = Scheduler(placed.load_network(), placed.engine_options)
 
     @property
@@ -121,7 +123,10 @@ class TextModel(LoadedModel):
         tokenizer = self.prompter.tokenizer
         detokenizer = Detokenizer(tokenizer, () if is_chat(prompt) else request.prompt) if tokenizer else None
         request = request.drawing_from(generator, settings.draw, device)
-        return Reply(self, request, seed, detokenizer, StopFilter(settings.stop))
+        stops = settings.stop or (self.prompter.defaults.stop_strings if tokenizer and not settings.ignore_eos else ())
+        return Reply(
+            self, request, seed, detokenizer, StopFilter(stops, tokenizer.special_tokens if tokenizer else None)
+        )
 
     def _complete(self, replies: Sequence[Reply]) -> list[Result]:
         last_events = [deque[Any](maxlen=1) for _ in replies]

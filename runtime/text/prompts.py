@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from orbitquant.errors import ContextLengthError, InputError
-from orbitquant.files import read_json
 from orbitquant.kernels.scoring import MAX_END_IDS
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.loaded_model import checked_ids
-from orbitquant.runtime.support.options import Prompt, Sampling, Settings
+from orbitquant.runtime.support.checks import check_text
+from orbitquant.runtime.support.options import Messages, Prompt, Settings
+from orbitquant.runtime.text.defaults import ModelDefaults
 from orbitquant.runtime.text.tokenizer import Tokenizer
 
 _MOST_CHARACTERS_PER_TOKEN = 128  # Lets a hopeless prompt be refused without tokenizing it.
@@ -19,25 +20,30 @@ def is_chat(prompt: Prompt) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
 
 
+def check_messages(messages: Messages) -> None:
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping):
+            raise InputError(f"message {number} must be a mapping with a role and a content.")
+        if isinstance(message.get("content"), list):
+            raise InputError(f"message {number} has parts, as vision or audio input does. Only a string is read.")
+        for key in ("role", "content"):
+            check_text(f"the {key} of message {number}", message.get(key))
+
+
 class Prompter:
     """Builds requests from a model's tokenizer, end ids and default sampling settings."""
 
     def __init__(self, folder: ModelFolder) -> None:
-        self.tokenizer = Tokenizer.find(folder.path)
+        self.tokenizer = Tokenizer.find(folder.companions())
         self.vocabulary = folder.architecture.vocabulary
-        path = folder.path / "generation_config.json"
-        generation = read_json(path) if path.is_file() else {}
+        self.defaults = ModelDefaults(folder)
 
-        self._defaults = {key: generation.get(key) for key, _ in Sampling.declarations()}
-        if generation.get("do_sample") is False:
-            self._defaults["temperature"] = 0.0
-        listed = (
-            c.get("eos_token_id") for c in (generation, folder.settings, folder.settings.get("text_config") or {})
-        )
-        ends = [end for ids in listed if ids is not None for end in (ids if isinstance(ids, list) else [ids])]
-        if not all(isinstance(end, int) for end in ends) or len(set(ends)) > MAX_END_IDS:
-            raise InputError(f"eos_token_id is {ends!r}; it must be at most {MAX_END_IDS} ids. Correct the config.")
-        self.end_ids = sorted({end for end in ends if 0 <= end < self.vocabulary})
+    def end_ids(self, *, chat: bool) -> list[int]:
+        """The configs' end ids, and the tokenizer's, since a fine-tune's configs often keep those of its base."""
+        ends = self.defaults.end_ids
+        if self.tokenizer:
+            ends = [*(self.tokenizer.turn_end_ids if chat else ()), self.tokenizer.inner.eos_token_id, *ends]
+        return [end for end in dict.fromkeys(ends) if end in range(self.vocabulary)]
 
     @property
     def text_ids(self) -> range:
@@ -58,10 +64,17 @@ class Prompter:
     def tokenize(self, prompt: Any, most: int, name: str) -> list[int]:
         """The ids of a text or a chat. One that cannot possibly fit in `most` tokens is refused unread."""
         tokenizer = self.require_tokenizer()
-        text = prompt if isinstance(prompt, str) else tokenizer.render(prompt)
-        if len(text) > _MOST_CHARACTERS_PER_TOKEN * most:
-            raise ContextLengthError(f"{name} has {len(text)} characters, but there is room for {most} tokens.")
-        return tokenizer.encode(text) if isinstance(prompt, str) else tokenizer.encode_rendered(text)
+        if isinstance(prompt, str):
+            text = check_text(name, prompt)
+        else:
+            check_messages(prompt)
+            text = tokenizer.render(prompt)
+        if len(text) > _MOST_CHARACTERS_PER_TOKEN * most or tokenizer.surely_exceeds(text, most):
+            raise ContextLengthError(
+                f"{name} has {len(text)} characters, far more than the {most} tokens that max_length leaves room for. "
+                "Shorten it, or load the model with a larger max_length."
+            )
+        return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
 
     def request(self, prompt: Prompt, settings: Settings, max_length: int) -> Request:
         """Checks a prompt and its settings, and builds the Request.
@@ -75,10 +88,10 @@ class Prompter:
             negative = self.encode(settings.negative_prompt, max_length - 1, "the negative prompt")
         return Request(
             ids,
-            Sampling(**settings.sampling_values(self._defaults)),
+            self.defaults.sampling(settings),
             max_tokens=min(settings.max_new_tokens, max_length - max(len(ids), len(negative or ()))),
             allowed=self.text_ids,
-            end_ids=() if settings.ignore_eos else self.end_ids,
+            end_ids=() if settings.ignore_eos else self.end_ids(chat=is_chat(prompt))[:MAX_END_IDS],
             negative_prompt=negative,
             cfg_scale=settings.cfg_scale,
             capture_sampling=settings.capture_sampling,

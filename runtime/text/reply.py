@@ -8,7 +8,7 @@ from orbitquant.kernels.scoring import Status
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.store.loaded_model import LoadedModel
-from orbitquant.runtime.text.tokenizer import Detokenizer, StopFilter
+from orbitquant.runtime.text.streaming import Detokenizer, StopFilter
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Reply:
     def __init__(
         self, model: LoadedModel, request: Request, seed: int | None, detokenizer: Detokenizer | None, stops: StopFilter
     ) -> None:
-        self.request, self.text = request, ""
+        self.request, self._pieces = request, list[str]()
         self._placed, self._load_s, self._seed = model.placed, model.load_s, seed
         self._detokenizer, self._stops = detokenizer, stops
         self._first_token_at = 0.0
@@ -52,7 +52,7 @@ class Reply:
         def show(piece: str) -> None:
             self._first_token_at = self._first_token_at or time.perf_counter()
             if piece:
-                self.text += piece
+                self._pieces.append(piece)
                 listener(piece)
 
         def on_end(generation: Generation) -> None:
@@ -64,7 +64,8 @@ class Reply:
 
     def _push(self, generation: Generation) -> str:
         """The text that the latest token lets us show, often none."""
-        piece = self._stops.push(self._detokenizer.push(generation.tokens[-1])) if self._detokenizer else ""
+        token = generation.tokens[-1]
+        piece = self._stops.push(self._detokenizer.push(token), token) if self._detokenizer else ""
         if self._stops.stopped:
             generation.stop()
         return piece
@@ -80,7 +81,7 @@ class Reply:
         prefill_rate = (prompt_tokens - generation.cached_tokens) / (self._first_token_at - generation.started_at)
         decode_rate = steps / (time.perf_counter() - self._first_token_at) if steps else 0.0
         return Result(
-            text=self.text,
+            text="".join(self._pieces),
             token_ids=generation.tokens,
             prompt_tokens=prompt_tokens,
             finish_reason="stop" if stopped or self._stops.stopped else "length",

@@ -1,117 +1,133 @@
-"""Text to ids, and ids back to text as they arrive."""
+"""Text and chats to ids, and ids to text."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from orbitquant.errors import InputError, one_line
-from orbitquant.runtime.support.checks import check_stop_strings, check_text
+from orbitquant.runtime.store.folder import VOCABULARY_FILES
+from orbitquant.runtime.support.checks import check_text
 from orbitquant.runtime.support.options import Messages
+from orbitquant.runtime.text.vocabulary import load_tokenizer
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_CONTEXT_IDS = 4  # A character spans at most four byte tokens.
+# Unicode's noncharacters, which are set aside for such internal use.
+_BREAK = "\ufdd0"  # Put inside a special token's text, so that it is no longer recognized as one.
+_PLACEHOLDER = "\ufdd1"
+_UNTRUSTED_ROLES = ("user", "tool")
+_SLICE_CHARACTERS, _TOKENS_LOST_TO_A_CUT = 8192, 16
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # Each tokenizer library has errors of its own.
-            raise InputError(f"the tokenizer in {folder} does not load ({one_line(error)}). Replace it.") from error
-        self.size = len(self._inner)
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        self.inner = load_tokenizer(files)  # Transformers' own.
+        self.size = len(self.inner)
+        added = self.inner.added_tokens_decoder.items()
+        self.special_tokens: dict[int, str] = {index: token.content for index, token in added if token.special}
 
     @classmethod
-    def find(cls, folder: Path) -> "Tokenizer | None":
-        return cls(folder) if any((folder / name).is_file() for name in _TOKENIZER_FILES) else None
+    def find(cls, files: Mapping[str, Path]) -> "Tokenizer | None":
+        return cls(files) if files.keys() & VOCABULARY_FILES else None
 
     @property
     def has_template(self) -> bool:
-        return bool(self._inner.chat_template)
+        return bool(self.inner.chat_template)
 
     @property
     def start_ids(self) -> list[int]:
         """The ids that the tokenizer puts before every raw text: its BOS, or none."""
-        return [token for token in self.encode("a")[:1] if token == self._inner.bos_token_id]
+        return [token for token in self.encode("a")[:1] if token == self.inner.bos_token_id]
+
+    @cached_property
+    def turn_end_ids(self) -> list[int]:
+        """The special token, if any, with which the chat template closes a reply."""
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _PLACEHOLDER}]
+        try:
+            closing = self.render(messages, add_generation_prompt=False).partition(_PLACEHOLDER)[2].strip()
+        except InputError:
+            return []
+        return [index for index, text in self.special_tokens.items() if closing.startswith(text)]
 
     def chat_opening(self) -> list[int]:
         """The ids that the chat template puts before a user's first words."""
         if not self.has_template:
             return []
-        return self.encode_rendered(self.render([{"role": "user", "content": "\ue000"}]).partition("\ue000")[0])
+        return self.encode_rendered(self.render([{"role": "user", "content": _PLACEHOLDER}]).partition(_PLACEHOLDER)[0])
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes raw text, with the special tokens that the tokenizer adds. An empty text gives any BOS token."""
-        ids: list[int] = self._inner(check_text("the prompt", text), verbose=False)["input_ids"]
-        return ids or [start for start in [self._inner.bos_token_id] if start is not None]
-
-    def render(self, messages: Messages) -> str:
-        """The conversation as the chat template writes it, up to the start of the reply."""
-        if not self.has_template:
-            raise InputError("this model has no chat template. Give it a raw prompt instead of messages.")
-        for number, message in enumerate(messages, 1):
-            if not isinstance(message, Mapping):
-                raise InputError(f"message {number} must be a mapping with a role and a content.")
-            if isinstance(message.get("content"), list):
-                raise InputError(f"message {number} has parts, as vision or audio input does. Only a string is read.")
-            for key in ("role", "content"):
-                check_text(f"the {key} of message {number}", message.get(key))
-        try:
-            return str(self._inner.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
-        except Exception as error:  # A template can raise any type of error.
-            raise InputError(f"the chat template refuses these messages ({one_line(error)}). Change them.") from error
+        ids: list[int] = self.inner(check_text("the prompt", text), verbose=False)["input_ids"]
+        return ids or [start for start in [self.inner.bos_token_id] if start is not None]
 
     def encode_rendered(self, text: str) -> list[int]:
         """Tokenizes text without adding special tokens, since a chat template writes its own."""
-        ids: list[int] = self._inner(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids: list[int] = self.inner(text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids
 
+    def encode_chat(self, messages: Messages, **template_keywords: Any) -> list[int]:
+        """A chat's ids, up to the start of the reply. In a user's or a tool's words, special tokens are plain text."""
+        broken = [self._with_breaks(each) if each["role"] in _UNTRUSTED_ROLES else each for each in messages]
+        text = self.render(broken, **template_keywords)
+        if broken == list(messages):
+            return self.encode_rendered(text)
+        ids: list[int] = self._mending_breaks.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def render(self, messages: Messages, **keywords: Any) -> str:
+        """The conversation as the chat template writes it, by default up to the start of the reply."""
+        if not self.has_template:
+            raise InputError("this model has no chat template. Give it a raw prompt instead of messages.")
+        try:
+            keywords = {"add_generation_prompt": True} | keywords
+            return str(self.inner.apply_chat_template(list(messages), tokenize=False, **keywords))
+        except Exception as error:  # A template can raise any type of error.
+            raise InputError(f"the chat template refuses these messages ({one_line(error)}). Change them.") from error
+
+    def surely_exceeds(self, text: str, most_tokens: int) -> bool:
+        """Whether a text has far more tokens than that. It tokenizes no more of the text than it takes to tell."""
+        if len(text) <= _SLICE_CHARACTERS or len(text.encode()) <= 4 * most_tokens:
+            return False
+        for begin in range(0, len(text), _SLICE_CHARACTERS):
+            most_tokens -= len(self.encode_rendered(text[begin : begin + _SLICE_CHARACTERS])) - _TOKENS_LOST_TO_A_CUT
+            if most_tokens < 0:
+                return True
+        return False
+
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._inner.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(self.inner.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
+    @cached_property
+    def word_ids(self) -> list[int]:
+        """Ids that decode to a plain word. After them, a token decodes as it does in the middle of a text."""
+        return self.encode_rendered("a") if self.decode(self.encode_rendered("a")) else [0]
 
-class Detokenizer:
-    """Decodes ids one at a time, into pieces that join to the same text as decoding them all at once.
+    def _with_breaks(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: self._with_breaks(each) for key, each in value.items()}
+        return self._special_start.sub(rf"\g<0>{_BREAK}", value) if isinstance(value, str) else value
 
-    A token's text depends on its neighbours (a leading space, half a character), so new ids are decoded after
-    those of the previous piece, and wait while they end in the middle of a character.
-    """
+    @cached_property
+    def _special_start(self) -> re.Pattern[str]:
+        """Matches the first character of each special token in a text."""
+        rests: dict[str, list[str]] = {}
+        for text in self.special_tokens.values():
+            rests.setdefault(re.escape(text[:2]), []).append(re.escape(text[2:]))
+        return re.compile(
+            "|".join(f"(?={start}(?:{'|'.join(rest)}))." for start, rest in rests.items()) or "(?!)", re.DOTALL
+        )
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        """`context` is a prompt that the text continues."""
-        self._decode = tokenizer.decode
-        self._shown = list(context[-_CONTEXT_IDS:])
-        if self._decode(self._shown).endswith("\ufffd"):
-            self._shown = []
-        self._waiting: list[int] = []
+    @cached_property
+    def _mending_breaks(self) -> Any:
+        """A copy of the tokenizer that finds special tokens first, and only then removes the breaks."""
+        import tokenizers
 
-    def push(self, token: int) -> str:
-        self._waiting.append(token)
-        piece = self.flush()
-        if not piece or piece.endswith("\ufffd"):
-            return ""
-        self._shown, self._waiting = self._waiting, []
-        return piece
-
-    def flush(self) -> str:
-        return self._decode(self._shown + self._waiting)[len(self._decode(self._shown)) :]
-
-
-class StopFilter:
-    """Holds text back for as long as it could be the start of a stop string."""
-
-    def __init__(self, stops: str | Sequence[str] | None) -> None:
-        self.stops = check_stop_strings("stop", stops)
-        self.stopped = False
-        self.held = ""
-
-    def push(self, piece: str) -> str:
-        text = self.held + piece
-        if found := [index for stop in self.stops if (index := text.find(stop)) >= 0]:
-            self.stopped, self.held = True, ""
-            return text[: min(found)]
-        openings = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops))
-        safe = next(openings, len(text))
-        self.held = text[safe:]
-        return text[:safe]
+        if not hasattr(self.inner, "backend_tokenizer"):
+            raise InputError("a message holds a special token, which this tokenizer would obey. Take it out.")
+        described = json.loads(self.inner.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}, described["normalizer"]]
+        described["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+        for token in described["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        return tokenizers.Tokenizer.from_str(json.dumps(described))

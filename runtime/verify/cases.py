@@ -15,7 +15,7 @@ from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.sequence import PagedSequence
 from orbitquant.runtime.engine.teacher_forcing import TeacherForcing, checked_finite
 from orbitquant.runtime.support.options import Sampling
-from orbitquant.runtime.verify.metrics import Decision, decisions, divergences, least_cosine
+from orbitquant.runtime.verify.metrics import Decision, decisions, divergences, error_of_mean, least_cosine
 
 STEPS = 32
 # The long prompt takes several chunks on a CPU, and the growing one outgrows a pool's first pages as it is continued.
@@ -63,6 +63,7 @@ def _cached_bytes(scheduler: Scheduler, sequence: PagedSequence, positions: slic
 class CaseResult:
     prompt_tokens: int
     mean_kl: float
+    mean_kl_error: float
     least_cosine: float
     largest_error: float
     argmax_mismatches: int
@@ -91,6 +92,7 @@ def run_case(name: str, subject: Scheduler, reference: Scheduler, text: Sequence
     return CaseResult(
         prompt_tokens=len(prompt),
         mean_kl=float(divergences(expected, logits).mean()),
+        mean_kl_error=error_of_mean(divergences(expected, logits)),
         least_cosine=least_cosine(expected, logits),
         largest_error=float((logits - expected).abs().max()),
         argmax_mismatches=sum(map(int.__ne__, best, expected_tokens)),

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 DECISION_TOKENS = 32
+_KL_RUN = 64
 STRICT_TOLERANCE = 0.01  # Absolute, on a logit. Quantized weights are not expected to meet it.
 
 
@@ -15,6 +16,12 @@ def divergences(reference: Tensor, logits: Tensor) -> Tensor:
     """KL(reference || logits) of each row, in nats."""
     expected = reference.log_softmax(dim=1)
     return (expected.exp() * (expected - logits.log_softmax(dim=1))).sum(dim=1).clamp_min(0)
+
+
+def error_of_mean(values: Tensor, run: int = 1) -> float:
+    """Half the width of a mean's 95% interval. Neighbouring values are alike, so each run of them counts as one."""
+    means = torch.stack([part.mean() for part in values.tensor_split(max(2, len(values) // run)) if len(part)])
+    return 1.96 * float(means.std()) / len(means) ** 0.5 if len(means) > 1 else 0.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class TextScore:
     perplexity: float
     source_perplexity: float
     top1_agreement: float
+    mean_kl_error: float
 
 
 class TextScorer:
@@ -55,7 +63,7 @@ class TextScorer:
         kl, agrees, losses = (torch.cat(parts).double() for parts in (self._kl, self._agrees, self._losses))
         perplexity, source_perplexity = losses.mean(dim=0).clamp_max(700).exp().tolist()
         mean_kl, p99_kl, agreement = float(kl.mean()), float(kl.quantile(0.99)), float(agrees.mean())
-        return TextScore(len(kl), mean_kl, p99_kl, perplexity, source_perplexity, agreement)
+        return TextScore(len(kl), mean_kl, p99_kl, perplexity, source_perplexity, agreement, error_of_mean(kl, _KL_RUN))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from orbitquant.checkpoint import ACTIVATIONS
 from orbitquant.errors import InputError, NumericalError
 from orbitquant.files import sha256
 from orbitquant.kernels.backend import TorchBackend
-from orbitquant.quantized_format import DamagedCheckpoint, QuantizedCheckpoint
+from orbitquant.quantized_format import DamagedCheckpoint
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.teacher_forcing import forced_logits
@@ -30,6 +30,7 @@ from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.runtime.verify.cases import PROMPT_TOKENS, CaseResult, run_case
 from orbitquant.runtime.verify.metrics import STRICT_TOLERANCE, AcousticScore, TextScore, TextScorer
+from orbitquant.runtime.verify.provenance import MissingSource, changed_files, open_source, source_differences
 from orbitquant.runtime.verify.weights import tensor_errors
 
 TEXT_TOKENS, WINDOW_TOKENS = 2048, 512
@@ -46,10 +47,26 @@ NOT_ESTABLISHED = (
 NOT_ESTABLISHED_FOR_SONGS = "How a song sounds: only short openings are compared, and the VAE is not run."
 
 
+@dataclass(frozen=True)
+class Check:
+    """A figure that is judged."""
+
+    name: str
+    value: float
+    limit: float
+    complaint: str  # The failure to report if the value is above the limit.
+    error: float | None = None  # Half the width of its 95% interval.
+
+    @property
+    def passed(self) -> bool:
+        return self.value <= self.limit
+
+
 @dataclass
 class Receipt:
     passed: bool = False
     failures: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
     model: dict[str, Any] = field(default_factory=dict)
     source: dict[str, Any] = field(default_factory=dict)
     arithmetic: dict[str, Any] = field(default_factory=dict)
@@ -64,11 +81,25 @@ class Receipt:
     does_not_establish: tuple[str, ...] = NOT_ESTABLISHED
 
 
-def verify(model: str, against: str | None, text: str | None, options: LoadOptions, max_kl: float | None) -> Receipt:
+def verify(
+    model: str,
+    against: str | None,
+    text: str | None,
+    options: LoadOptions,
+    max_kl: float | None,
+    text_tokens: int = TEXT_TOKENS,
+) -> Receipt:
+    """Raises MissingSource if the files are intact, but the source that the manifest names is not to be had."""
     receipt = Receipt()
     try:
-        given = open_folder(model)
-        source = _open_source(given, against)
+        given = open_folder(model, options.revision, options.adapter)
+        receipt.failures += changed_files(given)
+        try:
+            source = open_source(given, against)
+        except MissingSource:
+            if receipt.failures:
+                return receipt
+            raise
         if given.makes_songs and text is not None:
             raise InputError("a song model is measured on its own songs. Leave out --text-file.")
         placed = place_model(given, options)
@@ -82,42 +113,25 @@ def verify(model: str, against: str | None, text: str | None, options: LoadOptio
         if given.makes_songs:
             receipt.limits["velocity_error"] = _usual_velocity_limit(placed)
             receipt.does_not_establish += (NOT_ESTABLISHED_FOR_SONGS,)
-        receipt.failures += _changed_files(placed.folder, receipt.model["files"])
-        _measure(receipt, placed, source, text)
-        receipt.failures += _exceeded_limits(receipt)
+        receipt.failures += changed_files(placed.folder) if placed.folder is not given else []
+        receipt.failures += source_differences(placed.folder, source)
+        _measure(receipt, placed, source, text, text_tokens)
+        receipt.checks = list(_checks(receipt))
+        receipt.failures += [check.complaint for check in receipt.checks if not check.passed]
     except (DamagedCheckpoint, NumericalError) as error:
         receipt.failures.append(str(error))
     receipt.passed = not receipt.failures
     return receipt
 
 
-def _open_source(folder: ModelFolder, against: str | None) -> ModelFolder:
-    if against is None and isinstance(folder.checkpoint, QuantizedCheckpoint):
-        against = str(folder.checkpoint.manifest["source"].get("name"))
-    try:
-        source = folder if against is None else open_folder(against)
-    except InputError as error:
-        raise InputError(f"the source does not open: {error} Name it with --against.") from None
-    if source.quantized:
-        raise InputError(f"{source.name} is quantized. Name its unquantized source with --against.")
-    ours, theirs = folder.architecture, source.architecture
-    if ours.shapes() != theirs.shapes() or any(
-        m not in set(theirs.linears()) for m in ours.linears() if m.name != "lm_head"
-    ):
-        raise InputError(f"{source.name} has other tensors than {folder.name}. Name the true source with --against.")
-    return source
-
-
 def _identity(folder: ModelFolder) -> dict[str, Any]:
     paths: list[Path] = [*folder.checkpoint.files.paths, *folder.companions().values()]
-    return {"name": folder.name, "revision": folder.base.commit, "files": {path.name: sha256(path) for path in paths}}
-
-
-def _changed_files(folder: ModelFolder, digests: dict[str, str]) -> list[str]:
-    listed = folder.checkpoint.manifest["files"] if isinstance(folder.checkpoint, QuantizedCheckpoint) else {}
-    return [
-        f"{name} is missing or not what the manifest lists." for name in listed if digests.get(name) != listed[name]
-    ]
+    adapter = {"adapter": folder.adapter.name} if folder.adapter else {}
+    return adapter | {
+        "name": folder.name,
+        "revision": folder.base.commit,
+        "files": {path.name: sha256(path) for path in paths},
+    }
 
 
 def _arithmetic(placed: PlacedModel) -> dict[str, Any]:
@@ -153,7 +167,7 @@ def _usual_velocity_limit(placed: PlacedModel) -> float:
     return 0.1 if placed.loader.checkpoint.recipe.startswith(("w8", "none")) else 0.6
 
 
-def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: str | None) -> None:
+def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: str | None, text_tokens: int) -> None:
     subject = Scheduler(placed.load_network(), placed.engine_options)
     context = min(subject.network.max_length, source.architecture.rope_switch or subject.network.max_length)
     exact = Loader(source.checkpoint, TorchBackend(placed.loader.backend.device, torch.float32), ACTIVATIONS["none"])
@@ -175,7 +189,7 @@ def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: s
         windows = sample_text(reference.network, prompter, _SAMPLED.within(context))
     else:
         receipt.text_origin = f"given, SHA-256 {hashlib.sha256(text.encode()).hexdigest()}"
-        windows = text_windows(text, prompter, min(WINDOW_TOKENS, context))
+        windows = text_windows(text, prompter, min(WINDOW_TOKENS, context), text_tokens)
     with progress("Comparing with the source", len(windows) + len(PROMPT_TOKENS)) as advance:
         scorer = TextScorer()
         for ids in windows:
@@ -187,32 +201,35 @@ def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: s
             advance(1)
 
 
-def text_windows(text: str, prompter: Prompter, length: int) -> list[list[int]]:
-    """Splits a text's first 2048 tokens into windows, each of which starts with the tokenizer's BOS, if any."""
+def text_windows(text: str, prompter: Prompter, length: int, tokens: int = TEXT_TOKENS) -> list[list[int]]:
+    """Splits a text's first tokens into windows, each of which starts with the tokenizer's BOS, if any."""
     if prompter.tokenizer is None:
         raise InputError("a text file needs a tokenizer, and the source's folder has none. Leave it out.")
     start = prompter.tokenizer.start_ids
-    ids, step = prompter.tokenizer.encode_rendered(text[: 64 * TEXT_TOKENS])[:TEXT_TOKENS], length - len(start)
+    ids, step = prompter.tokenizer.encode_rendered(text[: 64 * tokens])[:tokens], length - len(start)
     if len(ids) < 2:
-        raise InputError(f"the text file has {len(ids)} token(s). Give more text; up to {TEXT_TOKENS} tokens are read.")
+        raise InputError(f"the text file has {len(ids)} token(s). Give more text.")
     return [[*start, *ids[begin : begin + step]] for begin in range(0, len(ids), step)]
 
 
-def _exceeded_limits(receipt: Receipt) -> Iterator[str]:
-    most_kl, worst = receipt.limits["mean_kl"], receipt.worst_tensor
-    if worst["error"] > MOST_TENSOR_ERROR:
-        yield (
-            f"{worst['name']} is {worst['error']:.0%} off its source; "
-            f"rounding explains at most {MOST_TENSOR_ERROR:.0%}."
-        )
-    if receipt.text and receipt.text.mean_kl > most_kl:
-        yield f"the mean KL on the text is {receipt.text.mean_kl:.3g}, above {most_kl:g}."
-    if receipt.acoustics and (error := receipt.acoustics.velocity_error) > (most := receipt.limits["velocity_error"]):
-        yield f"the acoustic stage's velocity is {error:.0%} off its source's, above {most:.0%}."
+def _checks(receipt: Receipt) -> Iterator[Check]:
+    def mean_kl(where: str, score: TextScore | CaseResult, limit: float) -> Check:
+        complaint = f"the mean KL {where} is {score.mean_kl:.3g}, above {limit:g}."
+        return Check(f"mean KL {where}", score.mean_kl, limit, complaint, score.mean_kl_error)
+
+    most_kl, tensor, error = receipt.limits["mean_kl"], receipt.worst_tensor["name"], receipt.worst_tensor["error"]
+    complaint = f"{tensor} is {error:.0%} off its source; rounding explains at most {MOST_TENSOR_ERROR:.0%}."
+    yield Check("relative error of the worst tensor", error, MOST_TENSOR_ERROR, complaint)
+    if receipt.text:
+        yield mean_kl("on the text", receipt.text, most_kl)
+    if receipt.acoustics:
+        error, most = receipt.acoustics.velocity_error, receipt.limits["velocity_error"]
+        complaint = f"the acoustic stage's velocity is {error:.0%} off its source's, above {most:.0%}."
+        yield Check("relative error of the acoustic velocity", error, most, complaint)
     for name, case in receipt.cases.items():
-        if case.mean_kl > _CASE_ALLOWANCE * most_kl:
-            yield f"the mean KL after the {name} prompt is {case.mean_kl:.3g}, above {_CASE_ALLOWANCE * most_kl:g}."
-        if case.cache_rows_lost:
-            yield f"the cache lost {case.cache_rows_lost} row(s) after the {name} prompt."
-        if not case.sampler_agrees:
-            yield f"after the {name} prompt, greedy decoding did not choose the model's own best token."
+        where = f"after the {name} prompt"
+        yield mean_kl(where, case, _CASE_ALLOWANCE * most_kl)
+        complaint = f"the cache lost {case.cache_rows_lost} row(s) {where}."
+        yield Check(f"cache rows lost {where}", case.cache_rows_lost, 0, complaint)
+        complaint = f"{where}, greedy decoding did not choose the model's own best token."
+        yield Check(f"wrong greedy choices {where}", int(not case.sampler_agrees), 0, complaint)

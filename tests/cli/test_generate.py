@@ -90,7 +90,7 @@ def test_a_prompt_file_that_is_not_utf8_is_refused(refusal, command, tmp_path, c
         ("--fast --memory", "exclude"),
         ("--cfg-scale 2", "negative prompt"),
         ("--raw --system hello", "--system"),
-        ("--prompt-file also.txt", "either"),
+        ("also", "twice"),
         ("--no-such-flag", "--no-such-flag"),
         ("", "is not a folder"),
     ],

@@ -1,3 +1,4 @@
+import errno
 import json
 import resource
 import shutil
@@ -11,6 +12,7 @@ import orbitquant
 from orbitquant import InputError
 from orbitquant.files import sha256
 from orbitquant.quantized_format import MANIFEST
+from orbitquant.runtime.quantize.job import QuantizeJob
 from orbitquant.runtime.verify.metrics import divergences
 from tests.tiny_models import FAMILIES, edited_copy, random_ids, reference_logits
 
@@ -18,7 +20,7 @@ TEXT = "".join(f"Line {number} of the text that a user might calibrate on.\n" fo
 
 
 def digests(folder):
-    return {path.name: sha256(path) for path in folder.iterdir()}
+    return {path.name: sha256(path) for path in folder.glob("[!.]*")}
 
 
 @pytest.fixture
@@ -80,8 +82,6 @@ def test_only_an_earlier_output_is_overwritten_and_only_on_request(cli, refusal,
     assert "--overwrite" in refusal(*command)
     assert cli(*command, "--overwrite", "--recipe", "w8")[0] == 0
     assert json.loads((tmp_path / "out" / MANIFEST).read_text())["recipe"] == "w8"
-    (tmp_path / "out/notes.txt").write_text("mine")
-    assert "notes.txt" in refusal(*command, "--overwrite")
     assert "quantized already" in refusal("quantize", "--model", tmp_path / "out", "--output", tmp_path / "twice")
 
 
@@ -113,8 +113,8 @@ def test_a_killed_run_keeps_the_old_output_and_a_rerun_cleans_up(cli, command, t
     )
     arguments = [*map(str, command), "--overwrite", "--recipe", "w8"]
     assert subprocess.run([sys.executable, "-c", killed_before_the_manifest, *arguments], check=False).returncode == -9
-    assert digests(tmp_path / "out") == before and len(list(tmp_path.iterdir())) == 3
-    assert cli(*arguments)[0] == 0 and sorted(path.name for path in tmp_path.iterdir()) == ["out", "source"]
+    assert digests(tmp_path / "out") == before and len(list(tmp_path.glob("out/.*"))) == 1
+    assert cli(*arguments)[0] == 0 and not list(tmp_path.rglob(".*"))
 
 
 def test_a_changed_or_newer_folder_is_refused(cli, command, tmp_path):
@@ -127,3 +127,58 @@ def test_a_changed_or_newer_folder_is_refused(cli, command, tmp_path):
     manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
     with pytest.raises(InputError, match="Upgrade"):
         orbitquant.load(tmp_path / "out")
+
+
+def test_a_missing_file_is_refused_and_a_changed_one_named(cli, command, tmp_path):
+    cli(*command)
+    (config := tmp_path / "out/config.json").write_text(config.read_text().replace("10000.0", "500.0"))
+    with pytest.warns(UserWarning, match=r"config\.json changed"):
+        orbitquant.load(tmp_path / "out")
+    (tmp_path / "out/tokenizer_config.json").unlink()
+    with pytest.raises(InputError, match=r"tokenizer_config\.json is missing"):
+        orbitquant.load(tmp_path / "out")
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Has something happen while the weights are being quantized."""
+    weights = QuantizeJob.weights
+    return lambda event: monkeypatch.setattr(QuantizeJob, "weights", lambda job: (event(), weights(job))[1])
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_files_saved_into_the_output_meanwhile_are_kept(cli, command, meanwhile, tmp_path, exists):
+    def save():
+        out.mkdir(exist_ok=True)
+        for name in ("notes.txt", "generation_config.json"):
+            (out / name).write_text("mine")
+
+    out = tmp_path / "out"
+    assert not exists or cli(*command)[0] == 0
+    meanwhile(save)
+    assert cli(*command, "--overwrite")[0] == 0 and orbitquant.load(out)
+    assert (out / "notes.txt").read_text() == (out / "generation_config.json.kept-1").read_text() == "mine"
+
+
+def test_a_finished_result_that_cannot_be_moved_is_kept(cli, command, meanwhile, tmp_path):
+    meanwhile(lambda: (tmp_path / "out").write_text("mine"))
+    status, _, err = cli(*command)
+    [kept] = tmp_path.glob("out.finished-*")
+    assert status == 2 and str(kept) in err and orbitquant.load(kept)
+
+
+def test_an_existing_folder_is_written_in_place_as_a_mount_point_must_be(cli, command, tmp_path):
+    (tmp_path / "out/lost+found").mkdir(parents=True)
+    inode = (tmp_path / "out").stat().st_ino
+    assert cli(*command)[0] == 0 and (tmp_path / "out").stat().st_ino == inode
+    (tmp_path / "out" / MANIFEST).write_text("{")
+    assert cli(*command, "--overwrite")[0] == 0 and orbitquant.load(tmp_path / "out")
+    assert not list(tmp_path.glob("out/*.kept-*"))
+
+
+def test_a_file_system_without_locks_will_do(cli, command, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert cli(*command)[0] == 0

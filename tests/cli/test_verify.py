@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from orbitquant.files import sha256
 from orbitquant.quantized_format import MANIFEST
 from orbitquant.runtime.engine.pages import PagePool
 from orbitquant.runtime.verify.metrics import TextScorer, decisions
+from tests.tiny_models import edited_copy
 
 WEIGHTS = "weights-00001.safetensors"
 
@@ -50,13 +52,36 @@ def test_an_intact_model_passes_with_a_full_receipt(verify, folder, source):
 
 
 def test_the_source_against_itself_is_exact_on_its_own_text(cli, source):
-    status, out, _ = cli(
-        "verify", "--model", source, "--recipe", "none", "--backend", "torch", "--dtype", "fp32", "--max-length", 64
-    )
-    rows = [" ".join(line.split()) for line in out.splitlines()]
-    assert status == 0 and {"greedy_identical yes yes yes", "within the strict tolerance 32 32 32", "PASSED"} <= set(
-        rows
-    )
+    flags = "--recipe", "none", "--backend", "torch", "--dtype", "fp32", "--max-length", 64, "--json"
+    receipt = json.loads(cli("verify", "--model", source, *flags)[1])
+    assert receipt["passed"] and all(case["greedy_identical"] for case in receipt["cases"].values())
+    assert all(step["within_strict_tolerance"] for case in receipt["cases"].values() for step in case["steps"])
+
+
+def test_a_person_sees_each_judged_figure_beside_its_limit(cli, folder, source):
+    status, out, _ = cli("verify", "--model", folder, "--against", source, "--max-length", 64)
+    assert status == 0 and re.search(r"mean KL on the text +[\d.]+ ± [\d.]+ +0\.5 +ok", out) and "information" in out
+
+
+def test_a_source_with_other_hashes_fails(cli, folder, source, tmp_path):
+    other = edited_copy(source, tmp_path / "other", tensors=lambda tensors: tensors["model.norm.weight"].mul_(1.01))
+    status, out, _ = cli("verify", "--model", folder, "--against", other, "--max-length", 64)
+    assert status == 1 and "the hashes of its weights differ" in out
+
+
+def test_without_its_source_a_folders_files_are_still_checked(cli, refusal, folder):
+    manifest = json.loads((folder / MANIFEST).read_text())
+    (folder / MANIFEST).write_text(json.dumps(manifest | {"source": {"name": "/elsewhere/model"}}))
+    assert "match its manifest, but nothing was measured" in refusal("verify", "--model", folder)
+    (folder / "chat_template.jinja").write_text("other")
+    status, out, _ = cli("verify", "--model", folder)
+    assert status == 1 and "chat_template.jinja" in out
+
+
+def test_a_text_file_can_be_covered_whole(verify, tmp_path):
+    (tmp_path / "text.txt").write_text("ten bytes." * 250)
+    counts = [verify("--max-length", 64, *flags)["text"]["tokens"] for flags in ((), ("--text-tokens", 0))]
+    assert counts == [2048 + 33, 2500 + 40]  # Each window begins with a BOS.
 
 
 @pytest.mark.parametrize(

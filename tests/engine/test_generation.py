@@ -99,7 +99,7 @@ def test_extreme_sampling_values_pick_the_best_token(model, settings):
     "settings",
     [
         *(dict(temperature=value) for value in (-1, math.nan, math.inf, "1")),
-        *(dict(top_p=0), dict(top_k=-1), dict(min_p=2), dict(repetition_penalty=0), dict(max_new_tokens=0)),
+        *(dict(top_p=0), dict(top_k=-2), dict(min_p=2), dict(repetition_penalty=0), dict(max_new_tokens=0)),
         *(dict(seed=-1), dict(cfg_scale=2), dict(draw="dice")),
     ],
     ids=str,

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import orbitquant
-from orbitquant.runtime.store.folder import locate
-from orbitquant.runtime.text.tokenizer import Detokenizer
+from orbitquant.runtime.store.sources import open_folder
+from orbitquant.runtime.text.streaming import Detokenizer
 from orbitquant.runtime.verify.metrics import divergences
 from tests.backends import relative_error
 from tests.tiny_models import reference_model
@@ -29,13 +29,13 @@ def exact():
 
 
 def test_float32_equals_transformers_in_logits_and_sampled_tokens(exact):
-    reference, prompt = reference_model(locate(SMOLLM)), exact.prompter.encode(QUESTION, 100)
+    reference, prompt = reference_model(open_folder(SMOLLM).path), exact.prompter.encode(QUESTION, 100)
     settings = dict(temperature=1.2, top_k=40, top_p=0.95, max_new_tokens=16)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(5)
         ids = reference.generate(torch.tensor([prompt]), do_sample=True, **settings)
         assert relative_error(exact.logits(ids[0], prefill=len(prompt)), reference(ids).logits[0]) < 1e-4
-    expected = [token for token in ids[0, len(prompt) :].tolist() if token not in exact.prompter.end_ids]
+    expected = [token for token in ids[0, len(prompt) :].tolist() if token not in exact.prompter.end_ids(chat=True)]
     assert exact.generate(QUESTION, seed=5, draw="torch", **settings).token_ids == expected
 
 

@@ -7,7 +7,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import orbitquant
 from orbitquant import InputError
-from orbitquant.runtime.text.tokenizer import Detokenizer, StopFilter, Tokenizer
+from orbitquant.runtime.text.streaming import Detokenizer, StopFilter
+from orbitquant.runtime.text.tokenizer import Tokenizer
 from tests.tiny_models import BOS, edited_copy
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -20,7 +21,11 @@ def folder(tiny):
 
 @pytest.fixture(scope="module")
 def tokenizer(folder):
-    return Tokenizer(folder)
+    return tokenizer_in(folder)
+
+
+def tokenizer_in(folder):
+    return Tokenizer({path.name: path for path in folder.iterdir()})
 
 
 def pieces(detokenizer, ids):
@@ -33,7 +38,7 @@ def test_a_prompt_has_one_bos_and_the_ids_of_transformers(folder, recipe):
     chat, raw = (model.prompter.encode(prompt, 100) for prompt in (MESSAGES, "Hi"))
     assert chat == reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert raw == reference("Hi")["input_ids"] and chat.count(BOS) == raw.count(BOS) == 1
-    assert {"chat_template.jinja", "generation_config.json"} <= {path.name for path in model.placed.folder.companions()}
+    assert {"chat_template.jinja", "generation_config.json"} <= model.placed.folder.companions().keys()
 
 
 @given(st.text(st.sampled_from("🦩歌 é\na")))
@@ -50,8 +55,8 @@ def test_spaces_marked_in_tokens_survive(tmp_path):
     inner = RawTokenizer(models.WordLevel({"▁red": 0, "▁green": 1, "▁blue": 2, "?": 3}, "?"))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(tmp_path)
-    assert "".join(pieces(Detokenizer(Tokenizer(tmp_path)), [0, 1, 2])) == "red green blue"
-    assert "".join(pieces(Detokenizer(Tokenizer(tmp_path), context=[0]), [1, 2])) == " green blue"
+    assert "".join(pieces(Detokenizer(tokenizer_in(tmp_path)), [0, 1, 2])) == "red green blue"
+    assert "".join(pieces(Detokenizer(tokenizer_in(tmp_path), context=[0]), [1, 2])) == " green blue"
 
 
 @given(st.lists(st.text("ab", max_size=3)), st.text("ab", min_size=1, max_size=4))

@@ -1,6 +1,5 @@
 """Quantizing and verifying a song model, and the folders that load or are refused."""
 
-import fnmatch
 import json
 import math
 import os
@@ -101,6 +100,7 @@ def release(source, tmp_path_factory):
     config |= dict(row_norm_dtype="bfloat16", weight_pack_dtype="uint8")
     totals = dict(quantized_modules=28, quantized_weight_parameters=sum(m["weight_parameters"] for m in modules))
     manifest = dict(format_version=1, source="m-a-p/YuE2-3B", config=config, modules=modules, kept_precision=[])
+    manifest |= dict(elapsed_seconds=16.6, created_at="2026-01-01")
     write_json(target / RELEASE_MANIFEST, manifest | totals)
     return target
 
@@ -140,22 +140,16 @@ def test_an_unknown_tensor_in_a_release_is_refused_by_name(release, tmp_path):
         open_folder(folder)
 
 
-def test_the_hub_supplies_all_that_a_song_needs_and_no_code(source, quantized, release, keys, monkeypatch, tmp_path):
+def test_the_hub_supplies_all_that_a_song_needs_and_no_code(source, quantized, release, keys, hub):
     vae = source.parent / "YuE2-Vae"
     repositories = {"a/source": source, "a/quantized": quantized, "a/release": release, "m-a-p/YuE2-Vae": vae}
 
-    def download(name, allow_patterns, **_):
-        (target := tmp_path / name / "snapshots/0").mkdir(parents=True, exist_ok=True)
-        for path in repositories[name].iterdir():
-            if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
-                (target / path.name).unlink(missing_ok=True)
-                (target / path.name).symlink_to(path)
-        return str(target)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    for name, folder in repositories.items():
+        hub.publish(name, folder)
     for name, recipe in {"a/source": "none", "a/quantized": None, "a/release": None}.items():
         song = orbitquant.load(name, recipe=recipe).generate_song(**keys, cot="off", ode_steps=1)
         assert (song.weights["vae"]["name"] == "m-a-p/YuE2-Vae") == (name != "a/quantized") and song.audio.any()
+    assert not any(path.endswith(".py") for path in hub.asked)
 
 
 @pytest.mark.parametrize(

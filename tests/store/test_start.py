@@ -1,0 +1,88 @@
+"""What a second load takes from the cache, and that it is the same model."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import orbitquant
+from orbitquant import InputError
+from orbitquant.kernels.matrix import Matrix
+from orbitquant.runtime.families import describe
+from orbitquant.runtime.store.descriptions import _encode, remembered_description
+from tests.tiny_models import FAMILIES, edited_copy, random_ids
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+OPTIONS = dict(calibration="none", device="cpu", full_head=False)
+
+
+def outputs(folder, **options):
+    model = orbitquant.load(folder, **OPTIONS | options)
+    return model.logits(random_ids(6)).tolist(), model.generate([5], seed=1, max_new_tokens=8).token_ids
+
+
+def modules_after(*arguments):
+    code = "import sys; from orbitquant.runtime.cli.app import run; run(sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize("recipe", ["w4a8", "w8", "w4a4"])
+def test_weights_are_packed_once(tiny, monkeypatch, recipe):
+    outputs(tiny(), recipe=recipe, full_head=True)
+    expected = outputs(tiny(), recipe=recipe)
+    monkeypatch.setattr(Matrix, "tiled", lambda *_: pytest.fail("packed again"))
+    assert outputs(tiny(), recipe=recipe) == expected
+
+
+def test_damaged_packed_weights_are_made_again(tiny, empty_cache):
+    expected = outputs(tiny())
+    [path] = empty_cache.glob("packed/*/*.safetensors")
+    path.write_bytes(path.read_bytes()[:-9000] + bytes(9000))
+    assert outputs(tiny()) == expected == outputs(tiny())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_remembered_description_is_the_configs(tiny, family):
+    settings = json.loads((tiny(family) / "config.json").read_text())
+    _, recalled, fresh = remembered_description(settings), remembered_description(settings), describe(settings)
+    assert _encode(recalled) == _encode(fresh)
+    assert len({each.attention.rope for each in recalled.layers}) == len({each.attention.rope for each in fresh.layers})
+
+
+@pytest.mark.parametrize("arguments", ["--help", "generate -h", "--version", "list"])
+def test_help_imports_no_large_library(arguments):
+    assert not modules_after(*arguments.split()) & {"torch", "transformers", "numpy", "fastapi", "prompt_toolkit"}
+
+
+def test_a_second_start_imports_no_config_class(tiny):
+    orbitquant.load(tiny(tokenizer=True), calibration="none")
+    modules = modules_after("generate", "--model", tiny(tokenizer=True), "--calibration", "none", "--prompt", "Hi")
+    assert "torch" in modules and "transformers.models.llama.configuration_llama" not in modules
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: name.replace("model.embed_tokens", "lm_head"),
+        lambda name: name.removeprefix("model."),
+        lambda name: f"_orig_mod.{name}",
+    ],
+    ids=["only the tied head", "without the head's prefix", "compiled"],
+)
+def test_other_ways_of_saving_load(tiny, tmp_path, rename):
+    def edit(tensors):
+        tensors.update({rename(name): tensors.pop(name) for name in list(tensors)})
+
+    assert outputs(edited_copy(tiny("qwen3"), tmp_path / "saved", tensors=edit)) == outputs(tiny("qwen3"))
+
+
+def test_a_weight_file_is_found_by_the_config_or_refused_for_its_true_cause(tiny, tmp_path):
+    folder = edited_copy(tiny(), tmp_path / "saved", config=lambda c: c.update(transformers_weights="own.safetensors"))
+    (folder / "model.safetensors").rename(folder / "own.safetensors")
+    assert torch.equal(*(orbitquant.load(each, recipe="none").logits([5, 6]) for each in (folder, tiny())))
+    (folder / "own.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
+    with pytest.raises(InputError, match="git lfs pull"):
+        orbitquant.load(folder)
