@@ -14,12 +14,13 @@ from orbitquant.codebook import Codebook
 from orbitquant.kernels.attention import Attention, AttentionLayout
 from orbitquant.kernels.backend import Backend
 from orbitquant.kernels.cache import Cache
+from orbitquant.kernels.commit import Commit
+from orbitquant.kernels.draw import Draw
 from orbitquant.kernels.graph import record_replay
 from orbitquant.kernels.kv_append import Rope
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.op import ROW, Op, TorchCall
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
-from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import SAMPLER, Scoring
 from orbitquant.rotation import Rotation
 from orbitquant.runtime.engine.request import Request
@@ -149,8 +150,9 @@ class Bench:
             chances *= chances.cumsum(0) - chances <= sampling.top_p
             return ids.gather(0, (chances / torch.empty_like(chances).exponential_()).argmax(0, keepdim=True))
 
-        ops = {"sample": Sample(scoring), "torch top-k": TorchCall(by_torch)}
-        yield from self.race({}, {name: Entry([[op]] * _SMALL_OP_CALLS) for name, op in ops.items()})
+        drawn = rows.new_zeros(1)
+        calls = {"sample": [Draw(scoring, drawn), Commit(scoring, drawn)], "torch top-k": [TorchCall(by_torch)]}
+        yield from self.race({}, {name: Entry([ops] * _SMALL_OP_CALLS) for name, ops in calls.items()})
 
     def _copies(self, size: int) -> range:
         return range(min(_MOST_COPIES, -(-self._sweep_bytes // size)))

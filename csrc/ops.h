@@ -23,6 +23,7 @@ constexpr int kGroupColumns = 32;
 constexpr int kMaxWidth = 32768;  // Of a matrix row; keeps INT32 sums from overflowing.
 constexpr int kMaxHeadSize = 512;
 constexpr int kMaxEndIds = 8;
+constexpr int kMaxBiases = 1024;
 constexpr int kPagePositions = 128;
 // Floor of a largest magnitude before it becomes a scale, so that 127 / peak stays finite.
 constexpr float kLeastPeak = 0x1p-120f;
@@ -47,6 +48,7 @@ struct Row {
   int32_t sampler;      // Draws from this row's logits, unless it is idle.
   int32_t rope_offset;  // Added to a position to index the RoPE table.
   int32_t active;
+  int32_t guesses;  // How many of the tokens up to its own are only guessed; see Scoring.
 };
 
 enum class Format : int32_t { codebook4, int8, int8_groups, bf16 };
@@ -226,8 +228,11 @@ enum class Status : int32_t { idle, running, stopped, length, not_finite };
 struct Sampler {
   uint32_t key[2];
   float temperature;  // 0 takes the best score.
-  float top_p, min_p, repetition_penalty, guidance;
+  float top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, guidance;
   int32_t guided;
+  int32_t masked;  // Its rows' masks count.
+  int32_t bias_count;
+  int32_t full_head;       // All of its rows' logits are wanted, since the host reads them.
   int32_t top_k;           // 0 keeps all.
   int32_t least_kept;      // By top-p.
   int32_t penalty_window;  // 0: once per id in the history; else per occurrence in the last so many.
@@ -240,27 +245,90 @@ struct Sampler {
   Status status;
 
   ORBITQUANT_SHARED bool leads_a_pair() const { return status == Status::running && guided; }
+  ORBITQUANT_SHARED int rows_per_token() const { return guided ? 2 : 1; }
+  ORBITQUANT_SHARED bool penalizes_output() const { return presence_penalty != 0 || frequency_penalty != 0; }
+
+  // Whether the best `tiles` tiles of coarse logits are enough for it.
+  ORBITQUANT_SHARED bool keeps_few(int tiles) const {
+    return !full_head && (temperature == 0 || (top_k > 0 && top_k <= tiles / 4));
+  }
+
+  ORBITQUANT_SHARED bool is_end_id(int id) const {
+    bool found = false;
+    for (const int end_id : end_ids) found |= id == end_id;
+    return found;
+  }
 };
 
-// What turns logits into scores: the guidance mix, neg + guidance * (pos - neg); the allowed ids;
-// and the penalty, which multiplies a negative score and divides any other.
+// What turns logits into scores, in this order:
+//
+//   guidance    neg + guidance * (pos - neg)
+//   biases      are added
+//   repetition  the penalty multiplies a negative score and divides any other
+//   output      an id that has been drawn n > 0 times loses presence_penalty + frequency_penalty * n
+//   bans        an id scores -inf unless the sampler and the row's mask both allow it
+//
+// A request's first row may be followed by rows whose tokens are guesses at its next ones, each
+// with its partner if it is guided. Such a row is scored as if the guesses up to its own had been drawn.
 struct Scoring {
   Floats logits;  // Column c is token first_id + c.
   int32_t first_id;
   Row* rows;
-  Sampler* samplers;  // No two rows name the same running one.
+  Sampler* samplers;  // Only one request's rows name the same running one.
   int32_t* history;   // [samplers, ring_size]
   int32_t ring_size;
+  const uint32_t* masks;  // [rows, mask_words], with a bit for each id from 0. Optional if no sampler is masked.
+  int32_t mask_words;
+  const int32_t* bias_ids;  // [samplers, kMaxBiases], none twice. Optional if no sampler has any.
+  const float* bias_values;
 
   ORBITQUANT_SHARED Sampler& sampler_of(int row) const { return samplers[rows[row].sampler]; }
   ORBITQUANT_SHARED int32_t* history_of(int row) const { return history + int64_t{rows[row].sampler} * ring_size; }
+  ORBITQUANT_SHARED const uint32_t* mask_of(int row) const { return masks + row * mask_words; }
+  ORBITQUANT_SHARED int first_bias_of(int row) const { return rows[row].sampler * kMaxBiases; }
+};
+
+// A row's sampler and history as they would be if its guesses held.
+struct RowSampler : Sampler {
+  const Row* row;
+  const int32_t* ring;
+  int32_t guesses, ring_size;
+
+  ORBITQUANT_SHARED RowSampler(const Scoring& scoring, int index) : RowSampler(scoring, index, scoring.rows[index]) {}
+
+  // `place` is a copy of that row.
+  ORBITQUANT_SHARED RowSampler(const Scoring& scoring, int index, Row place)
+      : Sampler(scoring.samplers[place.sampler]),
+        row(scoring.rows + index),
+        ring(scoring.history + int64_t{place.sampler} * scoring.ring_size),
+        guesses(place.guesses),
+        ring_size(scoring.ring_size) {
+    step += guesses, history_length += guesses;
+  }
+
+  // The latest token has the age 0.
+  ORBITQUANT_SHARED int32_t token_aged(int age) const {
+    return *(age < guesses ? &row[-age * rows_per_token()].token : &ring[(history_length - 1 - age) % ring_size]);
+  }
+
+  // How many of the latest tokens each kind of penalty counts.
+  ORBITQUANT_SHARED int repetition_span() const {
+    return repetition_penalty == 1 ? 0 : remembered(penalty_window > 0 ? penalty_window : history_length);
+  }
+  ORBITQUANT_SHARED int output_span() const { return penalizes_output() ? remembered(step) : 0; }
+
+ private:
+  ORBITQUANT_SHARED int remembered(int count) const {
+    const int kept = history_length < ring_size ? history_length : ring_size;
+    return count < kept ? count : kept;
+  }
 };
 
 // Marks the tiles of the output head worth scoring exactly, given coarse logits that lack the
-// mean row's logit (x . mean_row) and the softcap. A running row that is greedy, or whose top_k is
-// at most count / 4, wants the `count` tiles with the best scores (ties and NaN included, tiles
-// with no allowed id never); any other running row wants all. A partner wants what its leader
-// does, and the remaining rows want nothing.
+// mean row's logit (x . mean_row) and the softcap. A running row whose sampler keeps few tokens
+// wants the `count` tiles with the best scores (ties and NaN included, tiles with no allowed id
+// never); any other running row wants all. A partner wants what its leader does, and the remaining
+// rows want nothing.
 struct Candidates {
   Scoring scoring;
   Activations x;  // int8
@@ -270,21 +338,53 @@ struct Candidates {
   uint8_t* wanted_tiles;  // [rows, tiles]
 };
 
-// Draws a token for each running sampler. With t = (score - best) / temperature: top-k drops scores
+// Draws a token for each running row. With t = (score - best) / temperature: top-k drops scores
 // below the k-th largest; top-p drops a token when the survivors with higher scores hold more than
 // top_p of the survivors' mass and number at least least_kept; min-p drops t < ln(min_p). The token
 // is argmax(t - ln e), ties to the lowest id. e is noise[id] if given, else -ln(u) with
 // u = ((x >> 9) + 0.5) / 2^23 and x word id % 4 of Philox4x32-10(counter (id / 4, step, 0, 0), key).
-//
-// The token joins the history and becomes the next input of the row and its partner, one position
-// on. An end id (first) or max_tokens ends the request and deactivates both rows. So does a NaN or
-// +inf among the allowed scores, or no finite one: then only the status changes, to not_finite.
-struct Sample {
+struct Draw {
   Scoring scoring;
+  int32_t* tokens;              // [rows]; -1 if an allowed score is NaN or +inf, or none is finite.
   const uint8_t* wanted_tiles;  // Optional [rows, tiles]; ids in other tiles are not allowed.
   const float* noise;           // Optional, indexed by token id.
 };
 
-using Op = std::variant<Embed, RmsQuant, Normalize, Matmul, KvAppend, Attention, Candidates, Sample>;
+// Accepts each running request's drawn tokens in order, for as long as the next row has guessed the
+// last one. An accepted token joins the history and becomes the next input of the request's first
+// row and its partner, one position on. An end id (first) or max_tokens ends the request and
+// deactivates those two rows. So does a token of -1, which only sets the status to not_finite.
+// The guessed rows stay as they are, and must be set again.
+struct Commit {
+  Scoring scoring;
+  const int32_t* tokens;
+
+  // The whole op for one row, on every back end. Calls for different rows may run at once.
+  ORBITQUANT_SHARED void advance(int first) const {
+    Row* rows = scoring.rows;
+    Sampler& sampler = scoring.sampler_of(first);
+    if (rows[first].guesses || sampler.status != Status::running) return;
+    const int stride = sampler.rows_per_token();
+    int accepted = 0;
+    for (int row = first; sampler.status == Status::running; row += stride) {
+      const bool has_row = row < scoring.logits.rows && rows[row].guesses == accepted;
+      if (accepted && !(has_row && rows[row].token == sampler.token)) break;
+      if (tokens[row] < 0) {
+        sampler.status = Status::not_finite;
+        break;
+      }
+      ++accepted;
+      sampler.token = scoring.history_of(first)[sampler.history_length++ % scoring.ring_size] = tokens[row];
+      if (++sampler.step >= sampler.max_tokens) sampler.status = Status::length;
+      if (sampler.is_end_id(sampler.token)) sampler.status = Status::stopped;
+    }
+    for (Row* row = rows + first; row < rows + first + stride; ++row) {
+      if (accepted) row->token = sampler.token, row->position += accepted;
+      if (sampler.status != Status::running) row->active = 0;
+    }
+  }
+};
+
+using Op = std::variant<Embed, RmsQuant, Normalize, Matmul, KvAppend, Attention, Candidates, Draw, Commit>;
 
 }  // namespace orbitquant

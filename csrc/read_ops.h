@@ -60,6 +60,7 @@ inline void read(py::handle source, Cache& to) {
 inline void read(py::handle source, Rope& to) { READ(table), READ(pairs); }
 inline void read(py::handle source, Scoring& to) {
   READ(logits), READ(first_id), READ(rows), READ(samplers), READ(history), READ(ring_size);
+  READ(masks), READ(mask_words), READ(bias_ids), READ(bias_values);
 }
 
 inline void read(py::handle source, Embed& to) {
@@ -90,7 +91,8 @@ inline void read(py::handle source, Attention& to) {
 inline void read(py::handle source, Candidates& to) {
   READ(scoring), READ(x), READ(mean_row), READ(softcap), READ(count), READ(wanted_tiles);
 }
-inline void read(py::handle source, Sample& to) { READ(scoring), READ(wanted_tiles), READ(noise); }
+inline void read(py::handle source, Draw& to) { READ(scoring), READ(tokens), READ(wanted_tiles), READ(noise); }
+inline void read(py::handle source, Commit& to) { READ(scoring), READ(tokens); }
 
 #undef READ
 
@@ -110,7 +112,8 @@ inline Op read_op(py::handle source) {
   if (kernel == "kv_append") return read_as<KvAppend>(source);
   if (kernel == "attention") return read_as<Attention>(source);
   if (kernel == "candidates") return read_as<Candidates>(source);
-  if (kernel == "sample") return read_as<Sample>(source);
+  if (kernel == "draw") return read_as<Draw>(source);
+  if (kernel == "commit") return read_as<Commit>(source);
   throw py::value_error("there is no native kernel named " + kernel);
 }
 

@@ -46,6 +46,6 @@ class Candidates(Op):
         least = best.topk(min(self.count, self.scoring.tiles), dim=1).values[:, -1:]
 
         few_kept = (state["top_k"] > 0) & (state["top_k"] <= self.count // CANDIDATES_PER_KEPT_TOKEN)
-        selective = few_kept | (state["temperature"] == 0)
+        selective = (few_kept | (state["temperature"] == 0)) & (state["full_head"] == 0)
         wanted = (~selective | ((best >= least) & (best > -torch.inf))) & (state["status"] == Status.RUNNING)
-        self.wanted_tiles.copy_(state.with_partners(wanted))
+        self.wanted_tiles.copy_(state.from_leaders(wanted))

@@ -57,7 +57,9 @@ class Record:
         return words if dtype.shape else words[:, 0]
 
 
-ROW = Record(*((name, "i4") for name in ("token", "position", "sequence", "sampler", "rope_offset", "active")))
+ROW = Record(
+    *((name, "i4") for name in ("token", "position", "sequence", "sampler", "rope_offset", "active", "guesses"))
+)
 
 
 def row_fields(rows: Tensor, *names: str) -> list[Tensor]:

@@ -25,18 +25,20 @@ from orbitquant.kernels.attention import Attention, AttentionLayout
 from orbitquant.kernels.backend import Backend, TorchBackend
 from orbitquant.kernels.cache import PAGE_POSITIONS, Cache, count_pages
 from orbitquant.kernels.candidates import Candidates
+from orbitquant.kernels.commit import Commit
 from orbitquant.kernels.cuda import CudaBackend
+from orbitquant.kernels.draw import Draw
 from orbitquant.kernels.embed import Embed
 from orbitquant.kernels.extensions import Unavailable, load_extension
 from orbitquant.kernels.graph import record_replay
 from orbitquant.kernels.kv_append import KvAppend, Rope
 from orbitquant.kernels.layouts import TILE_ROWS
+from orbitquant.kernels.limits import MAX_BIASES
 from orbitquant.kernels.matmul import Activation, Combine, Matmul
 from orbitquant.kernels.matrix import Format, Matrix
 from orbitquant.kernels.op import ROW, Op, absmax_int8
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
-from orbitquant.kernels.sample import Sample
-from orbitquant.kernels.scoring import SAMPLER, Scoring, Status
+from orbitquant.kernels.scoring import SAMPLER, Scoring, Status, mask_words
 from orbitquant.notes import remembered_sha256
 from orbitquant.rotation import Rotation
 from orbitquant.weights import GROUP_COLUMNS, Weight
@@ -217,11 +219,15 @@ class _Step(_Inputs):
         samplers["temperature"], samplers["top_p"], samplers["repetition_penalty"] = 0.8, 0.9, 1.2
         samplers["allowed_end"], samplers["end_ids"], samplers["max_tokens"] = _VOCABULARY, -1, 99
         samplers["top_k"], samplers["status"] = (4, 0)[:count], Status.RUNNING
+        samplers["masked"], samplers["bias_count"], samplers["frequency_penalty"] = (0, 1)[:count], 9, 0.5
         self.rows, self.residual = ROW.tensor(rows).to(self.device), self.normal(count, _WIDTH)
         # The sampler draws from a table of its own, so that no rounding in the layers can change a token.
         history = torch.zeros(count, _STEPS, dtype=torch.int32, device=self.device)
         logits = 3 * self.normal(count, _VOCABULARY)
-        self.scoring = Scoring(logits, self.rows, SAMPLER.tensor(samplers).to(self.device), history)
+        masks = self.normal(count, mask_words(_VOCABULARY)).view(torch.int32)
+        bias_ids = torch.arange(MAX_BIASES, dtype=torch.int32, device=self.device).repeat(count, 1)
+        optional = masks, bias_ids, 5 * self.normal(count, MAX_BIASES)
+        self.scoring = Scoring(logits, self.rows, SAMPLER.tensor(samplers).to(self.device), history, 0, *optional)
         self.logits = self.normal(count, _VOCABULARY)
         self.products = [self.normal(count, rows) for rows, _ in _LARGE_PRODUCTS if count == 1]
         self.wanted = torch.zeros(count, self.scoring.tiles, dtype=torch.uint8, device=self.device)
@@ -255,7 +261,8 @@ class _Step(_Inputs):
         yield head
         yield Candidates(self.scoring, head.out, torch.zeros(_WIDTH, device=self.device), self.wanted, 16)
         yield Matmul(head.out, table, self.logits, wanted_tiles=self.wanted)
-        yield Sample(self.scoring, self.wanted)
+        yield Draw(self.scoring, drawn := self.rows.new_zeros(self.count), self.wanted)
+        yield Commit(self.scoring, drawn)
 
     def layer(self, format: Format, cache_type: torch.dtype, heads: int, layout: AttentionLayout) -> Iterator[Op]:
         capacity, dtype = max(_POSITIONS) + _STEPS, torch.float32 if format is Format.BF16 else torch.int8

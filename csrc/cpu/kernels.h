@@ -8,7 +8,7 @@
 #include "kv_append.h"
 #include "attention.h"
 #include "scoring.h"
-#include "sample.h"
+#include "draw.h"
 
 // std::visit would call these from library code, which is compiled for the baseline target.
 template <size_t kIndex = 0>

@@ -14,7 +14,7 @@ struct Scores {
 
   // `logits` and `negative` may be `values` and `spare`.
   void compute(const Scoring& scoring, int row, const float* logits, const float* negative, const uint8_t* wanted) {
-    const Sampler& sampler = scoring.sampler_of(row);
+    const RowSampler sampler(scoring, row);
     const int count = scoring.logits.columns;
     if (sampler.guided) {
       const float guidance = sampler.guidance;
@@ -22,8 +22,13 @@ struct Scores {
     } else if (logits != values) {
       std::copy_n(logits, count, values);
     }
-    if (sampler.repetition_penalty != 1) penalize(scoring, row);
+    for (int i = scoring.first_bias_of(row), end = i + sampler.bias_count; i < end; ++i) {
+      const int column = scoring.bias_ids[i] - scoring.first_id;
+      if (column >= 0 && column < count) values[column] += scoring.bias_values[i];
+    }
+    penalize(scoring, sampler);
     ban(sampler, scoring.first_id, count);
+    if (sampler.masked) apply_mask(scoring.mask_of(row), scoring.first_id);
     for (int tile = 0; tile < tiles; ++tile) tile_bests[tile] = !wanted || wanted[tile] ? best_of(tile) : -kInfinity;
   }
 
@@ -45,25 +50,41 @@ struct Scores {
     return max_lanes(best);
   }
 
-  void penalize(const Scoring& scoring, int row) {
-    const Sampler& sampler = scoring.sampler_of(row);
-    const int32_t* history = scoring.history_of(row);
-    const int window = sampler.penalty_window, length = sampler.history_length;
-    const int first = length - std::min({length, scoring.ring_size, window ? window : length});
-    const auto for_each_column = [&](auto visit) {
-      for (int i = first; i < length; ++i) {
-        const int column = history[i % scoring.ring_size] - scoring.first_id;
-        if (column >= 0 && column < scoring.logits.columns) visit(column);
+  // Calls visit(column, occurrences) once for each id among the latest `span` tokens.
+  template <typename Visit>
+  void for_each_recent(const Scoring& scoring, const RowSampler& sampler, int span, Visit visit) {
+    const auto for_each_column = [&](auto use) {
+      for (int age = 0; age < span; ++age) {
+        const int column = sampler.token_aged(age) - scoring.first_id;
+        if (column >= 0 && column < scoring.logits.columns) use(column);
       }
     };
-    float* factors = spare;
-    for_each_column([&](int c) { factors[c] = 1; });
-    for_each_column(
-        [&](int c) { factors[c] = window ? factors[c] * sampler.repetition_penalty : sampler.repetition_penalty; });
+    float* occurrences = spare;
+    for_each_column([&](int c) { occurrences[c] = 0; });
+    for_each_column([&](int c) { ++occurrences[c]; });
     for_each_column([&](int c) {
-      values[c] = values[c] < 0 ? values[c] * factors[c] : values[c] / factors[c];
-      factors[c] = 1;
+      if (occurrences[c]) visit(c, std::exchange(occurrences[c], 0));
     });
+  }
+
+  void penalize(const Scoring& scoring, const RowSampler& sampler) {
+    for_each_recent(scoring, sampler, sampler.repetition_span(), [&](int c, int occurrences) {
+      float factor = sampler.repetition_penalty;
+      while (sampler.penalty_window && --occurrences) factor *= sampler.repetition_penalty;
+      values[c] = values[c] < 0 ? values[c] * factor : values[c] / factor;
+    });
+    for_each_recent(scoring, sampler, sampler.output_span(), [&](int c, float occurrences) {
+      values[c] -= sampler.presence_penalty + sampler.frequency_penalty * occurrences;
+    });
+  }
+
+  void apply_mask(const uint32_t* mask, int first_id) {
+    Ints lane_bits;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1 << lane;
+    for (int column = 0, id = first_id; column < tiles * kTileRows; column += kLanes, id += kLanes) {
+      const Ints allowed = lane_bits & int32_t(mask[id / 32] >> id % 32);
+      store(values + column, allowed != 0 ? load(values + column) : splat(-kInfinity));
+    }
   }
 
   void ban(const Sampler& sampler, int first_id, int count) {
@@ -100,7 +121,7 @@ inline void run(const Candidates& op, Worker& worker) {
     const bool running = sampler.status == Status::running;
     if (row > 0 && scoring.sampler_of(row - 1).leads_a_pair()) continue;
     uint8_t* wanted = op.wanted_tiles + row * scores.tiles;
-    if (running && (sampler.temperature == 0 || (sampler.top_k > 0 && sampler.top_k <= op.count / 4))) {
+    if (running && sampler.keeps_few(op.count)) {
       complete_logits(op, row, scores.values);
       if (sampler.guided) complete_logits(op, row + 1, scores.spare);
       scores.compute(scoring, row, scores.values, scores.spare, nullptr);

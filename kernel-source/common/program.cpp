@@ -50,7 +50,8 @@ struct Planner {
   void operator()(const Matmul& op, const RmsQuant* fused = nullptr) const { plan_gemv(plan, op, fused); }
   void operator()(const KvAppend& op) const { plan_kv_append(plan, op); }
   void operator()(const Candidates& op) const { plan_candidates(plan, op); }
-  void operator()(const Sample& op) const { plan_sample(plan, op); }
+  void operator()(const Draw& op) const { plan_draw(plan, op); }
+  void operator()(const Commit& op) const { plan_commit(plan, op); }
   void operator()(const Attention& op, const KvAppend* fused = nullptr) const {
     switch (op.layout) {
       case AttentionLayout::plain: return plan_plain_attention(plan, op);

@@ -71,7 +71,8 @@ void plan_plain_attention(Plan& plan, const Attention& op);
 void plan_ordered_attention(Plan& plan, const Attention& op, const KvAppend* fused);
 void plan_subwarp_attention(Plan& plan, const Attention& op, const KvAppend* fused);
 void plan_candidates(Plan& plan, const Candidates& op);
-void plan_sample(Plan& plan, const Sample& op);
+void plan_draw(Plan& plan, const Draw& op);
+void plan_commit(Plan& plan, const Commit& op);
 
 bool gemv_can_absorb(const RmsQuant& op);
 bool rms_quant_can_absorb(const Normalize& op);

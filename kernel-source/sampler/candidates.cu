@@ -4,12 +4,10 @@
 
 namespace orbitquant::gpu {
 
-constexpr int kCandidatesPerKeptToken = 4;
-
 struct CandidatesShared {
   BlockReducer reducer;
   union {
-    int occurrences[kSliceIds];
+    SliceAdjustments adjustments;
     Selector selector;
   };
 };
@@ -26,7 +24,7 @@ __device__ inline float mean_logit(const Candidates& op, int row, BlockReducer& 
 
 __global__ void __launch_bounds__(kSliceThreads, 2) candidates(const __grid_constant__ Candidates op, Context context) {
   const KernelScope scope(context);
-  const Sampler sampler = wait_for_sampler(op.scoring);
+  const RowSampler sampler = wait_for_sampler(op.scoring);
   auto& block = shared<CandidatesShared>();
   const int row = blockIdx.y, tiles = ceil_div(op.scoring.logits.columns, kTileRows);
   const bool running = sampler.status == Status::running;
@@ -35,8 +33,7 @@ __global__ void __launch_bounds__(kSliceThreads, 2) candidates(const __grid_cons
     if (sampler.leads_a_pair()) op.wanted_tiles[(row + 1) * tiles + tile] = wanted;
   };
 
-  const bool keeps_few = sampler.top_k > 0 && sampler.top_k <= op.count / kCandidatesPerKeptToken;
-  if (!running || !(keeps_few || sampler.temperature == 0)) {
+  if (!running || !sampler.keeps_few(op.count)) {
     const int tile = blockIdx.x * kSliceThreads + thread_index();
     if (tile < tiles && !(row > 0 && op.scoring.sampler_of(row - 1).leads_a_pair())) mark(tile, running);
     return;
@@ -45,7 +42,7 @@ __global__ void __launch_bounds__(kSliceThreads, 2) candidates(const __grid_cons
   const SliceLogits logits(op.scoring, sampler);
   const float own_mean = mean_logit(op, row, block.reducer);
   const float partner_mean = sampler.guided ? mean_logit(op, row + 1, block.reducer) : 0;
-  const SliceScorer scorer(op.scoring, sampler, block.occurrences);
+  const SliceScorer scorer(op.scoring, sampler, block.adjustments);
   uint32_t keys[kIdsPerThread];
 #pragma unroll
   for (int i = 0; i < kIdsPerThread; ++i) {

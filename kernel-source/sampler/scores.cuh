@@ -1,4 +1,4 @@
-// From logits to scores. The grid is (slice of the vocabulary, row) in every kernel of this folder.
+// From logits to scores. The grid is (slice of the vocabulary, row) in every kernel that uses this.
 #pragma once
 
 #include "common/collectives.cuh"
@@ -18,10 +18,10 @@ inline dim3 slice_grid(const Scoring& scoring) {
 __device__ inline int own_column(int i) { return blockIdx.x * kSliceIds + i * kSliceThreads + thread_index(); }
 
 // Holds the dependency wait. A row may be read ahead of it, but its sampler may not.
-__device__ inline Sampler wait_for_sampler(const Scoring& scoring) {
-  const Sampler& sampler = scoring.sampler_of(blockIdx.y);
+__device__ inline RowSampler wait_for_sampler(const Scoring& scoring) {
+  const Row place = scoring.rows[blockIdx.y];
   wait_for_previous_kernel();
-  return sampler;
+  return RowSampler(scoring, blockIdx.y, place);
 }
 
 // Keys order as scores do. NaN counts as +inf, -0 as +0, and no score has the key 0.
@@ -34,13 +34,6 @@ __device__ inline uint32_t key_of(float score) {
 }
 
 __device__ inline float score_of(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7FFFFFFF : ~key); }
-
-__device__ inline bool is_end_id(const Sampler& sampler, int id) {
-  bool found = false;
-#pragma unroll
-  for (const int end_id : sampler.end_ids) found |= id == end_id;
-  return found;
-}
 
 // A token's logit in a row, and in that row's guidance partner.
 struct LogitPair {
@@ -62,23 +55,38 @@ struct SliceLogits {
   }
 };
 
+// What a row's biases and history do to each id of a slice.
+struct SliceAdjustments {
+  float biases[kSliceIds];
+  int repetitions[kSliceIds], outputs[kSliceIds];
+};
+
 // Scores the block's slice for a running row.
 class SliceScorer {
  public:
-  // Holds barriers. `occurrences` is shared memory.
-  __device__ SliceScorer(const Scoring& scoring, const Sampler& sampler, int (&occurrences)[kSliceIds])
-      : scoring_(scoring), sampler_(sampler), occurrences_(occurrences) {
-    if (sampler.repetition_penalty == 1) return;
-    for (int i = thread_index(); i < kSliceIds; i += kSliceThreads) occurrences[i] = 0;
+  // Holds barriers. `adjustments` is shared memory.
+  __device__ SliceScorer(const Scoring& scoring, const RowSampler& sampler, SliceAdjustments& adjustments)
+      : scoring_(scoring), sampler_(sampler), adjustments_(adjustments) {
+    const int repetition_span = sampler.repetition_span(), output_span = sampler.output_span();
+    is_adjusted_ = repetition_span || output_span || sampler.bias_count;
+    if (!is_adjusted_) return;
+    for (int i = thread_index(); i < kSliceIds; i += kSliceThreads) {
+      adjustments.biases[i] = adjustments.repetitions[i] = adjustments.outputs[i] = 0;
+    }
     __syncthreads();
-    const int kept = min(sampler.history_length, scoring.ring_size);
-    const int count = sampler.penalty_window > 0 ? min(kept, sampler.penalty_window) : kept;
-    const int32_t* ring = scoring.history_of(blockIdx.y);
-    const auto load = [&](int age) { return ring[(sampler.history_length - 1 - age) % scoring.ring_size]; };
-    for_each_loaded<kIdsPerThread>(thread_index(), kSliceThreads, count, load, [&](int, int id) {
-      const uint32_t offset = id - scoring.first_id - blockIdx.x * kSliceIds;
-      if (offset < kSliceIds) atomicAdd(&occurrences[offset], 1);
+    const auto offset_of = [&](int id) { return uint32_t(id - scoring.first_id - blockIdx.x * kSliceIds); };
+    const auto load = [&](int age) { return sampler.token_aged(age); };
+    const int span = max(repetition_span, output_span);
+    for_each_loaded<kIdsPerThread>(thread_index(), kSliceThreads, span, load, [&](int age, int id) {
+      const uint32_t offset = offset_of(id);
+      if (offset < kSliceIds && age < repetition_span) atomicAdd(&adjustments.repetitions[offset], 1);
+      if (offset < kSliceIds && age < output_span) atomicAdd(&adjustments.outputs[offset], 1);
     });
+    for (int i = thread_index(); i < sampler.bias_count; i += kSliceThreads) {
+      const int at = scoring.first_bias_of(blockIdx.y) + i;
+      const uint32_t offset = offset_of(scoring.bias_ids[at]);
+      if (offset < kSliceIds) adjustments.biases[offset] = scoring.bias_values[at];
+    }
     __syncthreads();
   }
 
@@ -87,24 +95,33 @@ class SliceScorer {
     if (!is_allowed(column)) return -INFINITY;
     const auto [own, partner] = logits;
     const float score = sampler_.guided ? partner + sampler_.guidance * (own - partner) : own;
-    const float penalty = sampler_.repetition_penalty;
-    const int count = penalty == 1 ? 0 : occurrences_[column % kSliceIds];
-    if (count == 0) return score;
-    const float factor = sampler_.penalty_window > 0 && count > 1 ? powf(penalty, count) : penalty;
-    return score < 0 ? score * factor : score / factor;
+    return is_adjusted_ ? adjusted(score, column % kSliceIds) : score;
   }
 
  private:
+  __device__ float adjusted(float score, int offset) const {
+    score += adjustments_.biases[offset];
+    if (const int count = adjustments_.repetitions[offset]) {
+      const float penalty = sampler_.repetition_penalty;
+      const float factor = sampler_.penalty_window > 0 && count > 1 ? powf(penalty, count) : penalty;
+      score = score < 0 ? score * factor : score / factor;
+    }
+    const int drawn = adjustments_.outputs[offset];
+    return drawn ? score - (sampler_.presence_penalty + sampler_.frequency_penalty * float(drawn)) : score;
+  }
+
   __device__ bool is_allowed(int column) const {
     const int id = scoring_.first_id + column;
     if (column >= scoring_.logits.columns) return false;
-    if (is_end_id(sampler_, id)) return sampler_.step >= sampler_.min_tokens;
+    if (sampler_.masked && !(scoring_.mask_of(blockIdx.y)[id / 32] >> id % 32 & 1)) return false;
+    if (sampler_.is_end_id(id)) return sampler_.step >= sampler_.min_tokens;
     return id >= sampler_.allowed_begin && id < sampler_.allowed_end;
   }
 
   const Scoring& scoring_;
-  const Sampler& sampler_;
-  const int* occurrences_;
+  const RowSampler& sampler_;
+  const SliceAdjustments& adjustments_;
+  bool is_adjusted_;
 };
 
 }  // namespace orbitquant::gpu

@@ -1,20 +1,23 @@
 """Runs the network over the cache: a chunk of a prompt, or one recorded step for up to 8 rows."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from orbitquant.kernels.attention import AttentionLayout
 from orbitquant.kernels.cache import Cache
+from orbitquant.kernels.commit import Commit
+from orbitquant.kernels.draw import Draw
 from orbitquant.kernels.graph import Replay, record_replay, synchronize
 from orbitquant.kernels.layouts import TILE_ROWS
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.kernels.op import ROW, Op, TorchCall
-from orbitquant.kernels.sample import Sample
-from orbitquant.kernels.scoring import Scoring
+from orbitquant.kernels.scoring import Scoring, mask_words
+from orbitquant.runtime.engine.logprobs import PendingScores
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.paged_cache import PagedCache
 from orbitquant.runtime.engine.request import Request
@@ -30,28 +33,23 @@ _SHORTEST_REACH = 512
 _SLICE_ROW_LAYERS = 1024
 
 
-class Draw(NamedTuple):
+WriteMasks = Callable[[np.ndarray], object]  # Fills in [rows, words] for the rows that have a constraint.
+
+
+class DrawShape(NamedTuple):
     """What the sampling ops of a step are recorded for."""
 
     ids: range  # Only the head's rows for these are read.
     selective: bool
+    masked: bool
     captured: bool
     generator: torch.Generator | None
-
-    @classmethod
-    def serving(cls, requests: Sequence[Request]) -> "Draw":
-        return cls(
-            range(min(each.id_range.start for each in requests), max(each.id_range.stop for each in requests)),
-            any(each.keeps_few for each in requests),
-            all(each.capture_sampling for each in requests),
-            requests[0].generator,
-        )
 
 
 class StepShape(NamedTuple):
     rows: int
     reach: int  # No row's position reaches it.
-    draw: Draw | None  # None for teacher forcing, which wants all the logits and no token.
+    draw: DrawShape | None  # None for teacher forcing, which wants all the logits and no token.
 
 
 def reach_for(length: int) -> int:
@@ -74,6 +72,8 @@ class Decoder:
         # The last row is teacher forcing's, so that it does not disturb the requests that share steps.
         self._rows = ROW.tensor(ROW.zeros(MAX_DECODE_ROWS + 1)).to(self._device)
         self._logits = torch.empty(MAX_DECODE_ROWS + 1, network.architecture.vocabulary, device=self._device)
+        self._drawn = torch.zeros(MAX_DECODE_ROWS, dtype=torch.int32, device=self._device)
+        self._masks = self._drawn.new_zeros(MAX_DECODE_ROWS, mask_words(network.architecture.vocabulary))
 
     def prefill(self, sequence: PagedSequence, end: int) -> Generator[bool, None, Tensor]:
         """Caches a sequence's tokens up to `end`, for which it has pages, and returns their hidden states.
@@ -103,11 +103,13 @@ class Decoder:
         self.network.backend.record(list(self.network.head.ops(hidden, logits, work)))()
         return logits
 
-    def draw_after_prefill(self, request: Request, sampler: int, hidden: Tensor) -> None:
+    def draw_after_prefill(self, request: Request, sampler: int, hidden: Tensor, write_masks: WriteMasks) -> None:
         """Draws a token into a request's sampler, from the last hidden state of each of its sequences."""
         rows = ROW.zeros(len(hidden))
         rows["sampler"] = [sampler, IDLE_SAMPLER][: len(hidden)]
-        work, draw = Workspace(len(hidden), self._device), Draw.serving([request])
+        work, draw = Workspace(len(hidden), self._device), self.draw_shape([request])
+        if draw.masked:
+            self._set_masks(len(hidden), write_masks)
         head_ops, sample_ops = self._sampling_ops(hidden, ROW.tensor(rows).to(self._device), draw, work)
         self.network.backend.record(head_ops + sample_ops)()
 
@@ -120,13 +122,35 @@ class Decoder:
             row["sampler"], row["active"] = sampler, 1
         self._rows[first : first + len(rows)] = ROW.tensor(rows)
 
-    def step(self, shape: StepShape) -> int:
-        """Launches a step, recording it first if it is the first of its shape. Returns the launches in its graph."""
+    def draw_shape(self, requests: Sequence[Request]) -> DrawShape:
+        everything = range(self.network.architecture.vocabulary)
+        ranges = [each.id_range if each.logprobs is None else everything for each in requests]
+        return DrawShape(
+            range(min(ids.start for ids in ranges), max(ids.stop for ids in ranges)),
+            any(each.keeps_few for each in requests),
+            any(each.constraint for each in requests),
+            all(each.capture_sampling for each in requests),
+            requests[0].generator,
+        )
+
+    def step(self, shape: StepShape, write_masks: WriteMasks | None = None) -> int:
+        """Launches a step, recording it first if it is the first of its shape. Returns the launches in its graphs."""
         if (replays := self.steps.get(shape)) is None:
             replays = self.steps[shape] = self._record(shape)
-        for replay in replays:
+        replays[0].run()
+        if write_masks and shape.draw and shape.draw.masked:
+            self._set_masks(shape.rows, write_masks)
+        for replay in replays[1:]:
             replay.run()
-        return replays[0].program.launches if self._options.graph else 0
+        graphs = replays[:-1] if shape.draw and not shape.draw.captured else replays
+        return sum(replay.program.launches for replay in graphs) if self._options.graph else 0
+
+    def score_draw(self, row: int, alternatives: int) -> PendingScores:
+        """Scores the token that a row of the latest step or prefill drew.
+
+        It takes one row at a time, for which torch starts no threads that would then spin beside the kernels'.
+        """
+        return PendingScores(self._logits[row : row + 1], self._drawn[row : row + 1], alternatives)
 
     def forced_step(self, sequence: PagedSequence) -> Tensor:
         """Caches a sequence's next token by a decode step. Its logits [1, vocabulary] are valid until the next."""
@@ -163,16 +187,26 @@ class Decoder:
         if draw is None:
             return [record([*ops, *network.head.ops(residual, self._logits[MAX_DECODE_ROWS:], work)])]
         head_ops, sample_ops = self._sampling_ops(residual, rows, draw, work)
+        # The layers need no mask, so they get a graph of their own, which a GPU runs while the host computes the masks.
+        replays, ops = ([record(ops)], head_ops) if draw.masked else ([], ops + head_ops)
         if not draw.captured:
-            return [record(ops + head_ops), record(sample_ops, graph=False)]
+            return [*replays, record(ops), record(sample_ops, graph=False)]
         state = (rows, self.samplers.records, self.samplers.history)
-        return [record(ops + head_ops + sample_ops, state=state, generator=draw.generator)]
+        return [*replays, record(ops + sample_ops, state=state, generator=draw.generator)]
 
-    def _sampling_ops(self, hidden: Tensor, rows: Tensor, draw: Draw, work: Workspace) -> tuple[list[Op], list[Op]]:
+    def _set_masks(self, rows: int, write_masks: WriteMasks) -> None:
+        write_masks(masks := np.zeros((rows, self._masks.shape[1]), np.int32))
+        self._masks[:rows].copy_(torch.from_numpy(masks), non_blocking=True)
+
+    def _sampling_ops(
+        self, hidden: Tensor, rows: Tensor, draw: DrawShape, work: Workspace
+    ) -> tuple[list[Op], list[Op]]:
         """The ops from hidden states to logits, and those from logits to tokens."""
         head, first_id = self.network.head, draw.ids.start - draw.ids.start % TILE_ROWS
         logits = self._logits[: len(rows), : draw.ids.stop - first_id]
-        scoring = Scoring(logits, rows, self.samplers.records, self.samplers.history, first_id)
+        samplers, drawn = self.samplers, self._drawn[: len(rows)]
+        optional = self._masks[: len(rows)], samplers.bias_ids, samplers.bias_values
+        scoring = Scoring(logits, rows, samplers.records, samplers.history, first_id, *optional)
         wanted = None
         if draw.selective and head.coarse:
             wanted = torch.empty(len(rows), scoring.tiles, dtype=torch.uint8, device=self._device)
@@ -180,10 +214,10 @@ class Decoder:
         else:
             head_ops = list(head.ops(hidden, logits, work, first_id))
         if draw.generator is None:
-            return head_ops, [Sample(scoring, wanted)]
+            return head_ops, [Draw(scoring, drawn, wanted), Commit(scoring, drawn)]
         noise = torch.empty(self.network.architecture.vocabulary, device=self._device)
         fill_noise = TorchCall(partial(noise.exponential_, generator=draw.generator))
-        return head_ops, [fill_noise, Sample(scoring, wanted, noise)]
+        return head_ops, [fill_noise, Draw(scoring, drawn, wanted, noise), Commit(scoring, drawn)]
 
 
 def _layer_ops(

@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from orbitquant.errors import NumericalError
+from orbitquant.errors import InputError, NumericalError
 from orbitquant.kernels.graph import Snapshot
 from orbitquant.kernels.scoring import SAMPLER, Status
 from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.logprobs import PendingScores, TokenScore
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.engine.samplers import IDLE_SAMPLER
 from orbitquant.runtime.engine.sequence import PagedSequence
@@ -25,9 +26,13 @@ class Generation(Ticket):
         super().__init__(request.prompts, request.max_tokens - 1, reuses_cache=request.reuses_cache)
         self.request, self._on_token, self._on_end = request, on_token, on_end
         self.tokens: list[int] = []  # Without an end id.
+        self.scores: list[TokenScore] = []  # If the request asks for them: one for each token, and for an end id.
+        self.constraint = request.constraint() if request.constraint else None
+        self._refusal: InputError | None = None  # Why its constraint could not be followed.
         self.status = Status.RUNNING
         self.sampler = IDLE_SAMPLER
         self.launched = 0  # Tokens that are drawn, or that steps in the queue will draw.
+        self.steps = 0  # The decode steps whose tokens it has taken.
         self.cached_tokens = 0  # Of the prompt.
         self.launches_in_graph = 0  # Of its latest step.
         self.started_at = 0.0  # By perf_counter, when its prefill began.
@@ -61,6 +66,7 @@ class Generation(Ticket):
                 f"the logits for new token {len(self.tokens) + 1} are NaN or infinite. "
                 "The weights are probably damaged; download or quantize them again."
             )
+        error = self._refusal or error
         on_end, self._on_token, self._on_end, self.error = self._on_end, None, None, error
         try:
             if on_end and not self.cancelled:
@@ -81,9 +87,10 @@ class Generation(Ticket):
             if not self.launched and sequence is self.sequences[0]:
                 self.cached_tokens = sequence.length
             hidden.append((yield from prefill(decoder, sequence, len(sequence.tokens))))
-        decoder.draw_after_prefill(self.request, self.sampler, torch.stack(hidden))
+        decoder.draw_after_prefill(self.request, self.sampler, torch.stack(hidden), self.write_masks)
         self.launched += 1
-        self.accept(SAMPLER.records(Snapshot(decoder.samplers.records).read()))
+        scores = self.score_draws(decoder, 0)
+        self.accept(SAMPLER.records(Snapshot(decoder.samplers.records).read()), scores)
 
     def rows(self) -> list[tuple[PagedSequence, int]]:
         """The sequence and the sampler of each row that it takes in a step."""
@@ -103,16 +110,44 @@ class Generation(Ticket):
                 return False
         return True
 
-    def accept(self, samplers: np.ndarray) -> None:
+    def write_masks(self, masks: np.ndarray) -> None:
+        """Fills in its mask, given those from its first row on."""
+        try:
+            if self.constraint:
+                self.constraint.write_mask(masks[0])
+        except InputError as error:
+            self._refuse(error)
+
+    def score_draws(self, decoder: Decoder, first_row: int) -> list[PendingScores]:
+        """Starts on the log-probabilities of what it has just drawn, if its request asks for them."""
+        return [] if self.request.logprobs is None else [decoder.score_draw(first_row, self.request.logprobs)]
+
+    def accept(self, samplers: np.ndarray, scores: list[PendingScores]) -> None:
         """Takes its next token, or its end, from a copy of the samplers' records."""
+        if self.finished:
+            return
         record = samplers[self.sampler]
         self.status = Status(record["status"])
-        if self.status is Status.NOT_FINITE:
-            return
-        token = int(record["token"])
+        if self.status is not Status.NOT_FINITE:
+            self.scores += [score for pending in scores for score in pending.read()]
+            self._take(int(record["token"]))
+
+    def _take(self, token: int) -> None:
         for sequence in self.sequences:
             sequence.tokens.append(token)
-        if self.status is not Status.STOPPED:
-            self.tokens.append(token)
-            if self._on_token:
-                self._on_token(self)
+        if self.status is Status.STOPPED:
+            return
+        self.tokens.append(token)
+        try:
+            if self.constraint:
+                self.constraint.accept(token)
+                if self.constraint.is_complete:  # A step that can only draw an end id is not worth running.
+                    self.stop()
+        except InputError as error:
+            return self._refuse(error)
+        if self._on_token:
+            self._on_token(self)
+
+    def _refuse(self, error: InputError) -> None:
+        self._refusal = error
+        self.stop()

@@ -1,14 +1,15 @@
 """What the engine is asked to generate, in token ids."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
 from orbitquant.errors import InputError
 from orbitquant.kernels.candidates import CANDIDATE_TILES, CANDIDATES_PER_KEPT_TOKEN
+from orbitquant.runtime.engine.constraint import Constraint
 from orbitquant.runtime.support.options import Sampling
 
 
@@ -26,6 +27,11 @@ class Request:
     # many tokens of the output.
     penalty_window: int = 0
     least_kept: int = 1  # Top-p keeps at least so many tokens.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    biases: Mapping[int, float] = field(default_factory=dict)  # Added to the logits of these ids.
+    constraint: Callable[[], Constraint] | None = None  # Makes one that stands at the start of a reply.
+    logprobs: int | None = None  # How many alternatives to report beside each token's log-probability.
     key: int = 0  # Philox's, 64 bits.
     generator: torch.Generator | None = None  # Makes every draw, in place of Philox. Such a request runs alone.
     capture_sampling: bool = True
@@ -45,7 +51,8 @@ class Request:
     def keeps_few(self) -> bool:
         """Whether its filters keep so few tokens that the selected head can serve it."""
         values = self.sampling.sampling_values()
-        return bool(values["temperature"] == 0 or 0 < values["top_k"] <= CANDIDATE_TILES // CANDIDATES_PER_KEPT_TOKEN)
+        few = values["temperature"] == 0 or 0 < values["top_k"] <= CANDIDATE_TILES // CANDIDATES_PER_KEPT_TOKEN
+        return bool(few) and self.logprobs is None
 
     def drawing_from(self, generator: torch.Generator, draw: str, device: torch.device) -> "Request":
         """The request with its randomness: a Philox key from the generator, or under draw="torch" the generator."""

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from orbitquant.kernels.limits import MAX_DECODE_ROWS
+from orbitquant.kernels.limits import MAX_BIASES, MAX_DECODE_ROWS
 from orbitquant.kernels.scoring import MAX_END_IDS, SAMPLER, Status
 from orbitquant.runtime.engine.request import Request
 
@@ -15,6 +15,8 @@ class Samplers:
         count = 1 + MAX_DECODE_ROWS
         self.records = SAMPLER.tensor(SAMPLER.zeros(count)).to(device)
         self.history = torch.empty(count, max_length, dtype=torch.int32, device=device)
+        self.bias_ids = torch.zeros(count, MAX_BIASES, dtype=torch.int32, device=device)
+        self.bias_values = torch.zeros(count, MAX_BIASES, device=device)
         self._free = [index for index in range(count) if index != IDLE_SAMPLER]
 
     def open(self, request: Request) -> int:
@@ -23,6 +25,9 @@ class Samplers:
         index = self._free.pop()
         self.records[index] = SAMPLER.tensor(record)[0]
         self.history[index, : len(history)] = history
+        if biases := request.biases:
+            self.bias_ids[index, : len(biases)] = torch.tensor(list(biases), dtype=torch.int32)
+            self.bias_values[index, : len(biases)] = torch.tensor(list(biases.values()), dtype=torch.float32)
         return index
 
     def close(self, index: int) -> None:
@@ -40,6 +45,11 @@ def sampler_record(request: Request) -> np.ndarray:
     fields = request.sampling.sampling_values() | {
         "least_kept": request.least_kept,
         "penalty_window": request.penalty_window,
+        "presence_penalty": request.presence_penalty,
+        "frequency_penalty": request.frequency_penalty,
+        "bias_count": len(request.biases),
+        "masked": request.constraint is not None,
+        "full_head": request.logprobs is not None,
         "history_length": len(_first_history(request)),
         "guidance": request.cfg_scale,
         "guided": request.negative_prompt is not None,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from orbitquant.errors import NumericalError
 from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.logprobs import PendingScores, TokenScore
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.ticket import Slices, Ticket, prefill, prefill_chunk, wait_for_pages
 from orbitquant.runtime.support.torch_state import plain_torch
@@ -40,6 +41,24 @@ class TeacherForcing(Ticket):
             yield from wait_for_pages(decoder, sequence, position + 1)
             self._consume(slice(position, position + 1), decoder.forced_step(sequence))
             yield True
+
+
+class PromptScoring(TeacherForcing):
+    """Scores each token of a prompt after the first, with its likeliest alternatives."""
+
+    def __init__(self, ids: Sequence[int], alternatives: int, on_end: Callable[["PromptScoring"], object]) -> None:
+        super().__init__(ids, len(ids), self._score)
+        self._alternatives, self._on_end = alternatives, on_end
+        self.scores: list[TokenScore] = []
+
+    def end(self, error: BaseException | None) -> None:
+        super().end(error)
+        if not self.cancelled:
+            self._on_end(self)
+
+    def _score(self, positions: slice, logits: Tensor) -> None:
+        following = torch.tensor(self._ids[positions.start + 1 : positions.stop + 1], device=logits.device)
+        self.scores += PendingScores(checked_finite(logits[: len(following)]), following, self._alternatives).read()
 
 
 @plain_torch()

@@ -9,12 +9,11 @@ from orbitquant.kernels.cuda import VARIANTS, CudaBackend, Tuning
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.rms_quant import Norm, Normalize
-from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.trace import trace_launches
 from tests.backends import ORACLE, relative_error, run
 from tests.cuda.binaries import LEAST_SHARED_BYTES
 from tests.cuda.layer import layer, quantization, same_bits
-from tests.kernels.inputs import make_rows, make_scoring, random_weight
+from tests.kernels.inputs import make_rows, make_scoring, random_weight, sampling_ops
 
 ONE_AT_A_TIME = Tuning(overlap_launches=False, fuse_append=False, fuse_quant_width=0, prefetch_percent=0)
 
@@ -71,8 +70,8 @@ def test_attention_right_after_a_draw_sees_the_new_position(tuned):
     def build(backend):
         (_, _, append, attention, *_), _ = layer([20])(backend)
         append.rows.copy_(make_rows(backend.device, position=[19]))
-        sample = Sample(replace(make_scoring(torch.randn(1, 64), [{}], backend.device), rows=append.rows))
-        return [sample, append, attention], [attention.out]
+        scoring = replace(make_scoring(torch.randn(1, 64), [{}], backend.device), rows=append.rows)
+        return [*sampling_ops(scoring), append, attention], [attention.out]
 
     assert_fused_equals_unfused(tuned, build)
 

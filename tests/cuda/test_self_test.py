@@ -14,9 +14,9 @@ from orbitquant.kernels import self_test
 from orbitquant.kernels.attention import Attention
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.candidates import Candidates
+from orbitquant.kernels.draw import Draw
 from orbitquant.kernels.extensions import Unavailable
 from orbitquant.kernels.matmul import Matmul
-from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.self_test import checked_backend, remembered_failure, step_failure, step_mismatch
 from tests.emulator.backend import emulated_backend
 
@@ -60,7 +60,7 @@ def test_the_step_has_the_fused_launches_of_one_row_and_the_separate_ones_of_two
         (Matmul, lambda op: op if op.wanted_tiles is None else replace(op, softcap=0.5), "logits"),
         (Matmul, lambda op: replace(op, softcap=0.1) if op.x.columns == 8192 else op, "products of 2048 rows"),
         (Candidates, lambda op: replace(op, count=17), "chosen tiles"),
-        (Sample, lambda op: replace(op, noise=torch.ones(op.scoring.logits.shape[1])), "drawn tokens"),
+        (Draw, lambda op: replace(op, noise=torch.ones(op.scoring.logits.shape[1])), "drawn tokens"),
     ],
 )
 def test_a_wrong_op_is_caught(kind, damage, named):

@@ -11,7 +11,7 @@ from tests.backends import relative_error, run_beside_oracle
 from tests.cuda.layer import quantization
 from tests.kernels.inputs import make_rows, make_scoring, random_activations, random_weight
 from tests.kernels.test_matmul import EXACT_FORMATS, product
-from tests.kernels.test_sample import sampling
+from tests.kernels.test_sampling import sampling
 
 
 @pytest.mark.parametrize("format", Format)

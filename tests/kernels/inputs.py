@@ -1,14 +1,18 @@
 """Random arguments for ops, drawn on the CPU so that every back end gets the same ones."""
 
+import numpy as np
 import torch
 
 from orbitquant.codebook import Codebook
 from orbitquant.kernels.cache import PAGE_POSITIONS, Cache, count_pages
+from orbitquant.kernels.commit import Commit
+from orbitquant.kernels.draw import Draw
 from orbitquant.kernels.kv_append import Rope
+from orbitquant.kernels.limits import MAX_BIASES
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.op import ROW, absmax_int8
 from orbitquant.kernels.rms_quant import Activations
-from orbitquant.kernels.scoring import SAMPLER, Scoring, Status
+from orbitquant.kernels.scoring import SAMPLER, Scoring, Status, mask_words
 from orbitquant.packing import pack
 from orbitquant.weights import Weight
 
@@ -87,22 +91,44 @@ def in_pages(cache):
 
 
 def make_scoring(logits, settings, device, *, first_id=0, ring_size=16):
-    """One dict of sampler fields per row, or None for an idle one. The key `history` lists earlier tokens."""
-    count = len(logits)
+    """One dict of sampler fields per row, or None for an idle one.
+
+    Beside the fields, `history` lists earlier tokens, `mask` the ids that may be drawn, and `biases` maps ids to
+    numbers. A row with `guess` has only that and a mask: it belongs to the sampler of the row `of`.
+    """
+    count, words = len(logits), mask_words(first_id + logits.shape[1])
     samplers, history = SAMPLER.zeros(count), torch.zeros(count, ring_size, dtype=torch.int32)
+    bits = np.zeros((count, 32 * words), bool)
+    bias_ids, bias_values = torch.zeros(count, MAX_BIASES, dtype=torch.int32), torch.full((count, MAX_BIASES), 50.0)
     defaults = dict(temperature=1, top_p=1, repetition_penalty=1, guidance=1, least_kept=1, max_tokens=1 << 30)
     defaults |= dict(allowed_begin=first_id, allowed_end=first_id + logits.shape[1], status=Status.RUNNING)
+    # Row i names the sampler at order[i], so that a kernel that takes the row's number for it is caught.
+    order = torch.arange(count).roll(1)
+    row_fields = dict(position=range(10, 10 + count), sampler=order.tolist(), token=[0] * count, guesses=[0] * count)
     for row, fields in enumerate(settings):
         if fields is None:
             continue
         fields = defaults | fields
-        earlier, ends = fields.pop("history", []), fields.pop("end_ids", [])
+        bits[row, list(mask := fields.pop("mask", None) or [])] = True
+        if "guess" in fields:
+            row_fields["sampler"][row], row_fields["token"][row] = int(order[fields["of"]]), fields["guess"]
+            row_fields["guesses"][row] = (row - fields["of"]) // (1 + samplers["guided"][fields["of"]])
+            continue
+        earlier, ends, biases = fields.pop("history", []), fields.pop("end_ids", []), fields.pop("biases", {})
         for index, token in enumerate(earlier):
             history[row, index % ring_size] = token
-        for name, value in (fields | {"history_length": len(earlier), "end_ids": (ends + [-1] * 8)[:8]}).items():
+        for index, (token, bias) in enumerate(biases.items()):
+            bias_ids[row, index], bias_values[row, index] = token, bias
+        fields |= dict(history_length=len(earlier), end_ids=(ends + [-1] * 8)[:8])
+        for name, value in (fields | dict(masked=bool(mask), bias_count=len(biases))).items():
             samplers[name][row] = value
-    # Row i names the sampler at order[i], so that a kernel that takes the row's number for it is caught.
-    order = torch.arange(count).roll(1)
-    rows = make_rows(device, position=range(10, 10 + count), sampler=order.tolist())
-    samplers, history = SAMPLER.tensor(samplers)[order.argsort()], history[order.argsort()]
-    return Scoring(logits.to(device), rows, samplers.to(device), history.to(device), first_id)
+    masks = torch.from_numpy(np.packbits(bits, axis=1, bitorder="little").view(np.int32)).to(device)
+    samplers, history, *biases = (
+        tensor[order.argsort()].to(device) for tensor in (SAMPLER.tensor(samplers), history, bias_ids, bias_values)
+    )
+    return Scoring(logits.to(device), make_rows(device, **row_fields), samplers, history, first_id, masks, *biases)
+
+
+def sampling_ops(scoring, wanted=None, noise=None):
+    drawn = scoring.rows.new_zeros(len(scoring.rows))
+    return [Draw(scoring, drawn, wanted, noise), Commit(scoring, drawn)]

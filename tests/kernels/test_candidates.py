@@ -9,6 +9,22 @@ from tests.kernels.inputs import make_scoring, random_activations
 
 @pytest.mark.parametrize("softcap", [0.0, 30.0])
 @pytest.mark.parametrize("ids", [111, 5003])
+def test_masks_and_biases_come_before_the_choice(backend, softcap, ids):
+    def build(backend):
+        device = backend.device
+        settings = [dict(temperature=0, mask=[3, 100]), dict(top_k=1, biases={70: 100}), dict(top_k=1, full_head=1)]
+        scoring = make_scoring(3 * torch.randn(3, ids), settings, device)
+        x, wanted = random_activations(Format.INT8, 3, 100, device), torch.ones(3, scoring.tiles, dtype=torch.uint8)
+        op = Candidates(scoring, x, torch.zeros(100, device=device), wanted.to(device), 4, softcap)
+        return [op], [op.wanted_tiles]
+
+    [(result, expected)] = run_beside_oracle(backend, build)
+    assert torch.equal(result, expected)
+    assert result[0].nonzero()[:, 0].tolist() == [0, 6] and result[1, 4] and result[1].sum() == 4 and result[2].all()
+
+
+@pytest.mark.parametrize("softcap", [0.0, 30.0])
+@pytest.mark.parametrize("ids", [111, 5003])
 def test_each_row_chooses_for_itself(backend, softcap, ids):
     def build(backend):
         device, logits = backend.device, 3 * torch.randn(8, ids)

@@ -7,10 +7,10 @@ import torch
 
 import orbitquant
 from orbitquant.kernels.backend import TorchBackend
+from orbitquant.kernels.draw import Draw
 from orbitquant.kernels.graph import record_replay, synchronize
 from orbitquant.kernels.op import TorchCall
 from orbitquant.kernels.rms_quant import Mixing
-from orbitquant.kernels.sample import Sample
 from tests.backends import named_backend
 from tests.cuda.layer import quantization
 from tests.pretend_gpu import DeviceFault, is_installed
@@ -87,7 +87,7 @@ def test_a_table_that_the_loader_leaves_on_the_host(tiny, monkeypatch):
 
 
 def test_a_reference_op_that_looks_at_its_result(tiny, monkeypatch):
-    reference = Sample.reference
-    monkeypatch.setattr(Sample, "reference", lambda op: (reference(op), int(op.scoring.samplers.sum())))
+    reference = Draw.reference
+    monkeypatch.setattr(Draw, "reference", lambda op: (reference(op), int(op.scoring.samplers.sum())))
     with pytest.raises(DeviceFault, match="waits for the device"):
         orbitquant.load(tiny(), calibration="none", backend="torch")

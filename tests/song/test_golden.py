@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 import orbitquant
+from orbitquant.kernels.draw import Draw
 from orbitquant.kernels.op import ROW
-from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import SAMPLER, RowSamplers, Scoring
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.samplers import sampler_record
@@ -130,7 +130,7 @@ def test_sampling_scores(model, golden, arrays):
         assert int(scores.argmax()) == case["argmax"], name
         assert_close(scores[ids] / (temperature or 1), own["scores"])
         if temperature:
-            kept = Sample(scoring).filtered_scores(RowSamplers(scoring))[0][0]
+            kept = Draw(scoring, torch.zeros(1, dtype=torch.int32)).filtered_scores(RowSamplers(scoring))[0][0]
             assert kept.isfinite().nonzero()[:, 0].tolist() == sorted(ids.tolist()), name
             assert_close(kept.softmax(dim=0)[ids], own["probs"])
 

@@ -1,4 +1,4 @@
-"""The op that filters the scores, draws a token, and advances the rows that drew it."""
+"""The op that filters each row's scores and draws a token."""
 
 from dataclasses import dataclass
 
@@ -6,21 +6,23 @@ import torch
 from torch import Tensor
 
 from orbitquant.kernels.layouts import TILE_ROWS
-from orbitquant.kernels.op import ROW, Op, check_tensor
+from orbitquant.kernels.op import Op, check_tensor
 from orbitquant.kernels.philox import exponentials
 from orbitquant.kernels.scoring import RowSamplers, Scoring, Status
 
 
 @dataclass(frozen=True, eq=False)
-class Sample(Op):
-    kernel = "sample"
+class Draw(Op):
+    kernel = "draw"
     scoring: Scoring
+    tokens: Tensor  # int32 [rows]; a running row gets its token, or -1 if its best score is not finite.
     wanted_tiles: Tensor | None = None
     noise: Tensor | None = None  # Exponential noise [vocabulary] to use instead of Philox's.
 
     def __post_init__(self) -> None:
         scoring = self.scoring
         (count, ids), device = scoring.logits.shape, scoring.logits.device
+        check_tensor("tokens", self.tokens, torch.int32, (count,), device)
         check_tensor("wanted_tiles", self.wanted_tiles, torch.uint8, (count, scoring.tiles), device)
         if self.noise is not None:
             check_tensor("noise", self.noise, torch.float32, (max(len(self.noise), scoring.first_id + ids),), device)
@@ -51,31 +53,9 @@ class Sample(Op):
         state, count = RowSamplers(self.scoring), self.scoring.logits.shape[1]
         tempered, best = self.filtered_scores(state)
         if self.noise is None:
-            noise = exponentials(state["key"], state["step"][:, 0], state.first_id, count)
+            noise = exponentials(state["key"], state.step[:, 0], state.first_id, count)
         else:
             noise = self.noise[state.first_id : state.first_id + count]
         keys = torch.where(state["temperature"] > 0, tempered - noise.log(), tempered)
-        self._advance(state, (keys.argmax(dim=1, keepdim=True) + state.first_id).int(), best.isfinite())
-
-    def _advance(self, state: RowSamplers, token: Tensor, finite: Tensor) -> None:
-        running = state["status"] == Status.RUNNING
-        drew = running & finite
-        place = (state["history_length"] % state.ring_size).long()
-        state.history.scatter_(1, place, torch.where(drew, token, state.history.gather(1, place)))
-        state["token"].copy_(torch.where(drew, token, state["token"]))
-        state["step"].add_(drew)
-        state["history_length"].add_(drew)
-
-        status = torch.where(state["step"] >= state["max_tokens"], Status.LENGTH, Status.RUNNING)
-        status = status.masked_fill((token == state["end_ids"]).any(dim=1, keepdim=True), Status.STOPPED)
-        status = status.masked_fill(~finite, Status.NOT_FINITE)
-        state["status"].copy_(torch.where(running, status, state["status"]))
-        state.write_back()
-
-        inputs, positions, active = (
-            ROW.field(self.scoring.rows, name)[:, None] for name in ("token", "position", "active")
-        )
-        moved = state.with_partners(drew)
-        inputs.copy_(torch.where(drew, token, torch.where(moved, token.roll(1, 0), inputs)))
-        positions.add_(moved)
-        active.masked_fill_(state.with_partners(running & (status != Status.RUNNING)), 0)
+        tokens = (keys.argmax(dim=1) + state.first_id).masked_fill(~best[:, 0].isfinite(), -1)
+        self.tokens.copy_(torch.where(state["status"][:, 0] == Status.RUNNING, tokens, self.tokens))

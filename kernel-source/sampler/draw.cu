@@ -1,9 +1,9 @@
-// Sample, in three launches that each spread a row over many blocks:
+// Draw, in three launches that each spread a row over many blocks:
 //
 //   score_tokens  keeps each token's key, and finds the best
 //   count_tokens  builds a coarse histogram of the distance from the best, if a filter needs one
 //   draw_token    races the tokens that are sure to stay, and lists those in doubt; the last block
-//                 finds the exact cuts in that list, finishes the race and advances the rows
+//                 finds the exact cuts in that list, and finishes the race
 #include "sampler/philox.cuh"
 #include "sampler/select.cuh"
 
@@ -29,7 +29,7 @@ struct RowScratch {
   Entry* doubtful;
   uint32_t* keys;
 
-  __device__ RowScratch(const Sample& op, Context context) : tally(static_cast<Tally*>(context.zeroed)[blockIdx.y]) {
+  __device__ RowScratch(const Draw& op, Context context) : tally(static_cast<Tally*>(context.zeroed)[blockIdx.y]) {
     const int64_t columns = op.scoring.logits.columns;
     Entry* lists = static_cast<Entry*>(context.work);
     doubtful = lists + blockIdx.y * columns;
@@ -38,9 +38,9 @@ struct RowScratch {
 };
 
 // A row's filters and its race, given its best score.
-class Draw {
+class Race {
  public:
-  __device__ Draw(const Sample& op, const Sampler& sampler, Entry best)
+  __device__ Race(const Draw& op, const Sampler& sampler, Entry best)
       : op_(op), sampler_(sampler), best_key_(key_in(best)) {}
 
   __device__ bool is_finite() const { return best_key_ > kKeyOfMinusInfinity && best_key_ < kKeyOfInfinity; }
@@ -76,14 +76,14 @@ class Draw {
     return (score_of(key) - score_of(best_key_)) / sampler_.temperature;
   }
 
-  const Sample& op_;
+  const Draw& op_;
   const Sampler& sampler_;
   uint32_t best_key_;
 };
 
 struct ScoreShared {
   BlockReducer reducer;
-  int occurrences[kSliceIds];
+  SliceAdjustments adjustments;
 };
 
 struct DrawShared {
@@ -91,9 +91,9 @@ struct DrawShared {
   Selector selector;
 };
 
-__global__ void __launch_bounds__(kSliceThreads, 2) score_tokens(const __grid_constant__ Sample op, Context context) {
+__global__ void __launch_bounds__(kSliceThreads, 2) score_tokens(const __grid_constant__ Draw op, Context context) {
   const KernelScope scope(context);
-  const Sampler sampler = wait_for_sampler(op.scoring);
+  const RowSampler sampler = wait_for_sampler(op.scoring);
   if (sampler.status != Status::running) return;
   auto& block = shared<ScoreShared>();
   const RowScratch row(op, context);
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kSliceThreads, 2) score_tokens(const __grid_co
     wanted[i] = op.wanted_tiles ? op.wanted_tiles[first_tile + min(own_column(i), columns - 1) / kTileRows] : 1;
   }
   const SliceLogits logits(op.scoring, sampler);
-  const SliceScorer scorer(op.scoring, sampler, block.occurrences);
+  const SliceScorer scorer(op.scoring, sampler, block.adjustments);
   Entry best = 0;
 #pragma unroll
   for (int i = 0; i < kIdsPerThread; ++i) {
@@ -121,28 +121,28 @@ __global__ void __launch_bounds__(kSliceThreads, 2) score_tokens(const __grid_co
 
 // Calls visit(key, column, bucket) for each of this thread's tokens that could win.
 template <typename Visit>
-__device__ void for_each_contender(const Sample& op, const RowScratch& row, const Draw& draw, Visit visit) {
+__device__ void for_each_contender(const Draw& op, const RowScratch& row, const Race& race, Visit visit) {
   const int end = min(own_column(kIdsPerThread), op.scoring.logits.columns);
   const auto load = [&](int column) { return row.keys[column]; };
   for_each_loaded<kIdsPerThread>(own_column(0), kSliceThreads, end, load, [&](int column, uint32_t key) {
-    if (const int bucket = draw.bucket(key); bucket < kBuckets) visit(key, column, bucket);
+    if (const int bucket = race.bucket(key); bucket < kBuckets) visit(key, column, bucket);
   });
 }
 
-__global__ void __launch_bounds__(kSliceThreads, 2) count_tokens(const __grid_constant__ Sample op, Context context) {
+__global__ void __launch_bounds__(kSliceThreads, 2) count_tokens(const __grid_constant__ Draw op, Context context) {
   const KernelScope scope(context);
   auto& block = shared<DrawShared>();
   Histogram& local = block.selector.histogram;
   local.clear();
   __syncthreads();
-  const Sampler sampler = wait_for_sampler(op.scoring);
+  const RowSampler sampler = wait_for_sampler(op.scoring);
   const RowScratch row(op, context);
-  const Draw draw(op, sampler, row.tally.best);
-  if (sampler.status != Status::running || !draw.is_random() || !(draw.has_top_k() || draw.has_top_p())) return;
+  const Race race(op, sampler, row.tally.best);
+  if (sampler.status != Status::running || !race.is_random() || !(race.has_top_k() || race.has_top_p())) return;
 
   uint64_t total = 0;
-  for_each_contender(op, row, draw, [&](uint32_t key, int, int bucket) {
-    const uint64_t mass = draw.has_top_k() ? 0 : draw.mass(key);  // After top-k, only its survivors are weighed.
+  for_each_contender(op, row, race, [&](uint32_t key, int, int bucket) {
+    const uint64_t mass = race.has_top_k() ? 0 : race.mass(key);  // After top-k, only its survivors are weighed.
     local.add(bucket, {1, mass});
     total += mass;
   });
@@ -154,67 +154,49 @@ __global__ void __launch_bounds__(kSliceThreads, 2) count_tokens(const __grid_co
 }
 
 // The best of the listed tokens that the filters keep. `above` is what ranks before the list.
-__device__ inline Entry settle_doubts(DrawShared& block, const RowScratch& row, const Draw& draw, Amount above) {
+__device__ inline Entry settle_doubts(DrawShared& block, const RowScratch& row, const Race& race, Amount above) {
   const int count = row.tally.doubtful;
   Cut cut{0, {0, row.tally.mass}};
   const auto for_each_survivor = [&](auto visit) {
     for (int i = thread_index(); i < count; i += kSliceThreads) {
-      if (const uint32_t key = key_in(row.doubtful[i]); key >= cut.least_key) visit(key, draw.mass(key));
+      if (const uint32_t key = key_in(row.doubtful[i]); key >= cut.least_key) visit(key, race.mass(key));
     }
   };
-  if (draw.has_top_k()) cut = block.selector.find_cut(for_each_survivor, above, draw.top_k_limit());
-  if (draw.has_top_p()) {
-    const Cut nucleus = block.selector.find_cut(for_each_survivor, above, draw.top_p_limit(cut.kept.mass));
+  if (race.has_top_k()) cut = block.selector.find_cut(for_each_survivor, above, race.top_k_limit());
+  if (race.has_top_p()) {
+    const Cut nucleus = block.selector.find_cut(for_each_survivor, above, race.top_p_limit(cut.kept.mass));
     cut.least_key = max(cut.least_key, nucleus.least_key);
   }
   Entry winner = 0;
   for (int i = thread_index(); i < count; i += kSliceThreads) {
     const Entry token = row.doubtful[i];
-    if (key_in(token) >= cut.least_key) winner = Max{}(winner, draw.run(key_in(token), column_in(token)));
+    if (key_in(token) >= cut.least_key) winner = Max{}(winner, race.run(key_in(token), column_in(token)));
   }
   return block.reducer.reduce(winner, Max{});
 }
 
-__device__ inline void advance(const Sample& op, const Sampler& before, bool finite, int token) {
-  const Scoring& scoring = op.scoring;
-  Sampler& sampler = scoring.sampler_of(blockIdx.y);
-  Status status = Status::not_finite;
-  if (finite) {
-    scoring.history_of(blockIdx.y)[before.history_length % scoring.ring_size] = token;
-    sampler.token = token, sampler.step = before.step + 1, sampler.history_length = before.history_length + 1;
-    const bool is_last = before.step + 1 >= before.max_tokens;
-    status = is_end_id(before, token) ? Status::stopped : is_last ? Status::length : Status::running;
-  }
-  sampler.status = status;
-  for (int partner = 0; partner <= (before.guided != 0); ++partner) {
-    Row& row = scoring.rows[blockIdx.y + partner];
-    if (finite) row.token = token, ++row.position;
-    if (status != Status::running) row.active = 0;
-  }
-}
-
-__global__ void __launch_bounds__(kSliceThreads, 2) draw_token(const __grid_constant__ Sample op, Context context) {
+__global__ void __launch_bounds__(kSliceThreads, 2) draw_token(const __grid_constant__ Draw op, Context context) {
   const KernelScope scope(context);
-  const Sampler sampler = wait_for_sampler(op.scoring);
+  const RowSampler sampler = wait_for_sampler(op.scoring);
   if (sampler.status != Status::running) return;
   auto& block = shared<DrawShared>();
   const RowScratch row(op, context);
   Tally& tally = row.tally;
   Entry winner = tally.best;
-  const Draw draw(op, sampler, winner);
+  const Race race(op, sampler, winner);
 
   Crossing edge{kBuckets, {}, {}};
-  if (draw.is_random()) {
-    if (draw.has_top_k() || draw.has_top_p()) {
-      const Amount limit = draw.has_top_k() ? draw.top_k_limit() : draw.top_p_limit(tally.mass);
+  if (race.is_random()) {
+    if (race.has_top_k() || race.has_top_p()) {
+      const Amount limit = race.has_top_k() ? race.top_k_limit() : race.top_p_limit(tally.mass);
       edge = block.selector.find_crossing(tally.coarse, {}, limit);
     }
     // Top-p after top-k may cut anywhere among top-k's survivors, so then all of them are in doubt.
-    const bool both = draw.has_top_k() && draw.has_top_p();
+    const bool both = race.has_top_k() && race.has_top_p();
     if (both) edge.before = {};
     Entry sure = 0;
-    for_each_contender(op, row, draw, [&](uint32_t key, int column, int bucket) {
-      if (bucket < edge.bucket && !both) sure = Max{}(sure, draw.run(key, column));
+    for_each_contender(op, row, race, [&](uint32_t key, int column, int bucket) {
+      if (bucket < edge.bucket && !both) sure = Max{}(sure, race.run(key, column));
       else if (bucket <= edge.bucket) row.doubtful[atomicAdd(&tally.doubtful, 1u)] = entry_of(key, column);
     });
     sure = block.reducer.reduce(sure, Max{});
@@ -222,19 +204,19 @@ __global__ void __launch_bounds__(kSliceThreads, 2) draw_token(const __grid_cons
   }
   if (!block.reducer.is_last_to_arrive(&tally.arrivals, gridDim.x)) return;
 
-  if (draw.is_random()) {
+  if (race.is_random()) {
     winner = tally.winner;
-    if (tally.doubtful) winner = Max{}(winner, settle_doubts(block, row, draw, edge.before));
+    if (tally.doubtful) winner = Max{}(winner, settle_doubts(block, row, race, edge.before));
     tally.coarse.clear();
   }
   __syncthreads();
   if (thread_index() == 0) {
     tally.best = tally.winner = tally.mass = tally.doubtful = 0;
-    advance(op, sampler, draw.is_finite(), op.scoring.first_id + (winner ? column_in(winner) : 0));
+    op.tokens[blockIdx.y] = race.is_finite() ? op.scoring.first_id + (winner ? column_in(winner) : 0) : -1;
   }
 }
 
-void plan_sample(Plan& plan, const Sample& op) {
+void plan_draw(Plan& plan, const Draw& op) {
   const Floats& logits = op.scoring.logits;
   plan.reserve_zeroed(logits.rows * sizeof(Tally));
   plan.reserve_work((sizeof(Entry) + sizeof(uint32_t)) * logits.rows * logits.columns);
@@ -242,7 +224,6 @@ void plan_sample(Plan& plan, const Sample& op) {
   add_launch(plan, "score_tokens", score_tokens, {grid, kSliceThreads, sizeof(ScoreShared)}, op);
   add_launch(plan, "count_tokens", count_tokens, {grid, kSliceThreads, sizeof(DrawShared)}, op);
   add_launch(plan, "draw_token", draw_token, {grid, kSliceThreads, sizeof(DrawShared)}, op);
-  plan.launches.back().moves_rows = true;
 }
 
 }  // namespace orbitquant::gpu

@@ -5,18 +5,17 @@ from hypothesis import strategies as st
 
 from orbitquant.kernels.op import ROW
 from orbitquant.kernels.philox import philox
-from orbitquant.kernels.sample import Sample
 from orbitquant.kernels.scoring import SAMPLER, Status
 from tests.backends import run, run_beside_oracle
-from tests.kernels.inputs import make_scoring
+from tests.kernels.inputs import make_scoring, sampling_ops
 
 
 def sampling(logits, settings, *, steps=1, noise=None, wanted=None, **options):
     def build(backend):
         device = backend.device
         scoring = make_scoring(logits, settings, device, **options)
-        op = Sample(scoring, *(None if t is None else t.to(device) for t in (wanted, noise)))
-        return [op] * steps, [scoring.history, scoring.samplers, scoring.rows]
+        ops = sampling_ops(scoring, *(None if t is None else t.to(device) for t in (wanted, noise)))
+        return ops * steps, [scoring.history, scoring.samplers, scoring.rows]
 
     return build
 
@@ -37,6 +36,10 @@ def settings_for(ids):
             min_p=st.sampled_from([0.0, 0.05]),
             least_kept=st.sampled_from([1, 3]),
             repetition_penalty=st.sampled_from([1.0, 1.5, 0.5]),
+            presence_penalty=st.sampled_from([0.0, 1.5]),
+            frequency_penalty=st.sampled_from([0.0, 2.0, -0.5]),
+            biases=st.dictionaries(st.sampled_from([0, *ids[:9], ids[-1]]), st.sampled_from([-100, -2.5, 4])),
+            mask=st.sampled_from([None, ids[6::2], ids[7:40]]),
             penalty_window=st.sampled_from([0, 5]),
             history=st.lists(st.sampled_from(ids[:9]), max_size=20),
             allowed_begin=st.sampled_from([ids[0], ids[5]]),
@@ -67,14 +70,23 @@ def test_a_real_vocabulary(backend, settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "kept"), [({}, 6), (dict(top_k=4), 4), (dict(top_p=0.8), 3), (dict(min_p=0.1), 4)]
+    ("settings", "kept"),
+    [
+        ({}, [0, 1, 2, 3, 4, 5]),
+        (dict(top_k=4), [1, 2, 4, 5]),
+        (dict(top_p=0.8), [1, 2, 4]),
+        (dict(min_p=0.1), [1, 2, 4, 5]),
+        (dict(mask=[0, 2, 3, 5]), [0, 2, 3, 5]),
+        (dict(mask=[0, 2, 3, 5], top_k=3), [2, 3, 5]),
+        (dict(mask=[0, 2, 3, 5], top_p=0.8), [2, 5]),
+    ],
 )
 def test_frequencies(backend, settings, kept):
     probabilities = torch.tensor([0.02, 0.4, 0.15, 0.03, 0.3, 0.1])
     rows = [settings | dict(key=(row, 7), temperature=2) for row in range(8)]
     history, *_ = run(backend, sampling(2 * probabilities.log().repeat(8, 1), rows, steps=200, ring_size=200))
     counts = history.flatten().bincount(minlength=6)
-    expected = probabilities * (probabilities >= probabilities.topk(kept).values[-1])
+    expected = probabilities * torch.isin(torch.arange(6), torch.tensor(kept))
     expected *= counts.sum() / expected.sum()
     assert not counts[expected == 0].any()
     assert ((counts - expected) ** 2 / expected)[expected > 0].sum() < 20.5  # Chi-squared at 0.999, 5 degrees.
@@ -92,6 +104,38 @@ def test_a_penalty_counts_once_per_id_unless_it_has_a_window(backend):
     assert draw(backend, [-1.0, -1.6], **settings)[0] == 0
     assert draw(backend, [-1.0, -1.6], **settings, penalty_window=2)[0] == 1
     assert draw(backend, [-1.0, -2.3], **settings, penalty_window=2)[0] == 0
+
+
+def test_openai_s_penalties_count_the_reply_and_not_the_prompt(backend):
+    def tokens(**penalties):
+        settings = dict(history=[0, 0], temperature=0, **penalties)
+        return run(backend, sampling(torch.tensor([[2.5, 1.0, 0.2]]), [settings], steps=5))[0][0, 2:7].tolist()
+
+    assert tokens(presence_penalty=2) == [0, 1, 0, 0, 0]
+    assert tokens(frequency_penalty=1) == [0, 0, 1, 0, 2]
+
+
+def test_a_bias_moves_a_logit_but_cannot_lift_a_mask(backend):
+    assert draw(backend, [3.0, 1.0, 2.0], temperature=0, biases={1: 2.5})[0] == 1
+    assert draw(backend, [3.0, 1.0, 2.0], temperature=0, biases={1: 100}, mask=[2])[0] == 2
+
+
+@given(data=st.data(), guided=st.booleans(), right=st.integers(0, 3))
+def test_guessed_rows_give_what_as_many_steps_give(backend, data, guided, right):
+    """The first `right` of three guesses hold. Every row has the same logits, so plain steps show what to guess."""
+    logits = 3 * torch.randn(1 + guided, 111, generator=torch.Generator().manual_seed(0))
+    logits[:, :9] += 6
+    own, idle = data.draw(settings_for(range(111))) | dict(guided=guided, guidance=1.5), [None] * guided
+    history = run(backend, sampling(logits, [own, *idle], steps=3, ring_size=32))[0][-1]
+    guesses = [int(token) + (place == right) for place, token in enumerate(history[len(own["history"]) :][:3])]
+    settings = [own, *idle, *(row for guess in guesses for row in [dict(guess=guess, of=0, mask=own["mask"]), *idle])]
+    expected = run(backend, sampling(logits, [own, *idle], steps=right + 1, ring_size=32))
+    for history, samplers, rows in zip(
+        *run_beside_oracle(backend, sampling(logits.repeat(4, 1), settings, ring_size=32)), strict=True
+    ):
+        assert torch.equal(history[-1], expected[0][-1]) and torch.equal(samplers[-1], expected[1][-1])
+        fields = ["token", "position", "active"]
+        assert ROW.records(rows)[fields][: 1 + guided].tolist() == ROW.records(expected[2])[fields].tolist()
 
 
 def test_ties_go_to_the_lowest_id_and_all_stay_in_top_k(backend):

@@ -71,7 +71,7 @@ inline float philox_exponential(const Sampler& sampler, int id) {
   return -std::log((float(c[id % 4] >> 9) + 0.5f) * 0x1p-23f);
 }
 
-inline int draw(const Sample& op, const Ranking& ranking) {
+inline int draw(const Draw& op, const Ranking& ranking) {
   constexpr float kMostPhiloxGain = 17;  // -ln(e) for the least e, 2^-24.
   const Sampler& sampler = ranking.sampler;
   const bool greedy = sampler.temperature == 0;
@@ -91,26 +91,19 @@ inline int draw(const Sample& op, const Ranking& ranking) {
   return token;
 }
 
-inline void run(const Sample& op, Worker& worker) {
+inline void run(const Draw& op, Worker& worker) {
   const Scoring& scoring = op.scoring;
   Scores scores(scoring, worker.scratch);
   for (int row = worker.index; row < scoring.logits.rows; row += worker.count) {
-    Sampler& sampler = scoring.sampler_of(row);
+    const RowSampler sampler(scoring, row);
     if (sampler.status != Status::running) continue;
     const uint8_t* wanted = op.wanted_tiles ? op.wanted_tiles + row * scores.tiles : nullptr;
     scores.compute(scoring, row, scoring.logits[row], scoring.logits[row + sampler.guided], wanted);
     const float best = *std::max_element(scores.tile_bests, scores.tile_bests + scores.tiles);
-
-    const std::span<Row> branches(scoring.rows + row, sampler.guided ? 2 : 1);
-    if (std::isfinite(best)) {
-      sampler.token = draw(op, {sampler, scores, best});
-      scoring.history_of(row)[sampler.history_length++ % scoring.ring_size] = sampler.token;
-      if (++sampler.step >= sampler.max_tokens) sampler.status = Status::length;
-      if (std::count(sampler.end_ids, sampler.end_ids + kMaxEndIds, sampler.token)) sampler.status = Status::stopped;
-      for (Row& branch : branches) branch.token = sampler.token, ++branch.position;
-    } else {
-      sampler.status = Status::not_finite;
-    }
-    for (Row& branch : branches) branch.active &= sampler.status == Status::running;
+    op.tokens[row] = std::isfinite(best) ? draw(op, {sampler, scores, best}) : -1;
   }
+}
+
+inline void run(const Commit& op, Worker& worker) {
+  for (int row = 0; worker.index == 0 && row < op.scoring.logits.rows; ++row) op.advance(row);
 }
