@@ -17,6 +17,10 @@ class ContextLengthError(InputError):
     """A prompt does not fit in max_length."""
 
 
+class GrammarError(InputError):
+    """A grammar that compiled has turned out too complex, or a dead end, in the middle of a reply."""
+
+
 class KeywordError(InputError, TypeError):
     """A call has a keyword that it does not take."""
 

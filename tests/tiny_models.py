@@ -29,6 +29,7 @@ FAMILIES = {
     "llama": _COMMON,
     "qwen3": _COMMON | dict(head_dim=32, tie_word_embeddings=True),
     "qwen2": _COMMON | dict(sliding_window=8, use_sliding_window=False),
+    "smollm3": _COMMON | dict(no_rope_layers=[0, 1], tie_word_embeddings=True),
     "olmo2": _COMMON,
     "phi": _COMMON | dict(hidden_size=160, num_attention_heads=2, partial_rotary_factor=0.4),
     "phi3": _COMMON

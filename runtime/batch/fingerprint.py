@@ -11,6 +11,7 @@ from orbitquant.runtime.store.placed_model import LONGEST_DEFAULT_TEXT
 from orbitquant.runtime.store.sources import open_model
 from orbitquant.runtime.support.checks import check_stop_strings
 from orbitquant.runtime.support.options import LoadOptions, Settings
+from orbitquant.runtime.support.structure_checks import read_biases
 from orbitquant.runtime.text.prompts import Prompter
 
 _DECIDING_OPTIONS = ("kv", "attention", "dtype")
@@ -44,7 +45,7 @@ def describe_model(name: str, options: LoadOptions) -> ModelFacts:
 
         return replace(facts, vae_digests=sorted(SongSource(folder, options).vae.digests().values()))
     prompter = Prompter(folder)
-    defaults = asdict(prompter.request([0], Settings(), max_length=2).sampling)
+    defaults = asdict(prompter.defaults.sampling(Settings()))
     return replace(facts, has_template=prompter.require_tokenizer().has_template, sampling_defaults=defaults)
 
 
@@ -97,6 +98,9 @@ def deciding_settings(settings: Settings, model_defaults: Mapping[str, Any] | No
     """
     values = vars(settings) | settings.sampling_values(model_defaults)
     values["stop"] = tuple(sorted(set(check_stop_strings("stop", settings.stop))))
+    values["logit_bias"] = sorted(read_biases("logit_bias", settings.logit_bias or {}).items()) or None
+    for name in ("json_schema", "tools", "template_kwargs"):  # The order of their keys counts, so they become text.
+        values[name] = None if values[name] is None else json.dumps(values[name])
     unused = [*(_UNUSED_WHEN_GREEDY if values["temperature"] == 0 else ())]
     unused += ["negative_prompt"] if settings.cfg_scale == 1 else []
     deciding = {}

@@ -164,8 +164,12 @@ def _read_openai_request(fields: dict[str, Any], defaults: Settings) -> TextRequ
         raise InputError("body must be an object, with messages or a prompt.")
     route = fields.get("url", CHAT_ROUTE if "messages" in body else COMPLETIONS_ROUTE)
     check_choice("url", route, (CHAT_ROUTE, COMPLETIONS_ROUTE))
-    prompt, settings = read_body(without_nulls(body), defaults, chat=route == CHAT_ROUTE)
-    return TextRequest(prompt, None, route == COMPLETIONS_ROUTE, settings)
+    asked = read_body(without_nulls(body), defaults, chat=route == CHAT_ROUTE)
+    if asked.echo:
+        raise InputError("echo is the server's alone. Leave it out, or call model.score for a prompt's scores.")
+    if len(asked.prompts) * asked.choices > 1:
+        raise InputError("a line has one result, so it takes one prompt and an n of 1. Write a line for each.")
+    return TextRequest(asked.prompts[0], None, route == COMPLETIONS_ROUTE, asked.settings)
 
 
 def _read_text_request(fields: dict[str, Any], defaults: Settings) -> TextRequest:

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from orbitquant.runtime.song.model import SongModel
     from orbitquant.runtime.song.song import Song
 
-_RESULT_KEYS = ("text", "token_ids", "prompt_tokens", "cached_tokens", "finish_reason", "seed", "backend", "fallbacks")
+_RESULT_KEYS = (
+    *("text", "reasoning", "tool_calls", "logprobs", "token_ids", "prompt_tokens", "cached_tokens", "finish_reason"),
+    *("seed", "backend", "fallbacks"),
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class TextWorker:
 
     def _on_event(self, line: int, request: Request, event: Event) -> None:
         if isinstance(event, Result):
-            drawn = min(len(event.token_ids) + (event.finish_reason == "stop"), request.max_tokens)  # With an end id.
+            drawn = min(len(event.token_ids) + (event.finish_reason != "length"), request.max_tokens)  # With an end id.
             room = {"positions": max(map(len, request.prompts)) + drawn, "max_length": self._options.loading.max_length}
             self._outcomes.append(Finished(line, {key: getattr(event, key) for key in _RESULT_KEYS} | room))
         elif isinstance(event, BaseException):

@@ -4,7 +4,8 @@ import contextlib
 from bisect import bisect_left
 from typing import TYPE_CHECKING
 
-from orbitquant.runtime.cli.output import note, print_piece
+from orbitquant.files import MAX_TEXT_BYTES
+from orbitquant.runtime.cli.output import ThinkingPrinter, note, print_piece
 from orbitquant.runtime.support.options import Settings
 
 if TYPE_CHECKING:
@@ -26,8 +27,8 @@ class Conversation:
     def answer(self, text: str) -> None:
         """Prints the reply. If Ctrl-C cuts it short, the conversation keeps what was shown."""
         question = {"role": "user", "content": text}
-        dropped = self._turns_to_drop(question)
-        stream, shown = self._model.start(self._messages(dropped, question), self._settings), ""
+        dropped, thinking = self._turns_to_drop(question), ThinkingPrinter()
+        stream, shown = self._model.start(self._messages(dropped, question), self._settings, thinking), ""
         if dropped:
             turns = "turn was" if dropped == 1 else f"{dropped} turns were"
             note(f"[the context is full, so the oldest {turns} dropped]")
@@ -35,7 +36,9 @@ class Conversation:
         with contextlib.suppress(KeyboardInterrupt), contextlib.closing(stream):
             for piece in stream:
                 shown += piece
+                thinking.end()
                 print_piece(piece)
+        thinking.end()
         self._turns.append((question, {"role": "assistant", "content": shown}))
         print(flush=True)
         if (result := stream.result) is None:
@@ -55,7 +58,8 @@ class Conversation:
         """
 
         def length(dropped: int) -> int:
-            return len(self._model.tokenize(self._messages(dropped, question)))
+            messages = self._messages(dropped, question)
+            return len(self._model.prompter.tokenize(messages, MAX_TEXT_BYTES, "the chat", self._settings)[0])
 
         max_length, count = self._model.network.max_length, len(self._turns)
         most = max_length - min(self._settings.max_new_tokens, max(1, max_length // 4))

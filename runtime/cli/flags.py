@@ -71,7 +71,11 @@ def load_flags(
 
 @_with_declared_flags(Settings)
 def sampling_flags(**declared: Any) -> Settings:
-    return Settings(**{name: value for name, value in declared.items() if value is not None})
+    given = {name: value for name, value in declared.items() if value is not None}
+    for name, declaration in Settings.declarations():
+        if declaration.read_flag and name in given:
+            given[name] = declaration.read_flag(given[name])
+    return Settings(**given)
 
 
 def with_flags(**groups: Callable[..., object]) -> Callable[[Command], Command]:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from orbitquant.errors import InputError
 from orbitquant.runtime.cli.flags import AsJson, ModelName, declared_flag, load_flags, sampling_flags, with_flags
-from orbitquant.runtime.cli.output import note, print_json, print_piece
+from orbitquant.runtime.cli.output import ThinkingPrinter, note, print_json, print_piece
 from orbitquant.runtime.cli.prompt import gather_prompt
 from orbitquant.runtime.cli.song_flags import SongFlags
 from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Prompt, Settings
@@ -62,18 +62,20 @@ def generate(
 
     if negative_prompt is not None:
         settings = replace(settings, negative_prompt=as_prompt(negative_prompt))
-    stream = loaded.start(as_prompt(prompt), settings)
     if as_json:
-        print_json(asdict(stream.finish()))
+        print_json(asdict(loaded.start(as_prompt(prompt), settings).finish()))
     else:
-        note(speed_line(print_stream(stream)))
+        thinking = ThinkingPrinter()
+        note(speed_line(print_stream(loaded.start(as_prompt(prompt), settings, thinking), thinking)))
 
 
-def print_stream(stream: "Stream") -> "Result":
+def print_stream(stream: "Stream", thinking: ThinkingPrinter) -> "Result":
     try:
         for piece in stream:
+            thinking.end()
             print_piece(piece)
     finally:
+        thinking.end()
         stream.close()
         print(flush=True)
     return stream.finish()

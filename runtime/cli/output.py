@@ -16,6 +16,22 @@ def print_piece(text: str) -> None:
     print(escaped(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
 
 
+class ThinkingPrinter:
+    """Prints a reply's thinking on standard error, and ends its last line before the answer begins."""
+
+    def __init__(self) -> None:
+        self._is_open = False
+
+    def __call__(self, text: str) -> None:
+        self._is_open = True
+        print(escaped(text.replace("\r", "")), end="", file=sys.stderr, flush=True)
+
+    def end(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            note("\n")
+
+
 def print_json(content: object) -> None:
     print(json.dumps(content, ensure_ascii=False, allow_nan=False))
 

@@ -27,15 +27,20 @@ def serve(
     api_key: Annotated[str | None, Option(envvar="ORBITQUANT_API_KEY", help="Demand this bearer token.")] = None,
     rows: Rows = MAX_DECODE_ROWS,
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait for a row; more get a 429.")] = 128,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="Let web pages of this origin call the server; * is any. Several may be given.")
+    ] = None,
 ) -> None:
     """Serve a text model through OpenAI's HTTP interface."""
-    require_extra("serve", "fastapi", "uvicorn")
+    require_extra("serve", "fastapi", "prometheus_client", "uvicorn")
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise InputError("the API key must be printable ASCII without spaces, and not empty. Choose another.")
+    origins = list(map(_checked_origin, allow_origin or ()))
 
     from orbitquant.runtime.load import load_text_model
     from orbitquant.runtime.serve.app import create_app
     from orbitquant.runtime.serve.model_thread import ModelThread
+    from orbitquant.runtime.serve.monitor import RequestLog
     from orbitquant.runtime.serve.server import Server
 
     with _listen(host, port) as listener, ModelThread(load_text_model(model, options)) as thread:
@@ -44,7 +49,9 @@ def serve(
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             note(f"warning: anyone who can reach {address} can use this server. Set --api-key.")
-        app = create_app(thread, name or model, max_queue=max_queue, api_key=api_key)
+        app = create_app(
+            thread, name or model, max_queue=max_queue, api_key=api_key, origins=origins, log=RequestLog(note)
+        )
         # Once the clients have had their last answers, the process ends without waiting for its threads: a prefill, a
         # tokenizer or a broken device can hold one for long. The server passes a signal on when it has shut down.
         signal.signal(signal.SIGINT, lambda *_: os._exit(130))
@@ -53,6 +60,13 @@ def serve(
         if thread.failure:
             note(f"error: the model can no longer run ({one_line(thread.failure)}). Start the server again.")
         os._exit(1 if thread.failure else 0)
+
+
+def _checked_origin(given: str) -> str:
+    """An origin as a browser sends it."""
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin := given.lower().removesuffix("/")):
+        raise InputError(f"--allow-origin is {given!r}; it must be *, or an origin such as http://localhost:3000.")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -32,6 +32,7 @@ class Generation(Ticket):
         self.status = Status.RUNNING
         self.sampler = IDLE_SAMPLER
         self.launched = 0  # Tokens that are drawn, or that steps in the queue will draw.
+        self.drawn = 0  # Tokens that it has taken, with any end id.
         self.steps = 0  # The decode steps whose tokens it has taken.
         self.cached_tokens = 0  # Of the prompt.
         self.launches_in_graph = 0  # Of its latest step.
@@ -133,6 +134,7 @@ class Generation(Ticket):
             self._take(int(record["token"]))
 
     def _take(self, token: int) -> None:
+        self.drawn += 1
         for sequence in self.sequences:
             sequence.tokens.append(token)
         if self.status is Status.STOPPED:

@@ -5,7 +5,7 @@ from typing import Any
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.matrix import MAX_WIDTH
-from orbitquant.runtime.families import gemma4, gpt2, llama, olmo2, phi, phi3, qwen2, qwen3, yue2
+from orbitquant.runtime.families import gemma4, gpt2, llama, olmo2, phi, phi3, qwen2, qwen3, smollm3, yue2
 from orbitquant.runtime.families.architecture import Architecture
 
 FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
@@ -18,6 +18,7 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "smollm3": smollm3.describe,
     "yue2": yue2.describe,
 }
 

@@ -1,16 +1,21 @@
-"""OpenAI's formats: a request's body in; answers, stream chunks and errors out."""
+"""What a client may ask, and the errors that it gets, in OpenAI's formats. /tokenize has vLLM's."""
 
+import json
 import reprlib
-import secrets
-import time
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from orbitquant.runtime.support.checks import MAX_COUNT
-from orbitquant.runtime.support.options import Prompt, Settings
+from fastapi import Response
+
+from orbitquant.files import MAX_TEXT_BYTES
+from orbitquant.runtime.support.checks import MAX_COUNT, check_text
+from orbitquant.runtime.support.options import Settings
+from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.fields import FieldError, check_keys, parse_request, read_switch
-from orbitquant.runtime.text.openai_body import Json, read_body
-from orbitquant.runtime.text.reply import Result
+from orbitquant.runtime.text.model import TextModel
+from orbitquant.runtime.text.openai_body import Body, read_body
 
+TOKENIZE_ROUTE = "/tokenize"
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions. A chat reply has no limit of its own.
 
 
@@ -22,50 +27,19 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-@dataclass(frozen=True)
-class ApiRequest:
-    """A checked request, with the methods that format its answer."""
+class ApiRequest(NamedTuple):
+    """A checked request to one of the completion routes."""
 
     model: str
     chat: bool
-    prompt: Prompt
-    settings: Settings
+    body: Body
     stream: bool
     include_usage: bool
-    serial: str = field(default_factory=lambda: secrets.token_hex(12))
-    created: int = field(default_factory=lambda: int(time.time()))
-
-    def answer(self, result: Result) -> Json:
-        message = {"role": "assistant", "content": result.text, "refusal": None}
-        content = {"message": message} if self.chat else {"text": result.text}
-        return self._envelope([_choice(content, result.finish_reason)]) | {"usage": _usage(result)}
-
-    def opening_chunks(self) -> list[Json]:
-        return [self._envelope([_choice({"delta": {"role": "assistant", "content": ""}})])] if self.chat else []
-
-    def chunk(self, text: str, finish_reason: str | None = None) -> Json:
-        content = {"delta": {"content": text} if text else {}} if self.chat else {"text": text}
-        return self._envelope([_choice(content, finish_reason)])
-
-    def closing_chunks(self, result: Result) -> list[Json]:
-        usage = [self._envelope([]) | {"usage": _usage(result)}] if self.include_usage else []
-        return [self.chunk("", result.finish_reason), *usage]
-
-    def _envelope(self, choices: list[Json]) -> Json:
-        chat_kind = "chat.completion.chunk" if self.stream else "chat.completion"
-        prefix, kind = ("chatcmpl", chat_kind) if self.chat else ("cmpl", "text_completion")
-        heading = {"id": f"{prefix}-{self.serial}", "object": kind, "created": self.created, "model": self.model}
-        return heading | {"choices": choices} | ({"usage": None} if self.include_usage else {})
 
 
-def _choice(content: Json, finish_reason: str | None = None) -> Json:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
-
-
-def _usage(result: Result) -> Json:
-    prompt, completion = result.prompt_tokens, len(result.token_ids)
-    counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    return counts | {"prompt_tokens_details": {"cached_tokens": result.cached_tokens}}
+def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """It is ASCII, since an error may quote half a surrogate pair, which UTF-8 cannot encode."""
+    return Response(json.dumps(content), status, headers, "application/json")
 
 
 def check_model(asked: object, served: str) -> None:
@@ -74,12 +48,33 @@ def check_model(asked: object, served: str) -> None:
         raise ApiError(404, message, "model_not_found", "model")
 
 
-def read_call(body: bytes, model: str, *, chat: bool) -> ApiRequest:
-    fields = parse_request(body, "the body")
-    check_model(fields.get("model", model), model)
-    prompt, settings = read_body(fields, Settings(max_new_tokens=MAX_COUNT if chat else _COMPLETION_TOKENS), chat=chat)
+def read_completion(content: bytes, name: str, *, chat: bool) -> ApiRequest:
+    fields = _read_fields(content, name)
+    body = read_body(fields, Settings(max_new_tokens=MAX_COUNT if chat else _COMPLETION_TOKENS), chat=chat)
     stream, options = read_switch(fields, "stream"), fields.get("stream_options", {})
     if not isinstance(options, dict):
         raise FieldError("stream_options", 'stream_options must be an object, such as {"include_usage": true}.')
     check_keys(options, ("include_usage", "include_obfuscation"))
-    return ApiRequest(model, chat, prompt, settings, stream, read_switch(options, "include_usage"))
+    return ApiRequest(name, chat, body, stream, read_switch(options, "include_usage"))
+
+
+def answer_tokenize(content: bytes, name: str, model: TextModel) -> Json:
+    """The ids that a completion route would give the model for the same body."""
+    fields = _read_fields(content, name)
+    adds_special = "add_special_tokens" not in fields or read_switch(fields, "add_special_tokens")
+    fields.pop("add_special_tokens", None)
+    chat = "messages" in fields
+    if not chat and not isinstance(fields.get("prompt"), str):
+        raise FieldError("prompt", "give a string as the prompt, or messages.")
+    body = read_body(fields, Settings(), chat=chat)
+    if chat or adds_special:
+        ids = model.prompter.tokenize(body.prompts[0], MAX_TEXT_BYTES, "the prompt", body.settings)[0]
+    else:
+        ids = model.prompter.require_tokenizer().encode_rendered(check_text("the prompt", fields["prompt"]))
+    return {"count": len(ids), "max_model_len": model.network.max_length, "tokens": ids}
+
+
+def _read_fields(content: bytes, name: str) -> Json:
+    fields = parse_request(content, "the body")
+    check_model(fields.get("model", name), name)
+    return fields

@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from orbitquant.runtime.serve.model_thread import ModelThread
 
 GRACE_S = 2  # How long clients have to read their last answers.
+_LOG_GRACE_S = 0.2
 
 # A client that offers to upgrade its connection is answered in HTTP/1.1, which deserves no warning.
 _UPGRADE_WARNINGS = ("Unsupported upgrade request", "No supported WebSocket library")
@@ -22,15 +23,17 @@ class Server(uvicorn.Server):
         # Uvicorn prefers httptools where that is installed, but it loses the body of a request that offers an upgrade
         # to HTTP/2, as Java's HttpClient does.
         super().__init__(uvicorn.Config(app, http="h11", ws="none", lifespan="off", **logging_options))
-        self._completions, self._thread = app.state.completions, thread
+        self._intake, self._log, self._thread = app.state.intake, app.state.monitor.log, thread
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._thread.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._completions.stop()
+        self._intake.stop()
         asyncio.get_running_loop().call_later(GRACE_S, self._drop_connections)
         await super().shutdown(sockets)
+        if self._log:
+            self._log.drain(_LOG_GRACE_S)
 
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):

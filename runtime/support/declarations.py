@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from enum import Flag, auto
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from orbitquant.errors import KeywordError
@@ -27,6 +28,10 @@ _USUAL_NAMES = {
     "stop_strings": "stop",
     "do_sample": "temperature",
     "guidance_scale": "cfg_scale",
+    "response_format": "json_schema",
+    "chat_template_kwargs": "template_kwargs",
+    "enable_thinking": "think",
+    "top_logprobs": "logprobs",
 }
 
 
@@ -47,6 +52,7 @@ class Declaration:
     offered: Offered = Offered.FLAG
     flag: str | None = None  # If it is not the option's name, or a switch has no --no- form.
     flag_type: object = None  # If the keyword also takes what a command line cannot give.
+    read_flag: Callable[[Path], object] | None = None  # If the flag names a file that holds the value.
     is_ab_switch: bool = False  # It changes the speed and not the result.
     usual: object = None  # What None means, if the model has no default of its own.
 

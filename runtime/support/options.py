@@ -8,8 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union
 
 from orbitquant.errors import InputError
+from orbitquant.files import read_json, read_text
 from orbitquant.runtime.support.checks import check_choice, check_stop_strings, check_switch, check_text
 from orbitquant.runtime.support.declarations import Offered, Options, integer, number, one_of, option
+from orbitquant.runtime.support.structure_checks import (
+    Json,
+    check_grammar_text,
+    check_json_object,
+    check_tools,
+    read_biases,
+    read_tool_choice,
+)
 
 if TYPE_CHECKING:  # The command's help is made from this module, and must not wait for torch.
     import torch
@@ -20,6 +29,7 @@ RECIPES = ("w4a8", "w4a4", "w8", "none")
 DEFAULT_RECIPE = "w4a8"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_THREADS = 256
+MAX_LOGPROBS = 20
 AUDIO_FORMATS = ("flac", "wav")
 
 Messages = Sequence[Mapping[str, Any]]
@@ -27,6 +37,7 @@ Prompt = Union[str, Messages, Sequence[int], "torch.Tensor"]
 
 _ab_switch = partial(option, is_ab_switch=True)
 _everywhere = partial(option, offered=Offered.EVERYWHERE)
+_in_json = partial(option, offered=Offered.BATCH | Offered.SERVER)
 
 
 def _check_device(name: str, value: object) -> None:
@@ -137,6 +148,38 @@ class Settings(Sampling):
         (), "End before this text. Several may be given.", check_stop_strings, flag_type=list[str] | None
     )
     ignore_eos: bool = _everywhere(False, "Go on past the model's end token.", flag="--ignore-eos")
+    presence_penalty: float = _everywhere(0.0, "Taken from the logit of each token drawn before.", number(-2, 2))
+    frequency_penalty: float = _everywhere(0.0, "The same, once for each time that it was drawn.", number(-2, 2))
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None = _in_json(
+        None, "Numbers from -100 to 100, added to the logits of these ids.", read_biases
+    )
+    logprobs: int | None = option(
+        None,
+        "Report each token's log-probability, with so many alternatives.",
+        integer(0, MAX_LOGPROBS),
+        offered=Offered.BATCH,
+    )
+    json_schema: Json | None = _everywhere(
+        None, "A JSON schema that the answer must fit.", check_json_object, flag_type=Path | None, read_flag=read_json
+    )
+    regex: str | None = _everywhere(None, "A regular expression that the whole answer must match.", check_grammar_text)
+    grammar: str | None = _everywhere(
+        None, "A Lark grammar for the answer.", check_grammar_text, flag_type=Path | None, read_flag=read_text
+    )
+    tools: Sequence[Json] | None = _in_json(None, "Functions that the model may call, in OpenAI's form.", check_tools)
+    tool_choice: str | Json = _in_json("auto", "auto, none, required, or one function in OpenAI's form.")
+    parallel_tool_calls: bool = _in_json(True, "Let one reply hold several calls.")
+    think: bool | None = option(
+        None,
+        "Have a reasoning model think first, or not. Its thinking is kept apart from the answer.",
+        check_switch,
+        offered=Offered.FLAG | Offered.BATCH,
+        flag="--think/--no-think",
+    )
+    template_kwargs: Json | None = option(
+        None, "Further variables for the chat template.", check_json_object, offered=Offered.BATCH
+    )
+    continue_final_message: bool = _in_json(False, "Go on with the last message, which is the assistant's.")
     capture_sampling: bool = _ab_switch(
         True, "Sample inside the graph.", flag="--captured-sampling/--no-captured-sampling"
     )
@@ -147,3 +190,17 @@ class Settings(Sampling):
             raise InputError("give either a seed or a torch.Generator.")
         if self.cfg_scale != 1 and self.negative_prompt is None:
             raise InputError(f"cfg_scale is {self.cfg_scale}, but there is no negative prompt. Give one.")
+        if len(self.answer_formats) > 1:
+            raise InputError(f"{' and '.join(self.answer_formats)} exclude each other. Keep one of them.")
+        read_tool_choice(self.tool_choice, list(self.tools or ()))
+
+    @property
+    def answer_formats(self) -> list[str]:
+        """The names of the given options that constrain the answer."""
+        return [name for name in ("json_schema", "regex", "grammar") if getattr(self, name) is not None]
+
+    @property
+    def chat_options(self) -> list[str]:
+        """The names of the given options that only a chat can obey."""
+        given = [name for name in ("tools", "continue_final_message") if getattr(self, name)]
+        return given + [name for name in ("think", "template_kwargs") if getattr(self, name) is not None]

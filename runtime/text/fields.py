@@ -10,6 +10,7 @@ from orbitquant.files import parse_json_object
 from orbitquant.runtime.support.checks import check_integer, check_text
 from orbitquant.runtime.support.declarations import Offered
 from orbitquant.runtime.support.options import Settings
+from orbitquant.runtime.support.structure_checks import Json, nests_deeper
 
 MAX_REQUEST_BYTES = 4 << 20
 MAX_NESTING = 32
@@ -18,11 +19,11 @@ MAX_NON_NUMBERS = 100_000  # Strings, lists and objects, which cost more to buil
 MAX_DIGITS = 400  # The time to read or print a number grows with the square of its length.
 MAX_MESSAGES = 4096
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_FOR_THE_TEMPLATE = ("name", "reasoning_content", "reasoning")
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_FOR_THE_TEMPLATE = ("name", "reasoning_content", "reasoning", "tool_call_id")
 # Clients and proxies add these to a message, or send them back with a reply. They say nothing to the model.
 _BOOKKEEPING = ("id", "index", "annotations", "parsed", "provider_specific_fields", "cache_control")
-_MESSAGE_KEYS = frozenset({"role", "content", "refusal", *_FOR_THE_TEMPLATE, *_BOOKKEEPING})
+_MESSAGE_KEYS = frozenset({"role", "content", "refusal", "tool_calls", *_FOR_THE_TEMPLATE, *_BOOKKEEPING})
 _LONGEST_MESSAGE = 600
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 
@@ -49,11 +50,7 @@ def parse_request(content: bytes, origin: str) -> dict[str, Any]:
         fields = parse_json_object(content.decode("utf-8-sig"), origin)
     except UnicodeDecodeError:
         raise InputError(f"{origin} is not UTF-8 text. Convert it to UTF-8.") from None
-    level: list[Any] = [fields]
-    for _ in range(MAX_NESTING):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if type(child) in (dict, list)]
-    if level:
+    if nests_deeper(fields, MAX_NESTING):
         raise InputError(f"{origin} nests more than {MAX_NESTING} levels deep. Flatten it.")
     return without_nulls(fields)
 
@@ -117,7 +114,7 @@ def read_settings(fields: Mapping[str, Any], defaults: Settings, offered: Offere
     return settings
 
 
-def read_messages(messages: object) -> list[dict[str, str]]:
+def read_messages(messages: object) -> list[Json]:
     """Checks messages in OpenAI's form, and converts them to the form that chat templates take."""
     if not isinstance(messages, list) or not messages:
         raise FieldError("messages", "messages must be a list of one or more objects with a role and a content.")
@@ -129,7 +126,7 @@ def read_messages(messages: object) -> list[dict[str, str]]:
         raise FieldError("messages", str(error)) from None
 
 
-def _read_message(message: object, name: str) -> dict[str, str]:
+def _read_message(message: object, name: str) -> Json:
     if not isinstance(message, dict):
         raise InputError(f"{name} must be an object with a role and a content.")
     role, content = check_text(f"the role of {name}", message.get("role")), message.get("content")
@@ -145,4 +142,5 @@ def _read_message(message: object, name: str) -> dict[str, str]:
             raise InputError(f"{name} has a part that is not text. Only text is read; leave the others out.")
         content = "\n".join(check_text(f"a text part of {name}", part.get("text")) for part in content)
     extras = {key: check_text(f"the {key} of {name}", message[key]) for key in _FOR_THE_TEMPLATE if message.get(key)}
-    return {"role": _ROLES[role], "content": check_text(f"the content of {name}", content), **extras}
+    calls = {"tool_calls": message["tool_calls"]} if message.get("tool_calls") else {}
+    return {"role": _ROLES[role], "content": check_text(f"the content of {name}", content), **extras, **calls}

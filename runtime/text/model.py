@@ -1,14 +1,15 @@
 """The public face of a loaded text model."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from torch import Tensor
 
 from orbitquant.errors import InputError
 from orbitquant.files import MAX_TEXT_BYTES
-from orbitquant.runtime.engine.request import Request, seeded_generator
+from orbitquant.runtime.engine.request import seeded_generator
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.teacher_forcing import log_probabilities
 from orbitquant.runtime.store.folder import refuse_songs
@@ -17,9 +18,9 @@ from orbitquant.runtime.store.placed_model import PlacedModel
 from orbitquant.runtime.support.checks import MAX_COUNT
 from orbitquant.runtime.support.declarations import method_with_keywords
 from orbitquant.runtime.support.options import Messages, Prompt, Settings
-from orbitquant.runtime.text.prompts import Prompter, is_chat
-from orbitquant.runtime.text.reply import Event, Reply, Result
-from orbitquant.runtime.text.streaming import Detokenizer, StopFilter
+from orbitquant.runtime.text.prompts import CheckedPrompt, Prompter, is_chat
+from orbitquant.runtime.text.reply import Delta, Event, Reply, Result
+from orbitquant.runtime.text.reply_text import ReplyText
 
 
 class Stream(Iterator[str]):
@@ -79,10 +80,10 @@ class TextModel(LoadedModel):
             if prompt is prompts or isinstance(prompt, int | Mapping):
                 raise InputError("generate_many takes a list of prompts. Put this one in a list, or call generate.")
             try:
-                checked.append((prompt, self.prompter.request(prompt, settings, self.network.max_length)))
+                checked.append(self.prompter.check(prompt, settings, self.network.max_length))
             except InputError as error:
                 raise InputError(f"prompt {number}: {error}") from None
-        return self._complete([self._reply(prompt, request, settings) for prompt, request in checked])
+        return self._complete([self._reply(each, settings) for each in checked])
 
     def generate_song(self, **request_keys: Any) -> NoReturn:
         """Refuses, since only a song model makes songs."""
@@ -92,7 +93,7 @@ class TextModel(LoadedModel):
         """The ids that `generate` takes for this prompt, special tokens and chat template included."""
         if not (isinstance(text_or_messages, str) or is_chat(text_or_messages)):
             raise InputError("tokenize takes a string, or a list of messages with a role and a content.")
-        return self.prompter.tokenize(text_or_messages, MAX_TEXT_BYTES, "the text")
+        return self.prompter.tokenize(text_or_messages, MAX_TEXT_BYTES, "the text", Settings())[0]
 
     def detokenize(self, ids: Sequence[int] | Tensor) -> str:
         """The text of some ids. As in a result's `text`, special tokens are left out."""
@@ -106,27 +107,29 @@ class TextModel(LoadedModel):
         """float32 [tokens - 1]: the log-probability of each token after the first, given those before it."""
         return log_probabilities(self.scheduler, self._encode(text_or_ids))
 
-    def start(self, prompt: Prompt, settings: Settings) -> Stream:
-        return Stream(self._pieces(self.begin_reply(prompt, settings)))
+    def start(self, prompt: Prompt, settings: Settings, on_reasoning: Callable[[str], object] | None = None) -> Stream:
+        """A stream of the answer. As it is read, `on_reasoning` gets the pieces of any thinking that is kept apart."""
+        return Stream(self._pieces(self.begin_reply(prompt, settings), on_reasoning))
 
     def begin_reply(self, prompt: Prompt, settings: Settings) -> Reply:
         """Checks a request and settles its randomness, without running it."""
-        return self._reply(prompt, self.prompter.request(prompt, settings, self.network.max_length), settings)
+        return self.begin_replies(prompt, settings, 1)[0]
+
+    def begin_replies(self, prompt: Prompt, settings: Settings, count: int) -> list[Reply]:
+        """Several replies to one prompt. Each has the seed after that of the one before."""
+        checked = self.prompter.check(prompt, settings, self.network.max_length)
+        seeds = [None if settings.seed is None else (int(settings.seed) + step) % 2**64 for step in range(1, count)]
+        return [self._reply(checked, each) for each in (settings, *(replace(settings, seed=seed) for seed in seeds))]
 
     def warm_up(self) -> None:
         self._run_first_request(self.prompter.text_ids)
 
-    def _reply(self, prompt: Prompt, request: Request, settings: Settings) -> Reply:
+    def _reply(self, prompt: CheckedPrompt, settings: Settings) -> Reply:
         generator, seed, device = settings.generator, None, self.network.backend.device
+        text = ReplyText(self.prompter, prompt, settings)
         if generator is None:
             generator, seed = seeded_generator(settings.seed, settings.draw, device)
-        tokenizer = self.prompter.tokenizer
-        detokenizer = Detokenizer(tokenizer, () if is_chat(prompt) else request.prompt) if tokenizer else None
-        request = request.drawing_from(generator, settings.draw, device)
-        stops = settings.stop or (self.prompter.defaults.stop_strings if tokenizer and not settings.ignore_eos else ())
-        return Reply(
-            self, request, seed, detokenizer, StopFilter(stops, tokenizer.special_tokens if tokenizer else None)
-        )
+        return Reply(self, prompt.request.drawing_from(generator, settings.draw, device), seed, text)
 
     def _complete(self, replies: Sequence[Reply]) -> list[Result]:
         last_events = [deque[Any](maxlen=1) for _ in replies]
@@ -134,13 +137,16 @@ class TextModel(LoadedModel):
         self.scheduler.complete(generations)
         return [events[0] for events in last_events]
 
-    def _pieces(self, reply: Reply) -> Generator[str, None, Result]:
+    def _pieces(self, reply: Reply, on_reasoning: Callable[[str], object] | None) -> Generator[str, None, Result]:
         scheduler, events = self.scheduler, deque[Event]()
         with scheduler.submitted(generation := reply.generation(events.append)):
             while True:
                 scheduler.run_until(lambda: events or generation.ended)
-                if isinstance(event := events.popleft() if events else generation.error, str):
-                    yield event
+                if isinstance(event := events.popleft() if events else generation.error, Delta):
+                    if event.reasoning and on_reasoning:
+                        on_reasoning(event.reasoning)
+                    if event.text:
+                        yield event.text
                 elif isinstance(event, Result):
                     return event
                 else:

@@ -1,7 +1,9 @@
 """Turns a user's prompt and settings into a Request, with the defaults that the model's folder gives."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from orbitquant.errors import ContextLengthError, InputError
 from orbitquant.kernels.scoring import MAX_END_IDS
@@ -9,8 +11,12 @@ from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.loaded_model import checked_ids
 from orbitquant.runtime.support.checks import check_text
-from orbitquant.runtime.support.options import Messages, Prompt, Settings
+from orbitquant.runtime.support.options import Prompt, Settings
+from orbitquant.runtime.support.structure_checks import read_biases
+from orbitquant.runtime.text.chat_format import ChatFormat
 from orbitquant.runtime.text.defaults import ModelDefaults
+from orbitquant.runtime.text.grammar import GrammarCompiler
+from orbitquant.runtime.text.reply_layout import ReplyLayout
 from orbitquant.runtime.text.tokenizer import Tokenizer
 
 _MOST_CHARACTERS_PER_TOKEN = 128  # Lets a hopeless prompt be refused without tokenizing it.
@@ -20,14 +26,10 @@ def is_chat(prompt: Prompt) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
 
 
-def check_messages(messages: Messages) -> None:
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping):
-            raise InputError(f"message {number} must be a mapping with a role and a content.")
-        if isinstance(message.get("content"), list):
-            raise InputError(f"message {number} has parts, as vision or audio input does. Only a string is read.")
-        for key in ("role", "content"):
-            check_text(f"the {key} of message {number}", message.get(key))
+class CheckedPrompt(NamedTuple):
+    request: Request  # Without its random key, which is only drawn once the request can no longer be refused.
+    layout: ReplyLayout
+    continues_text: bool  # Whether the reply goes on in the middle of a text, where a leading space counts.
 
 
 class Prompter:
@@ -55,44 +57,74 @@ class Prompter:
             raise InputError("this model's folder has no tokenizer. Add its tokenizer files, or pass token ids.")
         return self.tokenizer
 
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self.require_tokenizer())
+
     def encode(self, prompt: Prompt, most: int, name: str = "the prompt") -> list[int]:
         """The ids of a text, of a chat up to its reply, or of a list of ids: from one to `most` of them."""
-        if isinstance(prompt, str) or is_chat(prompt):
-            prompt = self.tokenize(prompt, most, name)
-        return checked_ids(prompt, self.vocabulary, most, name)
+        return self._encode(prompt, most, name, Settings())[0]
 
-    def tokenize(self, prompt: Any, most: int, name: str) -> list[int]:
+    def tokenize(self, prompt: Any, most: int, name: str, settings: Settings) -> tuple[list[int], ReplyLayout]:
         """The ids of a text or a chat. One that cannot possibly fit in `most` tokens is refused unread."""
         tokenizer = self.require_tokenizer()
-        if isinstance(prompt, str):
-            text = check_text(name, prompt)
-        else:
-            check_messages(prompt)
-            text = tokenizer.render(prompt)
+        chat, layout = (None, ReplyLayout()) if isinstance(prompt, str) else self.chat_format.render(prompt, settings)
+        text = check_text(name, chat.text if chat else prompt)
         if len(text) > _MOST_CHARACTERS_PER_TOKEN * most or tokenizer.surely_exceeds(text, most):
             raise ContextLengthError(
                 f"{name} has {len(text)} characters, far more than the {most} tokens that max_length leaves room for. "
                 "Shorten it, or load the model with a larger max_length."
             )
-        return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+        return tokenizer.encode_chat(chat) if chat else tokenizer.encode(text), layout
 
-    def request(self, prompt: Prompt, settings: Settings, max_length: int) -> Request:
-        """Checks a prompt and its settings, and builds the Request.
-
-        The random key is left out, so that it is only drawn once the request can no longer be refused.
-        """
+    def check(self, prompt: Prompt, settings: Settings, max_length: int) -> CheckedPrompt:
+        """Checks a prompt and its settings, and builds the Request."""
         if settings.stop and self.tokenizer is None:
             raise InputError("stop strings need a tokenizer, and this model's folder has none. Leave them out.")
-        ids, negative = self.encode(prompt, max_length - 1), None
-        if settings.negative_prompt is not None and settings.cfg_scale != 1:
-            negative = self.encode(settings.negative_prompt, max_length - 1, "the negative prompt")
-        return Request(
+        if settings.chat_options and not is_chat(prompt):
+            raise InputError(f"{settings.chat_options[0]} needs a chat. Give messages, and not a raw prompt.")
+        ids, layout = self._encode(prompt, max_length - 1, "the prompt", settings)
+        negative = self._negative_ids(settings, max_length - 1)
+        end_ids = () if settings.ignore_eos else self.end_ids(chat=is_chat(prompt))[:MAX_END_IDS]
+        grammar = layout.grammar(settings)
+        request = Request(
             ids,
             self.defaults.sampling(settings),
             max_tokens=min(settings.max_new_tokens, max_length - max(len(ids), len(negative or ()))),
             allowed=self.text_ids,
-            end_ids=() if settings.ignore_eos else self.end_ids(chat=is_chat(prompt))[:MAX_END_IDS],
+            end_ids=end_ids,
             negative_prompt=negative,
             cfg_scale=settings.cfg_scale,
+            presence_penalty=settings.presence_penalty,
+            frequency_penalty=settings.frequency_penalty,
+            biases=self._biases(settings),
+            constraint=self._compiler.constraint(grammar, layout.begun, end_ids) if grammar else None,
+            logprobs=settings.logprobs,
             capture_sampling=settings.capture_sampling,
         )
+        return CheckedPrompt(request, layout, not is_chat(prompt) or settings.continue_final_message)
+
+    def _encode(self, prompt: Prompt, most: int, name: str, settings: Settings) -> tuple[list[int], ReplyLayout]:
+        layout = ReplyLayout()
+        if isinstance(prompt, str) or is_chat(prompt):
+            prompt, layout = self.tokenize(prompt, most, name, settings)
+        return checked_ids(prompt, self.vocabulary, most, name), layout
+
+    def _negative_ids(self, settings: Settings, most: int) -> list[int] | None:
+        negative: Any = settings.negative_prompt
+        if negative is None or settings.cfg_scale == 1:
+            return None
+        if is_chat(negative) and not (isinstance(negative[-1], Mapping) and negative[-1].get("role") == "assistant"):
+            settings = replace(settings, continue_final_message=False)
+        return self._encode(negative, most, "the negative prompt", settings)[0]
+
+    def _biases(self, settings: Settings) -> dict[int, float]:
+        biases = read_biases("logit_bias", settings.logit_bias or {})
+        if (last := max(biases, default=0)) >= self.vocabulary:
+            raise InputError(f"logit_bias has the id {last}, but this model's ids end at {self.vocabulary - 1}.")
+        return biases
+
+    @cached_property
+    def _compiler(self) -> GrammarCompiler:
+        end_ids = self.end_ids(chat=True)
+        return GrammarCompiler(self.require_tokenizer(), len(self.text_ids), end_ids, self.chat_format.markers)

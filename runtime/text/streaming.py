@@ -1,7 +1,7 @@
 """Turns tokens into text as they arrive, and ends that text at a stop string."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from orbitquant.runtime.support.checks import check_stop_strings
 from orbitquant.runtime.text.tokenizer import Tokenizer
@@ -18,13 +18,16 @@ class Detokenizer:
     they end in the middle of a character.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        """`context` is a prompt that the text continues."""
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), markers: Collection[int] = ()) -> None:
+        """`context` is a prompt that the text continues. Of the special tokens, only `markers` are written out."""
+        self._tokenizer, self._markers = tokenizer, markers
         self._has_begun = any(token not in tokenizer.special_tokens for token in context)
         self._waiting: list[int] = []
 
     def push(self, token: int) -> str:
+        if token in self._markers:
+            piece, self._waiting = self.flush(), []
+            return piece + self._tokenizer.special_tokens[token]
         if token in self._tokenizer.special_tokens:
             return ""
         self._waiting.append(token)

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.runtime.store.folder import VOCABULARY_FILES
@@ -18,6 +18,12 @@ _BREAK = "\ufdd0"  # Put inside a special token's text, so that it is no longer 
 _PLACEHOLDER = "\ufdd1"
 _UNTRUSTED_ROLES = ("user", "tool")
 _SLICE_CHARACTERS, _TOKENS_LOST_TO_A_CUT = 8192, 16
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class RenderedChat(NamedTuple):
+    text: str
+    is_defused: bool  # Whether it has special tokens that were broken up, to be read as plain text.
 
 
 class Tokenizer:
@@ -26,6 +32,7 @@ class Tokenizer:
         self.size = len(self.inner)
         added = self.inner.added_tokens_decoder.items()
         self.special_tokens: dict[int, str] = {index: token.content for index, token in added if token.special}
+        self._known_bytes: dict[int, bytes] = {}
 
     @classmethod
     def find(cls, files: Mapping[str, Path]) -> "Tokenizer | None":
@@ -66,13 +73,19 @@ class Tokenizer:
         ids: list[int] = self.inner(text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids
 
-    def encode_chat(self, messages: Messages, **template_keywords: Any) -> list[int]:
-        """A chat's ids, up to the start of the reply. In a user's or a tool's words, special tokens are plain text."""
-        broken = [self._with_breaks(each) if each["role"] in _UNTRUSTED_ROLES else each for each in messages]
-        text = self.render(broken, **template_keywords)
-        if broken == list(messages):
-            return self.encode_rendered(text)
-        ids: list[int] = self._mending_breaks.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    def defuse_chat(self, messages: Messages, keywords: dict[str, Any]) -> tuple[Messages, dict[str, Any]]:
+        """Makes special tokens plain text in a user's or a tool's words, in tool calls and in template keywords."""
+
+        def defuse(message: Mapping[str, Any]) -> Mapping[str, Any]:
+            is_trusted = message["role"] not in _UNTRUSTED_ROLES
+            return {k: v if is_trusted and k != "tool_calls" else self._with_breaks(v) for k, v in message.items()}
+
+        return list(map(defuse, messages)), self._with_breaks(keywords)
+
+    def encode_chat(self, chat: RenderedChat) -> list[int]:
+        if not chat.is_defused:
+            return self.encode_rendered(chat.text)
+        ids: list[int] = self._mending_breaks.encode_batch_fast([chat.text], add_special_tokens=False)[0].ids
         return ids
 
     def render(self, messages: Messages, **keywords: Any) -> str:
@@ -103,9 +116,40 @@ class Tokenizer:
         """Ids that decode to a plain word. After them, a token decodes as it does in the middle of a text."""
         return self.encode_rendered("a") if self.decode(self.encode_rendered("a")) else [0]
 
+    def token_bytes(self, ids: Iterable[int]) -> list[bytes]:
+        """What each token adds in the middle of a text. A special token gives its name, and an id past the last none."""
+        ids, word = list(ids), self.word_ids
+        runs = [[*word, token] if token < self.size else word for token in ids]
+        if len(ids) > 1 and hasattr(self.inner, "backend_tokenizer"):  # Far quicker for a whole vocabulary.
+            texts = self.inner.backend_tokenizer.decode_batch(runs, skip_special_tokens=True)
+        else:
+            texts = map(self.decode, runs)
+        start = len(self.decode(word))
+        pieces = (self.special_tokens.get(token, text[start:]) for token, text in zip(ids, texts, strict=True))
+        return [
+            self._partial_bytes(token, piece) if "\ufffd" in piece else piece.encode()
+            for token, piece in zip(ids, pieces, strict=True)
+        ]
+
+    def bytes_of(self, token: int) -> bytes:
+        """The same for one token, which is remembered."""
+        if token not in self._known_bytes:
+            [self._known_bytes[token]] = self.token_bytes([token])
+        return self._known_bytes[token]
+
+    def _partial_bytes(self, token: int, piece: str) -> bytes:
+        """The bytes of a token that holds part of a character, read from the way that its vocabulary spells it."""
+        spelling = self.inner.convert_ids_to_tokens(token)
+        if found := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(found[1])
+        alphabet = _byte_alphabet()
+        return bytes(map(alphabet.__getitem__, spelling)) if alphabet.keys() >= set(spelling) else piece.encode()
+
     def _with_breaks(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {key: self._with_breaks(each) for key, each in value.items()}
+            return {self._with_breaks(key): self._with_breaks(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._with_breaks, value))
         return self._special_start.sub(rf"\g<0>{_BREAK}", value) if isinstance(value, str) else value
 
     @cached_property
@@ -131,3 +175,11 @@ class Tokenizer:
         for token in described["added_tokens"]:
             token["normalized"] &= not token["special"]
         return tokenizers.Tokenizer.from_str(json.dumps(described))
+
+
+@cache
+def _byte_alphabet() -> dict[str, int]:
+    """The characters with which a byte-level vocabulary spells bytes."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {character: byte for byte, character in bytes_to_unicode().items()}

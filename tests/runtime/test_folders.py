@@ -13,7 +13,7 @@ import orbitquant
 from orbitquant import InputError
 from orbitquant.runtime.text.streaming import Detokenizer, StopFilter
 from orbitquant.runtime.text.tokenizer import Tokenizer
-from tests.runtime.test_text import pieces, tokenizer_in
+from tests.text.test_text import pieces, tokenizer_in
 from tests.tiny_models import BOS, EOS, edited_copy
 
 CHAT = [{"role": "user", "content": "Hi"}]

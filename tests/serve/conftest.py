@@ -22,11 +22,12 @@ def model(tiny):
 
 
 @contextlib.contextmanager
-def running_server(model, max_queue):
+def running_server(model, max_queue, **options):
     """Gives a server's address, the server and the thread that runs it."""
     with socket.create_server(("127.0.0.1", 0)) as listener, ModelThread(model) as model_thread:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # A client that stops reading soon fills it.
-        server = Server(create_app(model_thread, "org/tiny", max_queue=max_queue), model_thread, log_config=None)
+        app = create_app(model_thread, "org/tiny", max_queue=max_queue, **options)
+        server = Server(app, model_thread, log_config=None)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -37,8 +38,8 @@ def running_server(model, max_queue):
 
 
 @contextlib.contextmanager
-def serving(model, max_queue):
-    with running_server(model, max_queue) as (address, _, _):
+def serving(model, max_queue, **options):
+    with running_server(model, max_queue, **options) as (address, _, _):
         yield address
 
 
@@ -54,10 +55,14 @@ def http(url):
         yield client
 
 
+def client_of(url):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct)
+
+
 @pytest.fixture(scope="module")
 def client(url):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct) as client:
+    with client_of(url) as client:
         yield client
 
 

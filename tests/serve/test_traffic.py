@@ -12,7 +12,7 @@ import httpx
 import openai
 import pytest
 
-from orbitquant.runtime.serve import app
+from orbitquant.runtime.serve import intake
 from orbitquant.runtime.text import fields
 from orbitquant.runtime.text.fields import MAX_NON_NUMBERS, MAX_REQUEST_BYTES, MAX_VALUES
 from orbitquant.runtime.text.reply import Reply
@@ -88,15 +88,15 @@ def test_punctuation_within_a_string_is_not_counted(http):
 
 
 def test_a_large_body_holds_up_no_small_one(http, model, monkeypatch):
-    entered, released, begin_reply = threading.Event(), threading.Event(), model.begin_reply
+    entered, released, begin_replies = threading.Event(), threading.Event(), model.begin_replies
 
-    def slow_if_long(prompt, settings):
+    def slow_if_long(prompt, *rest):
         if len(prompt) > 2:
             entered.set()
             released.wait(120)
-        return begin_reply(prompt, settings)
+        return begin_replies(prompt, *rest)
 
-    monkeypatch.setattr(model, "begin_reply", slow_if_long)
+    monkeypatch.setattr(model, "begin_replies", slow_if_long)
     with ThreadPoolExecutor(1) as pool:
         large = pool.submit(http.post, PATH, json=dict(prompt="a" * 100_000))
         assert entered.wait(60) and http.post(PATH, json=dict(prompt="Hi")).status_code == 200
@@ -105,7 +105,7 @@ def test_a_large_body_holds_up_no_small_one(http, model, monkeypatch):
 
 
 def test_a_body_that_never_ends_does_not_keep_its_place(http, url, monkeypatch):
-    monkeypatch.setattr(app, "BODY_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(intake, "BODY_TIMEOUT_S", 0.05)
     with sent(url, LONG, withheld=1) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
         assert load(http) == (0, 0)

@@ -1,0 +1,187 @@
+"""One request to a completion route, from its checked replies to its last chunk."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+
+from fastapi import Request
+from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Send
+
+from orbitquant.errors import GrammarError, InputError, NumericalError, one_line
+from orbitquant.runtime.engine.teacher_forcing import PromptScoring
+from orbitquant.runtime.engine.ticket import Ticket
+from orbitquant.runtime.serve.answers import AnswerWriter
+from orbitquant.runtime.serve.model_thread import ModelThread
+from orbitquant.runtime.serve.monitor import Tally, tally_of
+from orbitquant.runtime.serve.protocol import ApiError, ApiRequest, json_response
+from orbitquant.runtime.support.structure_checks import Json
+from orbitquant.runtime.text.logprobs import describe_scores, describe_token
+from orbitquant.runtime.text.reply import Delta, Event, Result
+
+_log = logging.getLogger("uvicorn.error")
+
+
+class Exchange:
+    """Making one checks and tokenizes the prompts, so do that off the event loop."""
+
+    def __init__(self, thread: ModelThread, request: ApiRequest) -> None:
+        self._thread, self._request, self._writer = thread, request, AnswerWriter(request)
+        body, self._tokenizer = request.body, thread.model.prompter.require_tokenizer()
+        groups = [thread.model.begin_replies(prompt, body.settings, body.choices) for prompt in body.prompts]
+        self._prompts = [group[0].request.prompt for group in groups]
+        self._replies = [reply for group in groups for reply in group]  # By the index of their choice.
+        self._echoes = [self._as_text(*pair) for pair in zip(body.prompts, self._prompts, strict=True) if body.echo]
+        self._events = asyncio.Queue[tuple[int, Event]]()
+        self._tickets: list[Ticket] = []
+        self._results: dict[int, Result] = {}
+        self._tally = Tally()
+
+    @property
+    def unfinished(self) -> int:
+        return sum(not ticket.ended for ticket in self._tickets)
+
+    def abort(self, error: BaseException) -> None:
+        self._events.put_nowait((0, error))
+
+    async def respond(self, request: Request, send: Send) -> None:
+        async def watch_for_disconnect() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            self.abort(ClientDisconnect())
+
+        self._tally, watcher = tally_of(request.scope), asyncio.create_task(watch_for_disconnect())
+        self._tally.prompt_tokens = sum(map(len, self._prompts))
+        try:
+            if self._request.stream:
+                response = StreamingResponse(self._lines(), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+                await response(request.scope, request.receive, send)
+            else:
+                await json_response(await self._whole_answer())(request.scope, request.receive, send)
+        finally:
+            watcher.cancel()
+            for ticket in self._tickets:
+                ticket.cancelled = True
+
+    async def _whole_answer(self) -> Json:
+        deltas: list[list[Delta]] = [[] for _ in self._replies]
+        reasons = [""] * len(self._replies)
+        async for index, delta, reason in self._deltas():
+            deltas[index].append(delta)
+            reasons[index] = reason or ""
+        return self._writer.answer(list(zip(map(Delta.joined, deltas), reasons, strict=True)), self._tally.usage)
+
+    async def _lines(self) -> AsyncIterator[str]:
+        if self._request.chat:
+            yield "".join(_data(self._writer.opening_chunk(index)) for index in range(len(self._replies)))
+        try:
+            async for each in self._deltas():
+                yield _data(self._writer.chunk(*each))
+        except ApiError as error:  # The HTTP status is already sent. OpenAI's clients raise on such a chunk.
+            self._tally.status = error.status
+            yield _data(error.body)
+        else:
+            usage = _data(self._writer.usage_chunk(self._tally.usage)) if self._request.include_usage else ""
+            yield usage + "data: [DONE]\n\n"
+
+    async def _deltas(self) -> AsyncIterator[tuple[int, Delta, str | None]]:
+        """Runs the request. Each delta comes with its choice's index, and a choice's last with a finish reason."""
+        body = self._request.body
+        for number, echo in enumerate(await self._scored_echoes()):
+            for index in range(number * body.choices, (number + 1) * body.choices):
+                yield index, echo, None if body.generates else "length"
+        if not body.generates:
+            return
+        for index, reply in enumerate(self._replies):
+            self._submit(reply.generation(partial(self._on_event, asyncio.get_running_loop(), index)))
+        while len(self._results) < len(self._replies):
+            index, event = await self._next_event()
+            if isinstance(event, Delta):
+                yield index, event, None
+                continue
+            self._count(index, event)
+            if not self._request.stream:
+                yield index, Delta(event.text, event.reasoning or "", event.tool_calls, event.logprobs or []), None
+            # Evaluation tools take an echo's last entry for the new token, so it must be there even for an end id.
+            ending = _without_text(self._replies[index].end_logprobs) if body.echo else []
+            yield index, Delta(logprobs=ending), event.finish_reason
+
+    async def _scored_echoes(self) -> list[Delta]:
+        """Each prompt as a delta, if the request asks for that."""
+        if not self._echoes or (alternatives := self._request.body.settings.logprobs) is None:
+            return list(map(Delta, self._echoes))
+        loop = asyncio.get_running_loop()
+
+        def on_end(number: int, scoring: PromptScoring) -> None:
+            self._check_model_after(scoring.error)
+            event = scoring.error or self._echo(number, scoring)
+            loop.call_soon_threadsafe(self._events.put_nowait, (number, event))
+
+        for number, ids in enumerate(self._prompts):
+            self._submit(PromptScoring(ids, alternatives, partial(on_end, number)))
+        echoes = dict([await self._next_event() for _ in self._prompts])
+        return [echo for _, echo in sorted(echoes.items()) if isinstance(echo, Delta)]
+
+    def _echo(self, number: int, scoring: PromptScoring) -> Delta:
+        first = describe_token(self._prompts[number][0], None, self._tokenizer)
+        entries, text = [first, *describe_scores(scoring.scores, self._tokenizer)], self._echoes[number]
+        if first["id"] in self._tokenizer.special_tokens and not text.startswith(first["token"]):
+            entries[:1] = _without_text([first])
+        return Delta(text, logprobs=entries)
+
+    def _as_text(self, given: object, ids: Sequence[int]) -> str:
+        return given if isinstance(given, str) else str(self._tokenizer.inner.decode(list(ids)))
+
+    def _on_event(self, loop: asyncio.AbstractEventLoop, index: int, event: Event) -> None:
+        """Runs on the scheduler's thread. Waking the loop costs it time, so a whole answer does that only once."""
+        self._tally.first_token_at = self._tally.first_token_at or time.monotonic()
+        self._check_model_after(event)
+        if self._request.stream or not isinstance(event, Delta):
+            loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+
+    def _check_model_after(self, event: Event | None) -> None:
+        if _is_unexpected(event):
+            self._thread.check_model()
+
+    def _submit(self, ticket: Ticket) -> None:
+        self._tickets.append(ticket)
+        self._thread.submit(ticket)
+
+    async def _next_event(self) -> tuple[int, Delta | Result]:
+        """If the request has failed, it raises the error that the client should get."""
+        index, event = await self._events.get()
+        if isinstance(event, Delta | Result):
+            return index, event
+        if isinstance(event, ClientDisconnect | ApiError):
+            raise event
+        if isinstance(event, GrammarError):
+            raise ApiError(400, one_line(event))
+        _log.error("A request failed: %s", event, exc_info=event if _is_unexpected(event) else None)
+        raise ApiError(503 if isinstance(event, InputError) else 500, one_line(event))
+
+    def _count(self, index: int, result: Result) -> None:
+        self._results[index] = result
+        self._tally.finish_reasons.append(result.finish_reason)
+        self._tally.completion_tokens += len(result.token_ids)
+        self._tally.steps += result.steps
+        # A prompt counts once. Its later choices find it in the cache, and so does the first after a scored echo.
+        was_scored = self._request.body.echo and result.logprobs is not None
+        if index % self._request.body.choices == 0 and not was_scored:
+            self._tally.cached_tokens += result.cached_tokens
+
+
+def _without_text(entries: list[Json]) -> list[Json]:
+    """Marks tokens that the choice's text leaves out, so that they move no offset."""
+    return [entry | {"characters": 0} for entry in entries]
+
+
+def _is_unexpected(event: Event | None) -> bool:
+    return isinstance(event, BaseException) and not isinstance(event, InputError | NumericalError)
+
+
+def _data(chunk: Json) -> str:
+    return f"data: {json.dumps(chunk)}\n\n"

@@ -1,0 +1,62 @@
+"""What it takes to run a server: tokenizing, metrics, the log and CORS."""
+
+import threading
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from orbitquant.runtime.serve import monitor
+from orbitquant.runtime.serve.monitor import RequestLog
+from tests.serve.conftest import serving, wait_until
+from tests.serve.test_protocol import CHAT, COMPLETIONS, HI
+from tests.serve.test_traffic import LONG, sent
+
+PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+
+
+def direct(url):
+    return httpx.Client(base_url=url, timeout=60, trust_env=False)
+
+
+def test_tokenize_gives_the_prompts_ids_even_past_the_context(http, model):
+    for key, prompt in (("prompt", "Hi" * 200), ("messages", HI)):
+        ids = model.tokenize(prompt)
+        assert http.post("/tokenize", json={key: prompt}).json() == dict(count=len(ids), max_model_len=256, tokens=ids)
+    bare = http.post("/tokenize", json=dict(prompt="Hi", add_special_tokens=False)).json()
+    assert bare["tokens"] == model.tokenize("Hi")[1:]
+    assert http.post("/tokenize", json=dict(prompt=[1])).json()["error"]["param"] == "prompt"
+
+
+def test_metrics_and_the_log_count_requests_and_hold_no_text(model):
+    lines = []
+    with serving(model, 0, log=RequestLog(lines.append)) as url, direct(url) as http:
+        usage = http.post(COMPLETIONS, json=dict(prompt="secret", n=2, seed=1)).json()["usage"]
+        http.post(CHAT, json={"secret": 1})
+        http.get("/secret?secret")
+        with sent(url, LONG, withheld=1):
+            pass
+        wait_until(lambda: len(lines) == 4)
+        page = http.get("/metrics").text
+    samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+    values = {(sample.name.removeprefix("orbitquant_"), *sample.labels.values()): sample.value for sample in samples}
+    expected = [(COMPLETIONS, "200"), (CHAT, "400"), ("other", "404"), (COMPLETIONS, "499")]
+    assert [tuple(line.split()[2:4]) for line in lines] == expected
+    assert [values["requests_total", *labels] for labels in expected] == [1] * 4
+    assert values["completion_tokens_total",] == usage["completion_tokens"] and values["prompt_tokens_total",] == 7
+    assert values["time_to_first_token_seconds_count",] == 1 and values["requests_running",] == 0
+    assert "secret" not in page + "".join(lines)
+
+
+def test_a_log_that_nobody_reads_stops_no_request(model, monkeypatch):
+    monkeypatch.setattr(monitor, "_HELD_LINES", 1)
+    with serving(model, 0, log=RequestLog(lambda _: threading.Event().wait())) as url, direct(url) as http:
+        assert [http.get("/v1/models").status_code for _ in range(5)] == [200] * 5
+
+
+@pytest.mark.parametrize("origins, allowed", [([], False), (["http://a.test"], True), (["http://b.test"], False)])
+def test_only_the_given_origins_are_allowed(model, origins, allowed):
+    with serving(model, 0, origins=origins, api_key="key") as url, direct(url) as http:
+        page = {"Origin": "http://a.test"}
+        for response in (http.options(CHAT, headers=page | PREFLIGHT), http.post(CHAT, headers=page)):
+            assert response.headers.get("access-control-allow-origin") == ("http://a.test" if allowed else None)
