@@ -306,9 +306,11 @@ struct RowSampler : Sampler {
     step += guesses, history_length += guesses;
   }
 
-  // The latest token has the age 0.
+  // The latest token has the age 0. Both places are worked out first, so that no branch stands before the load.
   ORBITQUANT_SHARED int32_t token_aged(int age) const {
-    return *(age < guesses ? &row[-age * rows_per_token()].token : &ring[(history_length - 1 - age) % ring_size]);
+    const int32_t* guessed = &row[-(age < guesses ? age : 0) * rows_per_token()].token;
+    const int32_t* drawn = ring + (history_length - 1 - age) % ring_size;
+    return *(age < guesses ? guessed : drawn);
   }
 
   // How many of the latest tokens each kind of penalty counts.

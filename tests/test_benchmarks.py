@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import conversations, end_to_end, kernels, memory, quality, serving, startup, switches
+from benchmarks import constraints, conversations, end_to_end, kernels, memory, quality, serving, startup, switches
 from benchmarks.tuning import combine_winners
 from orbitquant.kernels.cuda import Tuning
 
@@ -35,6 +35,11 @@ def test_conversations(tables):
 def test_startup(tables, tiny):
     found = tables(startup, "--model", tiny(tokenizer=True), "--small", "")
     assert [row["what"] for row in found["Starting"]] == ["import torch", "--help", "first token"]
+
+
+def test_constraints(tables, tiny):
+    rows = tables(constraints, "--model", tiny(tokenizer=True), "--new", 4)["Constraints"]
+    assert [row["tokens"] for row in rows] == [4] * 5
 
 
 def test_switches(tables):

@@ -72,7 +72,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_is_done(cli, job, tmp_pat
         b'{"custom_id": "a", "url": "/v1/embeddings", "body": {}}': "url is",
         b'{"custom_id": "b", "method": "GET", "body": {}}': "method is",
         b'{"custom_id": "c", "body": "Hi"}': "body must be",
-        b'{"custom_id": "d", "body": {"prompt": "Hi", "n": 2}}': "'n' is not supported",
+        b'{"custom_id": "d", "body": {"prompt": "Hi", "n": 2}}': "an n of 1",
         b'{"custom_id": "e", "method": "POST"}': "body must be",
         b'{"prompt": 5}': "must be a string",
         b'{"prompt": "Hi", "raw": true, "system": "x"}': "exclude",

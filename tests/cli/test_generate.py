@@ -43,7 +43,7 @@ def test_json_holds_the_documented_keys(cli, command, model):
     assert result["token_ids"] == model.generate("Hi", negative_prompt="", cfg_scale=2, **SETTINGS).token_ids
     assert set(result) == {
         *("text", "token_ids", "prompt_tokens", "cached_tokens", "finish_reason", "seed"),
-        *("backend", "fallbacks", "launches_in_graph", "timing"),
+        *("backend", "fallbacks", "launches_in_graph", "timing", "reasoning", "tool_calls", "logprobs", "steps"),
     }
     assert set(result["timing"]) == {"load_s", "prefill_tokens_per_s", "decode_tokens_per_s"}
 

@@ -12,7 +12,7 @@ from tests.backends import run
 from tests.cuda.layer import layer, same_bits
 from tests.emulator.backend import KernelFault, Order, emulated_backend, emulator
 from tests.emulator.build import ROOT, build, sanitizer_environment
-from tests.kernels.test_sample import sampling
+from tests.kernels.test_sampling import sampling
 
 
 class Fault(IntEnum):

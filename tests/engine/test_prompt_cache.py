@@ -40,9 +40,9 @@ def first_logits(monkeypatch):
     """Gives the logits from which a model draws its first token after a prompt, and the number of cached tokens."""
     seen, draw = [], Decoder.draw_after_prefill
 
-    def spy(decoder, request, sampler, hidden):
+    def spy(decoder, request, sampler, hidden, write_masks):
         seen.append(decoder.logits(hidden)[0].cpu())
-        draw(decoder, request, sampler, hidden)
+        draw(decoder, request, sampler, hidden, write_masks)
 
     def call(model, ids):
         cached = model.generate(ids, max_new_tokens=1).cached_tokens

@@ -14,6 +14,7 @@ from orbitquant import InputError, NumericalError
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.step_queue import StepQueue
 from orbitquant.runtime.support.options import Settings
+from orbitquant.runtime.text.reply import Delta
 from tests.engine.tools import assert_no_page_leaks, drain, limit_pages, submit, tick
 from tests.tiny_models import edited_copy, random_ids
 
@@ -61,7 +62,7 @@ def test_each_request_gets_what_it_would_alone(tiny, device, family, options, qu
     for (prompt, settings), ticket in zip(requests, tickets, strict=True):
         (*pieces, result), alone = ticket.events, model.generate(prompt, **settings)
         assert (result.token_ids, result.finish_reason) == (alone.token_ids, alone.finish_reason)
-        assert "".join(pieces) == result.text == alone.text
+        assert "".join(piece.text for piece in pieces) == result.text == alone.text
     assert_no_page_leaks(model)
 
 
@@ -90,7 +91,7 @@ def test_a_lone_request_takes_one_row_whatever_ran_before(model, monkeypatch):
     for count in [3] * 7 + [60]:
         submit(model, "Hi", **LONG | dict(max_new_tokens=count))
     rows, step = [], Decoder.step
-    monkeypatch.setattr(Decoder, "step", lambda decoder, shape: rows.append(shape.rows) or step(decoder, shape))
+    monkeypatch.setattr(Decoder, "step", lambda *given: rows.append(given[1].rows) or step(*given))
     drain(model)
     assert set(rows[-50:]) == {1}
 
@@ -148,7 +149,7 @@ def test_a_cancelled_request_gives_its_row_to_the_next(model):
     tick(model, 4)
     running.cancelled = waiting.cancelled = True
     drain(model)
-    assert all(isinstance(event, str) for event in running.events) and not waiting.events
+    assert all(isinstance(event, Delta) for event in running.events) and not waiting.events
     assert last.events[-1].token_ids == model.generate("c", repetition_penalty=2.0, **LONG).token_ids
 
 
@@ -218,7 +219,7 @@ def test_after_a_broken_step_the_queue_is_still_served(model, monkeypatch):
 
 def test_a_listener_that_fails_ends_only_its_own_request(model):
     def fail(event):
-        if not isinstance(event, str):
+        if not isinstance(event, Delta):
             raise KeyError
 
     model.scheduler.submit(failing := model.begin_reply("Ho", Settings(max_new_tokens=3)).generation(fail))
