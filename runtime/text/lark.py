@@ -8,8 +8,10 @@ from orbitquant.errors import InputError
 from orbitquant.runtime.support.structure_checks import Json
 
 ANY_TEXT = "/(?s:.*)/"
-# JSON is written on one line, as json.dumps does it, so that whitespace cannot go on for ever.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A call's arguments are written on one line, as json.dumps does it and as models learnt them.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# An answer may be indented, but within bounds. Denied its line break after "{", SmolLM2 goes on with an empty key.
+_INDENTED = {"whitespace_pattern": r"\n[ \t]{0,12}| "}
 _QUOTED = r'"(?:\\.|[^"\\])*"'
 _RULE_ATTRIBUTES = re.compile(rf"^[ \t]*[?!]?[\w-]+[ \t]*\[((?:{_QUOTED}|[^\]\"])*)\]", re.MULTILINE)
 # These ask the sampler to take tokens back or to change its settings.
@@ -41,9 +43,10 @@ class Lark:
         """Any text, up to the end of the first occurrence of `ending`."""
         return self.rule(f"{ANY_TEXT} {literal(ending)}", lazy=True)
 
-    def json(self, schema: Json, *, lenient: bool = False) -> str:
+    def json(self, schema: Json, *, lenient: bool = False, indented: bool = False) -> str:
         """With `lenient`, the keywords that cannot be enforced are ignored instead of refused."""
-        return self._part({"json_schema": schema | {"x-guidance": _JSON_LAYOUT | {"lenient": lenient}}})
+        options = {**(_INDENTED if indented else _ONE_LINE), "lenient": lenient}
+        return self._part({"json_schema": schema | {"x-guidance": options}})
 
     def regex(self, pattern: str) -> str:
         from llguidance import regex_to_lark

@@ -10,15 +10,15 @@ from orbitquant.runtime.support.options import Messages
 from orbitquant.runtime.support.structure_checks import MAX_SCHEMA_NESTING, Json, nests_deeper
 from orbitquant.runtime.text.call_syntax import JSON_LIST, CallSyntax
 
+# Of the wordings tried on SmolLM2-1.7B, these did best. With any milder last words it repeats its calls for ever.
 _TOOL_LIST = """\
-You can call functions to look things up or to act for the user. These are your tools:
+You have access to these tools:
 <tools>{tools}</tools>
 
-To call one or more of them, reply in exactly this form, and with nothing else:
+To use tools, your output MUST have this format, with one entry for each call:
 {example}
-
-Each result comes back to you in a <tool_response>. When you need no call, or have all the results that you need, \
-answer the user in plain words."""
+If no tool fits, or once the results are there, answer in plain words."""
+_AFTER_RESULTS = "Now answer my question in plain words, using these results."
 _EXAMPLE_CALL = {"name": "function_name", "arguments": {"argument_name": "value"}}
 
 
@@ -86,12 +86,17 @@ def with_calls_as_text(messages: Messages, syntax: CallSyntax) -> Messages:
 def with_results_as_user(messages: Messages) -> Messages:
     """Turns each run of results into one user's message, with any words of the user's that follow it."""
     converted: list[Mapping[str, Any]] = []
-    follows_result = False
+    results = ""
     for message in messages:
-        if is_result := message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        if follows_result and message["role"] == "user":
-            message = {"role": "user", "content": f"{converted.pop()['content']}\n{message['content']}"}
-        converted.append(message)
-        follows_result = is_result
-    return converted
+        if message["role"] == "tool":
+            results += f"Result of {message.get('name', 'the call')}: {message['content']}\n"
+        elif results and message["role"] == "user":
+            converted.append({**message, "content": f"{results}\n{message['content']}"})
+        else:
+            converted += [*_as_user(results), message]
+        results = results if message["role"] == "tool" else ""
+    return converted + _as_user(results)
+
+
+def _as_user(results: str) -> list[Mapping[str, Any]]:
+    return [{"role": "user", "content": f"{results}\n{_AFTER_RESULTS}"}] if results else []

@@ -69,7 +69,7 @@ def _answer_rule(lark: Lark, settings: Settings) -> str:
     subject, rule = lark.subject, ANY_TEXT
     lark.subject = "".join(settings.answer_formats)
     if settings.json_schema is not None:
-        rule = lark.json(settings.json_schema)
+        rule = lark.json(settings.json_schema, indented=True)
     elif settings.regex is not None:
         rule = lark.regex(settings.regex)
     elif settings.grammar is not None:

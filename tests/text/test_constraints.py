@@ -110,7 +110,9 @@ def test_a_reply_follows_its_grammar(model, seed):
 
 def test_whitespace_cannot_eat_the_budget(model):
     blanks = {token: 100 for token in model.prompter.tokenizer.encode_rendered(" \n\t\r")}
-    assert_fits(model.generate(HI, json_schema=PERSON, logit_bias=blanks, max_new_tokens=60, seed=0), PERSON)
+    result = model.generate(HI, json_schema=PERSON, logit_bias=blanks, max_new_tokens=150, seed=0)
+    assert_fits(result, PERSON)
+    assert not re.search(r"\s{14}", result.text)
 
 
 def test_a_reply_that_is_cut_off_says_so(model):
