@@ -1,6 +1,7 @@
 """Models to time: real ones by name, or random weights in a real model's shape, which need no network."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,8 @@ def settings(name: str) -> dict[str, Any]:
 
 
 def load(name: str, options: LoadOptions) -> TextModel:
-    """`name` is one of SHAPES, a folder or a hub id."""
+    """`name` is one of SHAPES, a folder or a hub id. It does not speculate, so that a step is a token."""
+    options = replace(options, speculation=False)
     if name not in SHAPES:
         return load_text_model(name, options)
     architecture = describe(SHAPES[name])

@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -22,6 +23,7 @@ from orbitquant.runtime.store.sources import open_model
 from orbitquant.runtime.support.declarations import function_with_keywords
 from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions
 from orbitquant.runtime.support.torch_state import long_torch_job
+from orbitquant.runtime.text.draft_check import check_draft
 from orbitquant.runtime.text.model import TextModel
 
 if TYPE_CHECKING:
@@ -68,7 +70,22 @@ def load_song_source(source: "SongSource", began: float) -> "SongModel":
 def _load_text_folder(folder: ModelFolder, options: LoadOptions, began: float) -> TextModel:
     if options.vae is not None:
         refuse_songs(folder.name)
-    return _make_ready(TextModel, folder, options, began)
+    if options.draft_model is None or not options.speculation:
+        return _make_ready(TextModel, folder, options, began)
+    # A draft runs as it was saved, or with the default recipe, since its quality affects only the speed.
+    draft_options = replace(options, revision=None, adapter=None, recipe=None, max_length=None, full_head=None)
+    draft = open_model(options.draft_model, draft_options)
+    check_draft(draft, folder, missing_kernels(draft.architecture, _activations(draft, None)))
+
+    def with_draft(placed: PlacedModel) -> TextModel:
+        if not placed.engine_options.speculation:
+            warnings.warn("the torch back end does not speculate, so the draft model is not used.", stacklevel=1)
+            return TextModel(placed)
+        placed_draft = place_model(draft, replace(draft_options, backend=placed.loader.backend))
+        draft.pin()
+        return TextModel(placed, placed_draft)
+
+    return _make_ready(with_draft, folder, options, began)
 
 
 def _make_ready(make: Callable[[PlacedModel], Model], folder: ModelFolder, options: LoadOptions, began: float) -> Model:

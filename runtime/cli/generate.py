@@ -84,6 +84,6 @@ def print_stream(stream: "Stream", thinking: ThinkingPrinter) -> "Result":
 def speed_line(result: "Result") -> str:
     timing, cut = result.timing, ", cut off at the length limit" if result.finish_reason == "length" else ""
     return (
-        f"{len(result.token_ids)} tokens at {timing.decode_tokens_per_s:.1f}/s{cut}; "
+        f"{len(result.token_ids)} tokens at {timing.decode_tokens_per_s:.1f}/s in {result.steps} steps{cut}; "
         f"prompt of {result.prompt_tokens} at {timing.prefill_tokens_per_s:.0f}/s; {result.backend}, seed {result.seed}"
     )

@@ -36,6 +36,18 @@ _SLICE_ROW_LAYERS = 1024
 WriteMasks = Callable[[np.ndarray], object]  # Fills in [rows, words] for the rows that have a constraint.
 
 
+class Row(NamedTuple):
+    sequence: PagedSequence
+    position: int
+    token: int
+    sampler: int = IDLE_SAMPLER
+    guesses: int = 0  # How many of the tokens up to its own are only guessed.
+
+    @classmethod
+    def next_of(cls, sequence: PagedSequence, sampler: int = IDLE_SAMPLER) -> "Row":
+        return cls(sequence, sequence.length, sequence.tokens[sequence.length], sampler)
+
+
 class DrawShape(NamedTuple):
     """What the sampling ops of a step are recorded for."""
 
@@ -113,14 +125,16 @@ class Decoder:
         head_ops, sample_ops = self._sampling_ops(hidden, ROW.tensor(rows).to(self._device), draw, work)
         self.network.backend.record(head_ops + sample_ops)()
 
-    def set_rows(self, occupants: Sequence[tuple[PagedSequence, int]], first: int = 0) -> None:
-        """Points the next step's rows at these sequences' next tokens and these samplers. Steps then advance them."""
-        rows = ROW.zeros(len(occupants))
-        for row, (sequence, sampler) in zip(rows, occupants, strict=True):
-            row["token"], row["position"] = sequence.tokens[sequence.length], sequence.length
-            row["sequence"], row["rope_offset"] = sequence.index, sequence.rope_offset
-            row["sampler"], row["active"] = sampler, 1
-        self._rows[first : first + len(rows)] = ROW.tensor(rows)
+    def set_rows(self, rows: Sequence[Row], first: int = 0) -> None:
+        """Sets what the next step computes. A step then advances the rows that are no guesses."""
+        fields = [
+            (token, at, each.index, sampler, each.rope_offset, 1, guesses) for each, at, token, sampler, guesses in rows
+        ]
+        self._rows[first : first + len(rows)] = ROW.tensor(np.array(fields, ROW.dtype))
+
+    def move_row_first(self, row: int) -> None:
+        """Makes a row of the latest step the first of the next, without waiting for the device."""
+        self._rows[0] = self._rows[row]
 
     def draw_shape(self, requests: Sequence[Request]) -> DrawShape:
         everything = range(self.network.architecture.vocabulary)
@@ -154,7 +168,7 @@ class Decoder:
 
     def forced_step(self, sequence: PagedSequence) -> Tensor:
         """Caches a sequence's next token by a decode step. Its logits [1, vocabulary] are valid until the next."""
-        self.set_rows([(sequence, IDLE_SAMPLER)], MAX_DECODE_ROWS)
+        self.set_rows([Row.next_of(sequence)], MAX_DECODE_ROWS)
         sequence.length += 1
         self.step(StepShape(1, reach_for(sequence.length), None))
         return self._logits[MAX_DECODE_ROWS:]

@@ -1,7 +1,8 @@
 """A request that draws tokens: first from its prefill, then from the steps that it shares with others."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,14 +10,21 @@ import torch
 from orbitquant.errors import InputError, NumericalError
 from orbitquant.kernels.graph import Snapshot
 from orbitquant.kernels.scoring import SAMPLER, Status
-from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.decoder import Decoder, Row
 from orbitquant.runtime.engine.logprobs import PendingScores, TokenScore
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.engine.samplers import IDLE_SAMPLER
-from orbitquant.runtime.engine.sequence import PagedSequence
 from orbitquant.runtime.engine.ticket import Slices, Ticket, prefill
 
 Listener = Callable[["Generation"], object]
+
+
+class Guesses(NamedTuple):
+    tokens: Sequence[int] = ()
+    masks: Sequence[np.ndarray] = ()  # Under a constraint: for the row before the first guess, and for each guess's.
+
+
+NO_GUESSES = Guesses()
 
 
 class Generation(Ticket):
@@ -93,9 +101,21 @@ class Generation(Ticket):
         scores = self.score_draws(decoder, 0)
         self.accept(SAMPLER.records(Snapshot(decoder.samplers.records).read()), scores)
 
-    def rows(self) -> list[tuple[PagedSequence, int]]:
-        """The sequence and the sampler of each row that it takes in a step."""
-        return list(zip(self.sequences, (self.sampler, IDLE_SAMPLER), strict=False))
+    def rows(self, guesses: Sequence[int]) -> list[Row]:
+        """What it takes of a step: a row for each of its sequences, and as many again for each guess."""
+        rows = [Row.next_of(*pair) for pair in zip(self.sequences, (self.sampler, IDLE_SAMPLER), strict=False)]
+        return rows + [
+            Row(row.sequence, row.position + ahead, token, row.sampler, ahead if row is rows[0] else 0)
+            for ahead, token in enumerate(guesses, 1)
+            for row in rows
+        ]
+
+    def most_guesses(self, decoder: Decoder) -> int:
+        """So that no guess passes its token limit or LongRoPE's switch. A generator's noise serves only one row."""
+        most = 0 if self.request.generator else self.request.max_tokens - self.launched - 1
+        if (switch := decoder.network.architecture.rope_switch) is not None:
+            most = min([most, *(switch - each.length - 1 for each in self.sequences if not each.rope_offset)])
+        return most
 
     def prepare_step(self, decoder: Decoder) -> bool:
         """Takes the pages for one more step. False if it cannot take part in that step."""
@@ -111,27 +131,39 @@ class Generation(Ticket):
                 return False
         return True
 
-    def write_masks(self, masks: np.ndarray) -> None:
-        """Fills in its mask, given those from its first row on."""
+    def write_masks(self, masks: np.ndarray, guesses: Guesses = NO_GUESSES) -> None:
+        """Fills in its masks, given those from its first row on."""
         try:
-            if self.constraint:
+            if guesses.masks:
+                masks[:: len(self.sequences)][: len(guesses.masks)] = guesses.masks
+            elif self.constraint:
                 self.constraint.write_mask(masks[0])
         except InputError as error:
             self._refuse(error)
 
-    def score_draws(self, decoder: Decoder, first_row: int) -> list[PendingScores]:
+    def score_draws(self, decoder: Decoder, first_row: int, count: int = 1) -> list[PendingScores]:
         """Starts on the log-probabilities of what it has just drawn, if its request asks for them."""
-        return [] if self.request.logprobs is None else [decoder.score_draw(first_row, self.request.logprobs)]
+        if (alternatives := self.request.logprobs) is None:
+            return []
+        return [decoder.score_draw(first_row + ahead * len(self.sequences), alternatives) for ahead in range(count)]
 
-    def accept(self, samplers: np.ndarray, scores: list[PendingScores]) -> None:
-        """Takes its next token, or its end, from a copy of the samplers' records."""
-        if self.finished:
-            return
+    def accept(self, samplers: np.ndarray, scores: list[PendingScores], guesses: Sequence[int] = ()) -> None:
+        """Takes a step's tokens, or its end, from a copy of the samplers' records."""
         record = samplers[self.sampler]
-        self.status = Status(record["status"])
-        if self.status is not Status.NOT_FINITE:
-            self.scores += [score for pending in scores for score in pending.read()]
-            self._take(int(record["token"]))
+        status, count = Status(record["status"]), int(record["step"]) - self.drawn
+        if guesses:  # The positions of those that failed are written again by the next step.
+            self.launched += count - 1 - len(guesses)
+            for sequence in self.sequences:
+                sequence.length += count - 1 - len(guesses)
+        for ahead in range(count):
+            if self.finished:
+                return
+            if (is_last := ahead == count - 1) and status is not Status.NOT_FINITE:
+                self.status = status
+            self.scores += scores[ahead].read() if scores else ()
+            self._take(int(record["token"]) if is_last else guesses[ahead])
+        if not self.finished:
+            self.status = status
 
     def _take(self, token: int) -> None:
         self.drawn += 1

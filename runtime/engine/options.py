@@ -20,6 +20,7 @@ class EngineOptions:
     queue_depth: int = 1  # Steps launched before the host waits for the first of them.
     graph: bool = True
     prompt_cache: bool = False
+    speculation: bool = False
     torch_threads: int | None = None  # Only for the torch back end. The native ones have their own.
 
     @classmethod
@@ -31,5 +32,7 @@ class EngineOptions:
             queue_depth=_QUEUED_STEPS if options.profile == "fast" and backend.device.type == "cuda" else 1,
             graph=options.graph,
             prompt_cache=options.prompt_cache,
+            # On the torch ops a row's last bits depend on how many rows there are.
+            speculation=options.speculation and backend.name != "torch",
             torch_threads=usable_threads(options.threads) if backend.name == "torch" else None,
         )

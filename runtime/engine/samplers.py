@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from orbitquant.kernels.graph import Snapshot
 from orbitquant.kernels.limits import MAX_BIASES, MAX_DECODE_ROWS
 from orbitquant.kernels.scoring import MAX_END_IDS, SAMPLER, Status
 from orbitquant.runtime.engine.request import Request
@@ -29,6 +30,19 @@ class Samplers:
             self.bias_ids[index, : len(biases)] = torch.tensor(list(biases), dtype=torch.int32)
             self.bias_values[index, : len(biases)] = torch.tensor(list(biases.values()), dtype=torch.float32)
         return index
+
+    def imitate(self, index: int, others: "Samplers", source: int, history_length: int) -> None:
+        """Brings a sampler to where another model's stands for the same request, but for its guidance."""
+        self.records[index] = others.records[source]
+        self.history[index, :history_length] = others.history[source, :history_length]
+        for name in ("guided", "full_head"):
+            SAMPLER.field(self.records, name)[index].zero_()
+
+    def read_history(self, index: int, first: int) -> list[int]:
+        """A sampler's tokens from that place on. It waits for the device, and the ring must not have come round."""
+        tokens = Snapshot(self.history[index, first : first + MAX_DECODE_ROWS])
+        length = SAMPLER.records(Snapshot(self.records).read())["history_length"][index]
+        return list(map(int, tokens.read()[: max(0, length - first)]))
 
     def close(self, index: int) -> None:
         self._free.append(index)

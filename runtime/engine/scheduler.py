@@ -13,6 +13,7 @@ from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.paged_cache import out_of_pages
+from orbitquant.runtime.engine.speculation import Speculator
 from orbitquant.runtime.engine.step_queue import StepQueue
 from orbitquant.runtime.engine.ticket import Ticket
 from orbitquant.runtime.engine.turns import Turns
@@ -26,8 +27,10 @@ _PREFILL_TO_DECODE = 4  # While there is both to do, prefill gets so many times 
 class Scheduler:
     """Admits tickets in the order of their arrival. No ticket's result depends on the others. Any thread may call it."""
 
-    def __init__(self, network: Network, options: EngineOptions) -> None:
+    def __init__(self, network: Network, options: EngineOptions, draft: Network | None = None) -> None:
+        """`draft` is a smaller model with the same vocabulary, which guesses at tokens."""
         self._network: Network | None = network
+        self._draft = draft
         self.options = options
         self.rows = MAX_DECODE_ROWS  # The most sequences that run at once.
         self.shrinks_when_idle = options.saves_memory
@@ -48,7 +51,10 @@ class Scheduler:
     def steps(self) -> StepQueue:
         """The queue of steps, with its decoder. Both are made on first use, and again after a failure."""
         if self._steps is None:
-            self._steps = StepQueue(Decoder(self.network, self.options), self.options.queue_depth)
+            decoder, speculator = Decoder(self.network, self.options), None
+            if self.options.speculation:
+                speculator = Speculator(decoder, Decoder(self._draft, self.options) if self._draft else None)
+            self._steps = StepQueue(decoder, self.options.queue_depth, speculator)
         return self._steps
 
     @property
@@ -116,8 +122,8 @@ class Scheduler:
         """Forgets all prompts and gives their memory back, unless a ticket is running."""
 
         def clear() -> None:
-            if self._steps and not self.running:
-                self.decoder.cache.clear()
+            for decoder in self._steps.decoders if self._steps and not self.running else ():
+                decoder.cache.clear()
 
         self._turns.try_turn(partial(self._guarded, clear))
 
@@ -146,8 +152,8 @@ class Scheduler:
     def _abandon_running(self, error: BaseException) -> None:
         """Fails the running tickets and drops the decoder, without touching the device."""
         failed, self.running, steps, self._steps = self.running, [], self._steps, None
-        if steps:
-            steps.decoder.discard()  # The error's traceback may keep the decoder itself alive.
+        for decoder in steps.decoders if steps else ():
+            decoder.discard()  # The error's traceback may keep the decoder itself alive.
         for ticket in failed:
             ticket.slices, ticket.sequences = None, []
             ticket.end(error)
@@ -159,7 +165,7 @@ class Scheduler:
         while self.waiting:
             self.running = [*self.running, self.waiting.popleft()]
         self._abandon_running(InputError(_CLOSED))
-        self._network = None
+        self._network = self._draft = None
 
     def _tick(self) -> None:
         """One slice of a prefill, and one decode step if that is due."""
@@ -224,8 +230,9 @@ class Scheduler:
                 self._end(ticket, None)
         while self.waiting and self.waiting[0].cancelled:
             self.waiting.popleft().end(None)
-        if self.shrinks_when_idle and self._steps and not self.busy and self.decoder.cache.has_grown:
-            self.decoder.cache.clear()
+        for decoder in self._steps.decoders if self.shrinks_when_idle and self._steps and not self.busy else ():
+            if decoder.cache.has_grown:
+                decoder.cache.clear()
 
     def _end(self, ticket: Ticket, error: Exception | None) -> None:
         if isinstance(ticket, Generation):

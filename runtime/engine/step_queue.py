@@ -1,5 +1,6 @@
 """Decode steps that have been launched, and whose tokens the host has not read yet."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,40 +11,55 @@ from torch import Tensor
 from orbitquant.kernels.graph import Snapshot
 from orbitquant.kernels.scoring import SAMPLER
 from orbitquant.runtime.engine.decoder import Decoder, StepShape, reach_for
-from orbitquant.runtime.engine.generation import Generation
+from orbitquant.runtime.engine.generation import NO_GUESSES, Generation, Guesses
 from orbitquant.runtime.engine.logprobs import PendingScores
 from orbitquant.runtime.engine.sequence import PagedSequence
+from orbitquant.runtime.engine.speculation import Speculator
 
 
 class _Step(NamedTuple):
     samplers: Snapshot
     members: dict[Generation, list[PendingScores]]
+    guesses: dict[Generation, Guesses]
     random_state: Tensor | None  # Of the request's own generator, before the step.
 
 
 class StepQueue:
     """Each step moves its rows on by itself, so a GPU can run several before the host has seen a token."""
 
-    def __init__(self, decoder: Decoder, depth: int) -> None:
-        self.decoder, self._depth = decoder, depth
+    def __init__(self, decoder: Decoder, depth: int, speculator: Speculator | None = None) -> None:
+        self.decoder, self._depth, self.speculator = decoder, depth, speculator
         self._steps: deque[_Step] = deque()
         self._members: list[Generation] = []  # Those whose rows are set, in order.
         self._sequences: list[PagedSequence] = []  # One for each row.
         self._first_rows: dict[Generation, int] = {}
         self._shape = StepShape(0, 0, None)
+        self._launched_at = 0.0
+
+    @property
+    def decoders(self) -> list[Decoder]:
+        """Its own, and any draft model's."""
+        draft = self.speculator.draft_decoder if self.speculator else None
+        return [self.decoder, draft] if draft else [self.decoder]
 
     def advance(self, generations: Sequence[Generation]) -> bool:
         """Fills the queue, and hands out the tokens of its oldest step. False if there was none."""
+        queued, recorded = len(self._steps), len(self.decoder.steps)
         while len(self._steps) < self._depth and self._launch(generations):
             pass
         if not self._steps:
             return False
         step = self._steps.popleft()
         samplers = SAMPLER.records(step.samplers.read())
+        # With one step launched and one read, the wait is the time of a step, however many are queued between.
+        if self.speculator and len(self._steps) == queued and len(self.decoder.steps) == recorded:
+            self.speculator.times.record(self._shape.rows, time.perf_counter() - self._launched_at)
+        if step.guesses:
+            self.invalidate_rows()
         for member, scores in list(step.members.items()):
             if not (member.finished or member.ended):
                 member.steps += 1
-                member.accept(samplers, scores)
+                member.accept(samplers, scores, step.guesses.get(member, NO_GUESSES).tokens)
         return True
 
     def invalidate_rows(self) -> None:
@@ -60,33 +76,49 @@ class StepQueue:
         self._steps = deque(step for step in self._steps if step.members)
         if generation in self._members:
             self.invalidate_rows()
+        if self.speculator:
+            self.speculator.leave(generation)
 
     def _launch(self, generations: Sequence[Generation]) -> bool:
-        decoder = self.decoder
-        if not (members := [generation for generation in generations if generation.prepare_step(decoder)]):
+        if self._steps and self._steps[-1].guesses:  # Nobody knows yet where that step leaves its sequences.
             return False
-        # Rows are set and masks are computed from the latest tokens, so the host has to see those first.
+        if not (members := [generation for generation in generations if generation.prepare_step(self.decoder)]):
+            return False
+        # Rows, masks and guesses all follow from the latest tokens, so the host has to see those first.
         if self._steps and (members != self._members or any(member.constraint for member in members)):
             return False
-        if members != self._members:
-            decoder.set_rows([row for member in members for row in member.rows()])
-            self._members, self._sequences = members, [each for member in members for each in member.sequences]
-            self._shape = StepShape(len(self._sequences), 0, decoder.draw_shape([member.request for member in members]))
-            self._first_rows = {member: self._sequences.index(member.sequences[0]) for member in members}
+        guesses = {}
+        if self.speculator and (plan := self.speculator.plan(members)):
+            if self._steps or self.speculator.start_prefills(plan):
+                return False
+            guesses = {member: self.speculator.guess(member, offer) for member, offer in plan.items()}
+        self._launched_at = time.perf_counter()
+        if guesses or members != self._members:
+            self._set_rows(members, guesses)
+        self._steps.append(self._run(guesses))
+        return True
+
+    def _set_rows(self, members: list[Generation], guesses: dict[Generation, Guesses]) -> None:
+        rows = [row for member in members for row in member.rows(guesses.get(member, NO_GUESSES).tokens)]
+        self.decoder.set_rows(rows)
+        self._members, self._sequences = members, [row.sequence for row in rows]
+        self._shape = StepShape(len(rows), 0, self.decoder.draw_shape([member.request for member in members]))
+        self._first_rows = {member: self._sequences.index(member.sequences[0]) for member in members}
+
+    def _run(self, guesses: dict[Generation, Guesses]) -> _Step:
+        def write_masks(masks: np.ndarray) -> None:
+            for member, row in self._first_rows.items():
+                member.write_masks(masks[row:], guesses.get(member, NO_GUESSES))
 
         for sequence in self._sequences:
             sequence.length += 1
             if sequence.length > self._shape.reach:
                 self._shape = self._shape._replace(reach=reach_for(sequence.length))
-        generator = members[0].request.generator
+        generator = self._members[0].request.generator
         random_state = generator.get_state() if generator else None
-        launches = decoder.step(self._shape, self._write_masks)
-        for member in members:
-            member.launched, member.launches_in_graph = member.launched + 1, launches
-        scores = {member: member.score_draws(decoder, row) for member, row in self._first_rows.items()}
-        self._steps.append(_Step(Snapshot(decoder.samplers.records), scores, random_state))
-        return True
-
-    def _write_masks(self, masks: np.ndarray) -> None:
+        launches, scores = self.decoder.step(self._shape, write_masks), {}
         for member, row in self._first_rows.items():
-            member.write_masks(masks[row:])
+            draws = 1 + len(guesses.get(member, NO_GUESSES).tokens)
+            member.launched, member.launches_in_graph = member.launched + draws, launches
+            scores[member] = member.score_draws(self.decoder, row, draws)
+        return _Step(Snapshot(self.decoder.samplers.records), scores, guesses, random_state)

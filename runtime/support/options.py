@@ -89,6 +89,10 @@ class LoadOptions(Options):
         None, "CPU threads. By default one per core that the process may use.", integer(1, MAX_THREADS)
     )
     prompt_cache: bool = _ab_switch(True, "Reuse what earlier requests computed of a prompt.")
+    speculation: bool = _ab_switch(True, "Check guesses at the next tokens in a step's spare rows.")
+    draft_model: str | Path | None = option(
+        None, "A smaller model with the same vocabulary, to make guesses.", _check_name, flag_type=str | None
+    )
     graph: bool = _ab_switch(True, "Replay the step as one graph.")
     fuse_rms_quant: bool = _ab_switch(True, "Normalize, rotate and quantize in one pass.")
     full_head: bool | None = _ab_switch(

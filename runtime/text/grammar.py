@@ -26,7 +26,8 @@ _NO_TEXT_FITS = "NoExtensionBias"
 class Matcher(Constraint):
     def __init__(self, start: Any, unwanted_ends: Collection[int]) -> None:
         """`start` is llguidance's matcher, which is copied. It knows end ids that this request may not use."""
-        self._inner, self._unwanted_ends = start.deep_copy(), unwanted_ends
+        self._start, self._inner, self._unwanted_ends = start, start.deep_copy(), unwanted_ends
+        self._tokens: list[int] = []
 
     def write_mask(self, words: np.ndarray) -> None:
         mask = np.frombuffer(self._inner.compute_bitmask(), np.int32)[: len(words)]
@@ -37,8 +38,18 @@ class Matcher(Constraint):
 
     def accept(self, token: int) -> None:
         if not self.is_complete:
+            self._tokens.append(token)
             self._inner.consume_token(token)
             self._check()
+
+    def rewind(self, count: int) -> None:
+        del self._tokens[-count:]
+        if not self._inner.rollback(count):  # A matcher that has failed stays so.
+            self._inner = self._start.deep_copy()
+            self._inner.consume_tokens(self._tokens)
+
+    def forced_tokens(self) -> list[int]:
+        return list(self._inner.compute_ff_tokens())
 
     @property
     def is_complete(self) -> bool:

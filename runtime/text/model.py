@@ -51,11 +51,15 @@ class Stream(Iterator[str]):
 class TextModel(LoadedModel):
     """Any number of threads may use it at once. Their requests then share decode steps."""
 
-    def __init__(self, placed: PlacedModel) -> None:
+    def __init__(self, placed: PlacedModel, draft: PlacedModel | None = None) -> None:
         super().__init__(placed)
         self.prompter = Prompter(placed.folder)
         self.prompter.defaults.warn_of_ignored_settings()
-        self._scheduler = Scheduler(placed.load_network(), placed.engine_options)
+        network = placed.load_network()
+        draft_network = (
+            draft.load_network(min(network.max_length, draft.folder.architecture.context)) if draft else None
+        )
+        self._scheduler = Scheduler(network, placed.engine_options, draft_network)
 
     @property
     def scheduler(self) -> Scheduler:

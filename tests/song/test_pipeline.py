@@ -12,8 +12,7 @@ from torch.nn.attention import SDPBackend
 import orbitquant
 from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.matmul import Matmul
-from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.engine.samplers import IDLE_SAMPLER
+from orbitquant.runtime.engine.decoder import Decoder, Row
 from orbitquant.runtime.engine.ticket import prefill
 from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.runtime.song.acoustic import Flow, LatentAdapter, attend_to_all, draw_noise
@@ -33,7 +32,7 @@ def forced(model, tokens, frames):
     [sequence], work = decoder.cache.open([tokens], 0), Workspace(1, network.backend.device)
     list(prefill(decoder, sequence, len(tokens) - 1))
     hidden, logits = work.floats("hidden", network.architecture.width), work.floats("logits", 512)
-    decoder.set_rows([(sequence, IDLE_SAMPLER)])
+    decoder.set_rows([Row.next_of(sequence)])
     ops = decoder.step_ops(decoder._rows[:1], hidden, work, len(tokens))
     network.backend.record([*ops, *network.head.ops(hidden, logits, work, 151840)])()
     flow = Flow(model.weights.acoustic(), condition(network, tokens), frames)

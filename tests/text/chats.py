@@ -65,18 +65,18 @@ class _Script:
     """Allows only the given tokens, and fails if the request's own grammar would not allow one."""
 
     def __init__(self, tokens, make_grammar):
-        self._tokens, self._grammar = list(tokens), make_grammar and make_grammar()
+        self._script, self._place, self._grammar = tokens, 0, make_grammar and make_grammar()
 
     def write_mask(self, words):
-        token = self._tokens[0]
+        token = self._script[self._place]
         if self._grammar:
             self._grammar.write_mask(allowed := np.zeros_like(words))
             if not allowed[token // 32] >> token % 32 & 1:
-                raise orbitquant.InputError(f"the grammar forbids the script, {len(self._tokens)} tokens from its end")
+                raise orbitquant.InputError(f"the grammar forbids the script at token {self._place}")
         words.view(np.uint32)[token // 32] = 1 << token % 32
 
     def accept(self, token):
-        del self._tokens[0]
+        self._place += 1
         if self._grammar:
             self._grammar.accept(token)
 
@@ -87,8 +87,10 @@ class _Script:
     def forced_tokens(self):
         return []
 
-    def copy(self):
-        return _Script(self._tokens, self._grammar and self._grammar.copy)
+    def rewind(self, count):
+        self._place -= count
+        if self._grammar:
+            self._grammar.rewind(count)
 
 
 def script(monkeypatch, model, *replies):
