@@ -66,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
         return {"tokens/s": tokens / (time.perf_counter() - began)}
 
     where = f"--model={arguments.model}", f"--device={arguments.device}", f"--threads={arguments.threads}"
-    command = [sys.executable, "-m", "orbitquant", "serve", "--kv=int8", "--port=0", *where]
+    command = [sys.executable, "-m", "orbitquant", "serve", "--kv=int8", "--no-speculation", "--port=0", *where]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             if not (port := next((m[1] for line in server.stderr or () if (m := re.search(r":(\d+)/v1", line))), 0)):

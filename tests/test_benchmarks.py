@@ -4,7 +4,18 @@ import json
 
 import pytest
 
-from benchmarks import constraints, conversations, end_to_end, kernels, memory, quality, serving, startup, switches
+from benchmarks import (
+    constraints,
+    conversations,
+    end_to_end,
+    kernels,
+    memory,
+    quality,
+    serving,
+    speculation,
+    startup,
+    switches,
+)
 from benchmarks.tuning import combine_winners
 from orbitquant.kernels.cuda import Tuning
 
@@ -40,6 +51,13 @@ def test_startup(tables, tiny):
 def test_constraints(tables, tiny):
     rows = tables(constraints, "--model", tiny(tokenizer=True), "--new", 4)["Constraints"]
     assert [row["tokens"] for row in rows] == [4] * 5
+
+
+def test_speculation(tables, tiny, tmp_path):
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"id": "hi", "prompt": "Hi Hi Hi"}\n\n')
+    folder = tiny(tokenizer=True)
+    [row] = tables(speculation, prompts, "--model", folder, "--draft-model", folder, "--new", 12)["Speculation"]
+    assert row["prompt"] == "hi" and row["draft: tokens a step"] >= 1
 
 
 def test_switches(tables):

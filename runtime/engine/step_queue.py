@@ -119,6 +119,8 @@ class StepQueue:
         launches, scores = self.decoder.step(self._shape, write_masks), {}
         for member, row in self._first_rows.items():
             draws = 1 + len(guesses.get(member, NO_GUESSES).tokens)
-            member.launched, member.launches_in_graph = member.launched + draws, launches
+            member.launched += draws
+            if not (guesses and member.launches_in_graph):  # So that the figure does not depend on the last guesses.
+                member.launches_in_graph = launches
             scores[member] = member.score_draws(self.decoder, row, draws)
         return _Step(Snapshot(self.decoder.samplers.records), scores, guesses, random_state)

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from orbitquant.errors import InputError
 from orbitquant.runtime.song.conditioning import chunks
 from orbitquant.runtime.song.prompts import SongPrompts
 from orbitquant.runtime.song.protocol import CONTEXT
@@ -18,6 +19,8 @@ class SongSource:
     def __init__(self, folder: ModelFolder, options: LoadOptions) -> None:
         if not folder.makes_songs:
             refuse_songs(folder.name)
+        if options.draft_model is not None:
+            raise InputError(f"{folder.name} makes songs, and takes no draft model. Leave that out.")
         self.folder, self.options = folder, options
         self.max_length = min(options.max_length or CONTEXT, CONTEXT)
         self.tokenizer = SongTokenizer(folder.path)

@@ -31,7 +31,8 @@ VARIED = [
 
 @pytest.fixture
 def model(tiny):
-    return orbitquant.load(tiny(tokenizer=True), calibration="none", device="cpu", threads=1)
+    """It does not speculate, since these tests count steps and rows."""
+    return orbitquant.load(tiny(tokenizer=True), calibration="none", device="cpu", threads=1, speculation=False)
 
 
 @pytest.mark.parametrize(
