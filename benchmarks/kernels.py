@@ -26,7 +26,7 @@ from orbitquant.rotation import Rotation
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.engine.samplers import sampler_record
 from orbitquant.runtime.families import describe
-from orbitquant.runtime.network.layer import PromptSpan
+from orbitquant.runtime.network.mixers import PromptSpan
 from orbitquant.runtime.support.options import Sampling
 from orbitquant.weights import Weight
 
@@ -72,7 +72,7 @@ class Bench:
 
     def gemv(self) -> Iterator[harness.Row]:
         """On the gate and up matrices together."""
-        up = self.architecture.layers[0].up
+        up = self.architecture.layers[0].mlp.up
         outputs, width = 2 * up.outputs, up.inputs
         codes, dense = (
             torch.randint(256, (outputs, width // 2), dtype=torch.uint8),
@@ -116,7 +116,7 @@ class Bench:
         yield from self.race({}, {name: Entry([ops] * _SMALL_OP_CALLS) for name, ops in calls.items()})
 
     def attention(self) -> Iterator[harness.Row]:
-        spec, no_rope = self.architecture.layers[0].attention, Rope(self.normal(1, 0))
+        spec, no_rope = self.architecture.layers[0].mixer, Rope(self.normal(1, 0))
         queries, out = self.normal(2, 1, spec.heads * spec.head_size)
         grouped = queries.view(1, spec.heads, 1, -1).bfloat16()
         layouts = [AttentionLayout.ORDERED, *[AttentionLayout.SUBWARP] * (self.device.type == "cuda")]

@@ -23,7 +23,7 @@ def measure(name: str, options: LoadOptions, prompt_tokens: int, new_tokens: int
     network, device = model.network, model.network.backend.device
     if device.type == "cuda":
         peak = torch.cuda.max_memory_reserved(device)
-    weights = network.layer_bytes + sum(table.nbytes for table in {network.head.matrix, network.embedding.table})
+    weights = network.layer_bytes() + sum(table.nbytes for table in {network.head.table, network.embedding.table})
     needed = weights + models.cache_bytes(model, prompt_tokens + new_tokens)
     return {
         "profile": options.profile,

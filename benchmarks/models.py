@@ -29,6 +29,12 @@ from orbitquant.weights import Basis, Weight
 
 _LLAMA = dict(hidden_size=2048, num_key_value_heads=8, tie_word_embeddings=True, max_position_embeddings=32768)
 _QWEN = _LLAMA | dict(model_type="qwen3", num_hidden_layers=28, intermediate_size=6144, num_attention_heads=16)
+_GRANITE = _LLAMA | dict(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, vocab_size=49155)
+# A part has a few layers of the real shape, and a small vocabulary, so that its head weighs no more than in the whole.
+_QWEN_PART = _QWEN | dict(
+    num_hidden_layers=8, num_attention_heads=32, num_key_value_heads=4, head_dim=128, vocab_size=16384
+)
+_QWEN3_5_PART = _QWEN_PART | dict(hidden_size=2560, intermediate_size=9216, num_attention_heads=16, head_dim=256)
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": _LLAMA
     | dict(model_type="llama", num_hidden_layers=16, intermediate_size=8192, num_attention_heads=32, vocab_size=128256),
@@ -38,6 +44,15 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-1.7b": _QWEN | dict(vocab_size=151936),
     # The stage that writes codes: Qwen3's layers, and the 32,769 rows of the head that it may draw from.
     "yue2-3b": _QWEN | dict(vocab_size=32769, tie_word_embeddings=False),
+    "granite-1b-a400m": _GRANITE
+    | dict(model_type="granitemoe", intermediate_size=512, num_local_experts=32, num_experts_per_tok=8),
+    "granite-active": _GRANITE | dict(model_type="granite", intermediate_size=4096),
+    "qwen3-30b-a3b-part": _QWEN_PART
+    | dict(model_type="qwen3_moe", num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
+    "qwen3-active-part": _QWEN_PART,
+    "qwen3.5-4b-part": _QWEN3_5_PART
+    | dict(model_type="qwen3_5_text", linear_num_key_heads=16, linear_num_value_heads=32),
+    "qwen3.5-dense-part": _QWEN3_5_PART | dict(num_attention_heads=24),
     "tiny": _QWEN | dict(num_hidden_layers=1, hidden_size=128, intermediate_size=128, vocab_size=4352, head_dim=16),
 }
 
@@ -46,7 +61,7 @@ class RandomCheckpoint(Checkpoint):
     def __init__(self, architecture: Architecture, recipe: str) -> None:
         super().__init__(TensorFiles([]))
         self.recipe, self.activations = recipe, ACTIVATIONS[recipe]
-        self._shapes, self._tables = architecture.shapes(), {architecture.embedding, *architecture.head.linears}
+        self._shapes, self._tables = architecture.shapes(), architecture.tables
         self._bases = {width: Basis(Rotation.draw(width)) for width in {m.inputs for m in architecture.linears()}}
 
     def weight(self, linear: Linear) -> Weight:
@@ -62,7 +77,8 @@ class RandomCheckpoint(Checkpoint):
         return Weight(codes, width, torch.full((rows,), 0.5), self.codebook(width, 4), self._bases[width])
 
     def tensor(self, name: str) -> Tensor:
-        return torch.ones(self._shapes[name])
+        shape = self._shapes[name]
+        return torch.ones(shape) if len(shape) == 1 else torch.randn(shape) * shape[-1] ** -0.5
 
 
 def add_cases_flag(flags: argparse.ArgumentParser) -> None:
@@ -99,12 +115,14 @@ def prompt(length: int) -> list[int]:
 
 
 def step_bytes(model: TextModel, positions: int) -> int:
-    """What one decode step has to read."""
+    """What one decode step has to read, and of recurrent states to write."""
     network, head = model.network, model.network.head.matrix
     head_bytes = head.nbytes
     if coarse := network.head.coarse:
         head_bytes = coarse.matrix.nbytes + head.row_range(0, CANDIDATE_TILES * TILE_ROWS).nbytes
-    return network.layer_bytes + head_bytes + cache_bytes(model, positions)
+    states = model.scheduler.decoder.cache.states
+    state_bytes = 2 * states.table[0].nbytes if states else 0  # A step reads them and writes them.
+    return network.layer_bytes(chosen_only=True) + head_bytes + cache_bytes(model, positions) + state_bytes
 
 
 def cache_bytes(model: TextModel, positions: int) -> int:

@@ -22,6 +22,10 @@ constexpr int kTileColumns = 64;
 constexpr int kGroupColumns = 32;
 constexpr int kMaxWidth = 32768;  // Of a matrix row; keeps INT32 sums from overflowing.
 constexpr int kMaxHeadSize = 512;
+constexpr int kMaxKeySize = 256;  // Of a recurrent layer's state.
+constexpr int kConvolutionTaps = 4;
+constexpr int kMaxExperts = 1024;
+constexpr int kMaxChosen = 32;  // Experts for one row.
 constexpr int kMaxEndIds = 8;
 constexpr int kMaxBiases = 1024;
 constexpr int kPagePositions = 128;
@@ -155,6 +159,118 @@ struct Matmul {
   Floats out;
 };
 
+// A run of `slots` whose choices all name one expert.
+struct ExpertGroup {
+  int32_t expert, begin, count;
+};
+
+// Which experts the rows go to. Choice j of row m has the slot m * chosen + j.
+struct Routing {
+  int32_t* choices;     // [rows, chosen], the best first
+  float* weights;       // [rows, chosen]
+  int32_t* slots;       // All of them, in order of their experts, and then of their numbers.
+  ExpertGroup* groups;  // [group_count]: one for each expert that was chosen, in order, and then zeros.
+  int32_t rows, chosen, experts, group_count;
+};
+
+// Each row chooses the experts with the highest logits; ties go to the lowest, and NaN counts as +inf.
+// A weight is the expert's share of a softmax, times its scale.
+struct Route {
+  Floats logits;
+  bool among_chosen;  // The softmax covers only the chosen experts.
+  const float* expert_scales;
+  Routing routing;
+};
+
+// A Matmul in which each slot has its own expert's matrix. An expert's weights are read once for all its slots.
+struct ExpertMatmul {
+  // Its weight is the first expert's, and the others follow in memory. It has no bias, and stores a row
+  // for each slot. Its input has a row for each slot too, or else one for each of the routing's rows.
+  Matmul product;
+  Routing routing;
+
+  ORBITQUANT_SHARED int input_of(int slot) const {
+    return product.x.rows == routing.rows ? slot / routing.chosen : slot;
+  }
+  ORBITQUANT_SHARED int tiles_per_expert() const { return ceil_div(product.weight.rows, kTileRows); }
+};
+
+// out[m] = (accumulate ? out[m] : 0) + the sum over j, in order, of weights[m, j] * x[m * chosen + j],
+// and then + sigmoid(shared_logits[m]) * shared[m], for an expert that every row goes to.
+struct Blend {
+  Floats x;
+  Routing routing;
+  Floats shared, shared_logits;  // Optional, together.
+  bool accumulate;
+  Floats out;
+};
+
+// out = x * sigmoid(gates), or with `silu` x * gates * sigmoid(gates).
+struct Gate {
+  Floats x, gates;
+  bool silu;
+  Floats out;
+};
+
+// What a recurrent op remembers, with the rows that advance it in their order. Row s of the table is
+// the state of sequence s, which counts as zero at position 0. An inactive row gets zeros and changes no state.
+//
+// A prompt's rows are consecutive positions of one sequence, whose state they replace. In a decode
+// step, a row that follows another of its sequence may be a wrong guess. So it leaves its state in
+// the spare row kMaxDecodeRows + its own number, for the host to take if the guess has held.
+struct States {
+  static constexpr int kZero = -1;
+  const Row* rows;
+  Floats table;
+  bool is_prompt;
+
+  ORBITQUANT_SHARED int source(int row) const {
+    if (rows[row].position == 0) return kZero;
+    const int before = previous(row);
+    return before < 0 ? rows[row].sequence : target(before);
+  }
+  ORBITQUANT_SHARED int target(int row) const { return previous(row) < 0 ? rows[row].sequence : kMaxDecodeRows + row; }
+
+ private:
+  ORBITQUANT_SHARED int previous(int row) const {
+    for (int other = is_prompt ? -1 : row - 1; other >= 0; --other) {
+      if (rows[other].active && rows[other].sequence == rows[row].sequence) return other;
+    }
+    return -1;
+  }
+};
+
+// A causal convolution of each channel on its own: out = silu(bias + the sum over t of taps[t] * input[t]),
+// where the last input is the row's own. The state is the inputs before it, [kConvolutionTaps - 1, channels].
+struct Convolve {
+  States states;
+  Floats x;           // Its width is a multiple of 16.
+  const float* taps;  // [kConvolutionTaps, channels]
+  const float* bias;
+  Floats out;
+};
+
+// Updates a matrix for each head, and reads it: Mamba-2, or with `strengths` the gated delta rule.
+// With step = softplus(steps + step_bias), each value's column s of the matrix becomes
+//
+//   Mamba-2     s * exp(-rate * step) + k * (step * v)
+//   delta rule  s' + k * (sigmoid(strength) * (v - k . s')), where s' = s * exp(-rate * step)
+//
+// and gives out = q . s + skip * v. The delta rule first divides q and k by (their sum of
+// squares + 1e-6)^(1/2), and q by key_size^(1/2) too. The state is [heads, value_size, key_size].
+struct Recur {
+  States states;
+  Floats queries, keys;  // A key head serves a run of heads.
+  Floats values;
+  Floats steps, strengths;  // A column for each head. The second is optional.
+  const float *step_bias, *rates, *skips;
+  int32_t key_size, value_size;  // Multiples of 16.
+  Floats out;
+
+  ORBITQUANT_SHARED int heads() const { return steps.columns; }
+  ORBITQUANT_SHARED int first_key_of(int head) const { return head / (heads() * key_size / keys.columns) * key_size; }
+};
+
 // Keys and values [pages, heads, page_size, head_size], as BF16 or as INT8 with scales
 // [pages, heads, page_size]. Positions that a row does not attend to hold anything, NaN included.
 //
@@ -190,15 +306,19 @@ struct Rope {
 struct KvAppend {
   const Row* rows;
   Floats qkv;
-  const float* query_norm;  // Optional [query heads * head_size]; comes with key_norm.
+  const float* query_norm;  // Optional [query heads * head_size].
   const float* key_norm;    // Optional [cache.heads * head_size].
   bool norm_across_heads;   // One mean over the whole projection, instead of one per head.
   bool norm_values;         // Per head, without weights.
   bool keys_as_values;      // qkv has no third part; values start from the raw keys.
   float eps;
   Rope rope;
+  const float* query_scales;  // Optional: a factor for the queries of each position.
   Cache cache;
   Floats queries;
+
+  // Otherwise qkv has only queries, since the layer reads another's cache.
+  ORBITQUANT_SHARED bool stores() const { return qkv.columns > queries.columns; }
 };
 
 enum class AttentionLayout : int32_t { plain, ordered, subwarp };
@@ -309,7 +429,7 @@ struct RowSampler : Sampler {
   // The latest token has the age 0. Both places are worked out first, so that no branch stands before the load.
   ORBITQUANT_SHARED int32_t token_aged(int age) const {
     const int32_t* guessed = &row[-(age < guesses ? age : 0) * rows_per_token()].token;
-    const int32_t* drawn = ring + (history_length - 1 - age) % ring_size;
+    const int32_t* drawn = ring + uint32_t(history_length - 1 - age) % uint32_t(ring_size);
     return *(age < guesses ? guessed : drawn);
   }
 
@@ -387,6 +507,7 @@ struct Commit {
   }
 };
 
-using Op = std::variant<Embed, RmsQuant, Normalize, Matmul, KvAppend, Attention, Candidates, Draw, Commit>;
+using Op = std::variant<Embed, RmsQuant, Normalize, Matmul, Route, ExpertMatmul, Blend, Gate, Convolve, Recur, KvAppend,
+                        Attention, Candidates, Draw, Commit>;
 
 }  // namespace orbitquant

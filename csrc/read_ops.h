@@ -33,6 +33,7 @@ void read(py::handle tensor, T*& pointer) {
 
 inline void read(py::handle tensor, Floats& table) {
   read(tensor, table.data);
+  if (tensor.is_none()) return;
   const py::tuple shape = tensor.attr("shape");
   read(shape[0], table.rows);
   read(shape[1], table.columns);
@@ -58,6 +59,10 @@ inline void read(py::handle source, Cache& to) {
   READ(capacity), READ(heads), READ(page_size), READ(head_size);
 }
 inline void read(py::handle source, Rope& to) { READ(table), READ(pairs); }
+inline void read(py::handle source, Routing& to) {
+  READ(choices), READ(weights), READ(slots), READ(groups), READ(rows), READ(chosen), READ(experts), READ(group_count);
+}
+inline void read(py::handle source, States& to) { READ(rows), READ(table), READ(is_prompt); }
 inline void read(py::handle source, Scoring& to) {
   READ(logits), READ(first_id), READ(rows), READ(samplers), READ(history), READ(ring_size);
   READ(masks), READ(mask_words), READ(bias_ids), READ(bias_values);
@@ -80,9 +85,25 @@ inline void read(py::handle source, Matmul& to) {
   READ(x), READ(weight), READ(bias), READ(softcap), READ(activation), READ(gated), READ(combine);
   READ(wanted_tiles), READ(out);
 }
+inline void read(py::handle source, Route& to) { READ(logits), READ(among_chosen), READ(expert_scales), READ(routing); }
+inline void read(py::handle source, ExpertMatmul& to) {
+  READ(routing);
+  read(source.attr("first_expert"), to.product.weight);
+  read(source.attr("x"), to.product.x), read(source.attr("out"), to.product.out);
+  read(source.attr("activation"), to.product.activation), read(source.attr("gated"), to.product.gated);
+}
+inline void read(py::handle source, Blend& to) {
+  READ(x), READ(routing), READ(shared), READ(shared_logits), READ(accumulate), READ(out);
+}
+inline void read(py::handle source, Gate& to) { READ(x), READ(gates), READ(silu), READ(out); }
+inline void read(py::handle source, Convolve& to) { READ(states), READ(x), READ(taps), READ(bias), READ(out); }
+inline void read(py::handle source, Recur& to) {
+  READ(states), READ(queries), READ(keys), READ(values), READ(steps), READ(strengths);
+  READ(step_bias), READ(rates), READ(skips), READ(key_size), READ(value_size), READ(out);
+}
 inline void read(py::handle source, KvAppend& to) {
   READ(rows), READ(qkv), READ(query_norm), READ(key_norm), READ(norm_across_heads), READ(norm_values);
-  READ(keys_as_values), READ(eps), READ(rope), READ(cache), READ(queries);
+  READ(keys_as_values), READ(eps), READ(rope), READ(query_scales), READ(cache), READ(queries);
 }
 inline void read(py::handle source, Attention& to) {
   READ(rows), READ(queries), READ(cache), READ(scale), READ(window), READ(key_bias), READ(rope), READ(layout);
@@ -109,6 +130,12 @@ inline Op read_op(py::handle source) {
   if (kernel == "rms_quant") return read_as<RmsQuant>(source);
   if (kernel == "normalize") return read_as<Normalize>(source);
   if (kernel == "matmul") return read_as<Matmul>(source);
+  if (kernel == "route") return read_as<Route>(source);
+  if (kernel == "expert_matmul") return read_as<ExpertMatmul>(source);
+  if (kernel == "blend") return read_as<Blend>(source);
+  if (kernel == "gate") return read_as<Gate>(source);
+  if (kernel == "convolve") return read_as<Convolve>(source);
+  if (kernel == "recur") return read_as<Recur>(source);
   if (kernel == "kv_append") return read_as<KvAppend>(source);
   if (kernel == "attention") return read_as<Attention>(source);
   if (kernel == "candidates") return read_as<Candidates>(source);

@@ -55,14 +55,21 @@ class KvAppend(Op):
     norm_values: bool = False
     keys_as_values: bool = False
     eps: float = 0.0
+    query_scales: Tensor | None = None  # A factor for the queries of each position.
 
     def __post_init__(self) -> None:
         check_heads(self.rows, self.queries, self.cache, self.rope)
         query_width, key_width = self.queries.shape[1], self.cache.heads * self.cache.head_size
         width, device = query_width + key_width * (1 if self.keys_as_values else 2), self.rows.device
-        check_floats("qkv", self.qkv, (len(self.rows), width), device)
+        check_floats("qkv", self.qkv, (len(self.rows), width if self.stores else query_width), device)
+        check_tensor("query_scales", self.query_scales, torch.float32, (len(self.rope.table),), device)
         check_tensor("query_norm", self.query_norm, torch.float32, (query_width,), device)
         check_tensor("key_norm", self.key_norm, torch.float32, (key_width,), device)
+
+    @property
+    def stores(self) -> bool:
+        """Otherwise qkv has only queries, since the layer reads another's cache."""
+        return self.qkv.shape[-1] > self.queries.shape[-1]
 
     def reference(self) -> None:
         cache, count = self.cache, len(self.rows)
@@ -75,14 +82,18 @@ class KvAppend(Op):
             heads[:, -cache.heads :],
         )
 
-        if self.query_norm is not None and self.key_norm is not None:
-            axes = (1, 2) if self.norm_across_heads else (2,)
+        axes, angles = (1, 2) if self.norm_across_heads else (2,), (positions + offsets)[:, None]
+        if self.query_norm is not None:
             queries = self._normalize(queries, axes) * self.query_norm.view(-1, cache.head_size)
+        if self.query_scales is not None:
+            queries = queries * self.query_scales[positions, None, None]
+        self.queries.copy_(self.rope.rotate(queries, angles).reshape(count, -1))
+        if not self.stores:
+            return
+        if self.key_norm is not None:
             keys = self._normalize(keys, axes) * self.key_norm.view(-1, cache.head_size)
         if self.norm_values:
             values = self._normalize(values, (2,))
-        angles = (positions + offsets)[:, None]
-        self.queries.copy_(self.rope.rotate(queries, angles).reshape(count, -1))
 
         # Graph capture needs fixed shapes, so inactive rows cannot be skipped. They repeat the first active row's
         # write, and if no row is active, they all write back what the cache already holds.

@@ -31,7 +31,8 @@ class Layout:
         width = tiles.shape[1] // TILE_ROWS
         sizes = (*self.row_axes, width // math.prod(self.word_axes[1:]), *self.word_axes[1:])
         stored = tiles.view(len(tiles), *(sizes[axis] for axis in self.order))
-        return stored.permute(0, *(self.order.index(axis) + 1 for axis in range(len(sizes)))).reshape(-1, width)
+        rows = stored.permute(0, *(self.order.index(axis) + 1 for axis in range(len(sizes))))
+        return rows.contiguous().view(-1, width)
 
 
 # [word][row]: each INT32 lane of a vector is one output, so no horizontal sum is needed.

@@ -44,6 +44,13 @@ def gated_row_order(width: int) -> Tensor:
     return torch.cat([gates, gates + width], dim=1).flatten()
 
 
+def activated(y: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if not gated:
+        return activation(y)
+    tiles = y.reshape(len(y), -1, 2, _HALF_TILE)
+    return (activation(tiles[:, :, 0]) * tiles[:, :, 1]).flatten(1)
+
+
 @dataclass(frozen=True, eq=False)
 class Matmul(Op):
     """Computes out [M, N] from x [M, K] and weight [N, K]. A gated weight has twice the rows, in gated_row_order."""
@@ -58,6 +65,7 @@ class Matmul(Op):
     gated: bool = False
     combine: Combine = Combine.STORE
     wanted_tiles: Tensor | None = None
+    precise: bool = False  # Its reference multiplies in float32, as the kernels do, even where BF16 is quicker.
 
     def __post_init__(self) -> None:
         x, weight = self.x, self.weight
@@ -78,7 +86,7 @@ class Matmul(Op):
         check_tensor("wanted_tiles", self.wanted_tiles, torch.uint8, (x.rows, weight.tiles), weight.device)
 
     def reference(self) -> None:
-        levels = self.weight.levels()
+        levels = self.weight.levels().float() if self.precise else self.weight.levels()
         sums = self.x.values[:, : self.x.columns].to(levels.dtype) @ levels.T
         self.finish(sums.float())
 
@@ -89,9 +97,5 @@ class Matmul(Op):
             y += self.bias
         if self.softcap:
             y = self.softcap * torch.tanh(y / self.softcap)
-        if self.gated:
-            gates, partners = y.unflatten(1, (-1, 2, _HALF_TILE)).unbind(2)
-            y = (self.activation(gates) * partners).flatten(1)
-        else:
-            y = self.activation(y)
+        y = activated(y, self.activation, self.gated)
         (self.out.copy_, self.out.add_, self.out.mul_)[self.combine](y[:, : self.out.shape[1]])

@@ -29,6 +29,7 @@ from orbitquant.kernels.commit import Commit
 from orbitquant.kernels.cuda import CudaBackend
 from orbitquant.kernels.draw import Draw
 from orbitquant.kernels.embed import Embed
+from orbitquant.kernels.experts import Blend, ExpertMatmul, Route, Routing
 from orbitquant.kernels.extensions import Unavailable, load_extension
 from orbitquant.kernels.graph import record_replay
 from orbitquant.kernels.kv_append import KvAppend, Rope
@@ -37,6 +38,7 @@ from orbitquant.kernels.limits import MAX_BIASES
 from orbitquant.kernels.matmul import Activation, Combine, Matmul
 from orbitquant.kernels.matrix import Format, Matrix
 from orbitquant.kernels.op import ROW, Op, absmax_int8
+from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS, Convolve, Gate, Recur, States
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.kernels.scoring import SAMPLER, Scoring, Status, mask_words
 from orbitquant.notes import remembered_sha256
@@ -230,11 +232,13 @@ class _Step(_Inputs):
         self.scoring = Scoring(logits, self.rows, SAMPLER.tensor(samplers).to(self.device), history, 0, *optional)
         self.logits = self.normal(count, _VOCABULARY)
         self.products = [self.normal(count, rows) for rows, _ in _LARGE_PRODUCTS if count == 1]
+        self.gated = self.normal(count, _WIDTH)
         self.wanted = torch.zeros(count, self.scoring.tiles, dtype=torch.uint8, device=self.device)
 
     def replay(self, graph: bool) -> dict[str, Tensor]:
-        state = (self.rows, self.scoring.samplers, self.scoring.history)
-        replay = record_replay(self.backend, list(self.ops()), graph=graph, state=state)
+        ops = list(self.ops())
+        state = (self.rows, self.scoring.samplers, self.scoring.history, self.states)
+        replay = record_replay(self.backend, ops, graph=graph, state=state)
         for _ in range(_STEPS):
             replay.run()
         results = {
@@ -242,6 +246,7 @@ class _Step(_Inputs):
             "drawn tokens": self.scoring.history,
             "positions": self.rows,
             "hidden states": self.residual,
+            "recurrent outputs": self.gated,
             "logits": self.logits * self.wanted.repeat_interleave(TILE_ROWS, dim=1),
         }
         results |= {f"products of {product.shape[1]} rows": product for product in self.products}
@@ -255,6 +260,8 @@ class _Step(_Inputs):
         yield Normalize(self.normal(self.count, _WIDTH), Norm.RMS, 1e-6, self.normal(_WIDTH), None, self.residual, True)
         yield from self.layer(Format.INT8_GROUPS, torch.bfloat16, 2, AttentionLayout.ORDERED)
         yield from self.layer(Format.BF16, torch.int8, 2, AttentionLayout.SUBWARP)
+        yield from self.experts()
+        yield from self.recurrence()
         for out, (rows, columns) in zip(self.products, _LARGE_PRODUCTS, strict=False):
             yield (quant := self.prepare(self.normal(1, columns), torch.int8))
             yield Matmul(quant.out, self.matrix(Format.CODEBOOK4, rows, columns), out)
@@ -290,6 +297,24 @@ class _Step(_Inputs):
         yield from project(attended, self.residual)
         yield from project(self.residual, inner, gated=True)
         yield from project(inner, self.residual)
+
+    def experts(self) -> Iterator[Op]:
+        """The router has logits of its own, so that no rounding can change a choice."""
+        routing, results = Routing.empty(self.count, 2, 4, self.device), self.normal(2 * self.count, _WIDTH)
+        yield Route(self.normal(self.count, 4), True, self.normal(4), routing)
+        yield (quant := self.prepare(self.residual, torch.int8))
+        yield ExpertMatmul(quant.out, self.matrix(Format.CODEBOOK4, 4 * _WIDTH, _WIDTH), routing, results)
+        yield Blend(results, routing, self.residual, accumulate=True)
+
+    def recurrence(self) -> Iterator[Op]:
+        heads, sizes = _WIDTH // _HEAD_SIZE, ((CONVOLUTION_TAPS - 1) * _WIDTH, _WIDTH * _HEAD_SIZE)
+        self.states = self.normal(STATE_ROWS, sum(sizes))
+        earlier, matrices = (States(self.rows, table, is_prompt=False) for table in self.states.split(sizes, dim=1))
+        (x, read), (steps, strengths) = self.normal(2, self.count, _WIDTH), self.normal(2, self.count, heads)
+        yield Convolve(earlier, self.residual, self.normal(CONVOLUTION_TAPS, _WIDTH), self.normal(_WIDTH), x)
+        step_bias, rates, skips = self.normal(3, heads).abs()
+        yield Recur(matrices, x, x, x, steps, strengths, step_bias, rates, skips, _HEAD_SIZE, read)
+        yield Gate(read, x, False, self.gated)
 
     def prepare(self, x: Tensor, dtype: torch.dtype) -> RmsQuant:
         """An RmsQuant of x. A row wider than the model counts as permuted already, like a down projection's input."""

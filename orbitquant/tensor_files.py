@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,7 @@ class TensorFiles:
     def __init__(self, paths: list[Path], rename: Callable[[str], str] = str) -> None:
         self.paths = paths
         self._locations: dict[str, tuple[safe_open, str, int]] = {}
+        self._parts: dict[str, tuple[int, slice]] = {}  # Where in its stored tensor a matrix lies, if it is a part.
         for path in paths:
             if not path.is_file():
                 raise InputError(f"the weight file {path} is missing. Download or copy the model again.")
@@ -81,11 +82,22 @@ class TensorFiles:
         if name not in self and other_name in self:
             self._locations[name] = self._locations.pop(other_name)
 
+    def split(self, name: str, parts: Sequence[Sequence[str]], shape: tuple[int, int]) -> None:
+        """Replaces a stack of matrices by its parts. `parts[i]` names the runs of rows, of this shape, of matrix i."""
+        self.require(name, (len(parts), len(parts[0]) * shape[0], shape[1]))
+        location = self._locations.pop(name)
+        for index, names in enumerate(parts):
+            for run, part in enumerate(names):
+                if part in self:
+                    raise InputError(f"{self.paths[0].parent} holds both {name} and {part}. Remove one of them.")
+                self._locations[part] = location
+                self._parts[part] = index, slice(run * shape[0], (run + 1) * shape[0])
+
     def mapped(self, name: str) -> Tensor:
         """A tensor whose bytes are read only if they are used. Its mapping ends with it."""
         _, stored_name, descriptor = self._locations[name]
         tensor: Tensor = safe_open(f"/dev/fd/{descriptor}", "pt").get_tensor(stored_name)
-        return tensor
+        return tensor[self._parts[name]] if name in self._parts else tensor
 
     def header(self, name: str) -> tuple[str, tuple[int, ...]]:
         """A tensor's safetensors type and shape, without reading its data."""
@@ -93,7 +105,10 @@ class TensorFiles:
             raise InputError(f"{self.paths[0].parent} lacks the tensor {name}. The checkpoint is incomplete.")
         file, stored_name, _ = self._locations[name]
         piece = file.get_slice(stored_name)
-        return piece.get_dtype(), tuple(piece.get_shape())
+        shape = tuple(piece.get_shape())
+        if part := self._parts.get(name):
+            shape = (part[1].stop - part[1].start, shape[-1])
+        return piece.get_dtype(), shape
 
     def require(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = FLOAT_TYPES) -> str:
         found_type, found_shape = self.header(name)
@@ -105,6 +120,8 @@ class TensorFiles:
         return name
 
     def __getitem__(self, name: str) -> Tensor:
+        if name in self._parts:  # Reading would take in the whole stack.
+            return self.mapped(name).clone()
         file, stored_name, _ = self._locations[name]
         tensor: Tensor = file.get_tensor(stored_name)
         return tensor

@@ -69,6 +69,15 @@ class Weight:
     def select(self, rows: slice | Tensor) -> "Weight":
         return replace(self, data=self.data[rows], scales=None if self.scales is None else self.scales[rows])
 
+    def times(self, factors: Tensor) -> "Weight":
+        """With each row multiplied by its factor. Scales per group stay bfloat16, so they are rounded again."""
+        factors = factors.to(self.data.device)
+        if self.scales is None:
+            return replace(self, data=(self.data * factors[:, None]).to(self.data.dtype))
+        return replace(
+            self, scales=(self.scales * factors[:, None]).bfloat16() if self.grouped else self.scales * factors
+        )
+
     def to(self, device: torch.device | str) -> "Weight":
         return replace(self, data=self.data.to(device), scales=None if self.scales is None else self.scales.to(device))
 

@@ -92,7 +92,7 @@ def tiny(tmp_path_factory):
 
     def folder(family="llama", **changes):
         if (key := repr((family, changes))) not in folders:
-            folders[key] = build(tmp_path_factory.mktemp(family), family, **changes)
+            folders[key] = build(tmp_path_factory.mktemp(family.partition(",")[0]), family, **changes)
         return folders[key]
 
     return folder

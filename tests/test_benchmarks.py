@@ -8,6 +8,7 @@ from benchmarks import (
     constraints,
     conversations,
     end_to_end,
+    families,
     kernels,
     memory,
     quality,
@@ -58,6 +59,11 @@ def test_speculation(tables, tiny, tmp_path):
     folder = tiny(tokenizer=True)
     [row] = tables(speculation, prompts, "--model", folder, "--draft-model", folder, "--new", 12)["Speculation"]
     assert row["prompt"] == "hi" and row["draft: tokens a step"] >= 1
+
+
+def test_families(tables, tiny):
+    rows = tables(families, "--pairs", f"{tiny('qwen3_5_moe_text', vocab_size=4352)}:tiny", "--prompt", 4, "--new", 2)
+    assert [row["share"] == 1 for row in rows["Families"]] == [False, True]
 
 
 def test_switches(tables):

@@ -25,6 +25,20 @@ LONGROPE = dict(
     short_factor=[1 + i / 8 for i in range(12)],
     long_factor=[2.0 + i for i in range(12)],
 )
+_YARN = dict(rope_type="yarn", rope_theta=1e4, factor=256.0, mscale=1.0, mscale_all_dim=1.0)
+_SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
+_GRANITE = dict(
+    embedding_multiplier=3.0,
+    residual_multiplier=0.4,
+    attention_multiplier=0.1,
+    logits_scaling=2.0,
+    tie_word_embeddings=True,
+)
+_QWEN_EXPERTS = dict(num_experts=8, num_experts_per_tok=3, moe_intermediate_size=32)
+_DELTA_NET = dict(head_dim=32, layer_types=["linear_attention", "full_attention"]) | dict(
+    linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=32, linear_value_head_dim=16
+)
+# By the model_type, and after a comma the variant.
 FAMILIES = {
     "llama": _COMMON,
     "qwen3": _COMMON | dict(head_dim=32, tie_word_embeddings=True),
@@ -40,7 +54,34 @@ FAMILIES = {
     | dict(head_dim=16, global_head_dim=32, num_global_key_value_heads=1, attention_k_eq_v=True, sliding_window=8)
     | dict(layer_types=["sliding_attention", "full_attention"], hidden_size_per_layer_input=0)
     | dict(final_logit_softcapping=30.0),
+    "mistral": _COMMON | dict(sliding_window=8),
+    "ministral3": _COMMON
+    | dict(head_dim=32, rope_parameters=_YARN | dict(llama_4_scaling_beta=0.5, original_max_position_embeddings=8)),
+    "gemma3_text": _COMMON
+    | dict(head_dim=32, sliding_window=8, query_pre_attn_scalar=64, layer_types=_SLIDING_THEN_FULL),
+    "granite": _COMMON | _GRANITE,
+    "granitemoe": _COMMON | _GRANITE | dict(intermediate_size=40, num_local_experts=6, num_experts_per_tok=2),
+    "granitemoehybrid": _COMMON
+    | _GRANITE
+    | dict(intermediate_size=32, num_local_experts=4, num_experts_per_tok=2, shared_intermediate_size=48)
+    | dict(mamba_n_heads=4, mamba_d_state=32, mamba_chunk_size=16, layer_types=["mamba", "attention"]),
+    "qwen3_moe": _COMMON | _QWEN_EXPERTS | dict(head_dim=32, norm_topk_prob=True),
+    "qwen3_5_text": _COMMON | _DELTA_NET,
+    "qwen3_5_moe_text": _COMMON | _DELTA_NET | _QWEN_EXPERTS | dict(shared_expert_intermediate_size=48),
+    "gemma4_unified_text": _COMMON
+    | dict(head_dim=16, global_head_dim=32, sliding_window=8, layer_types=_SLIDING_THEN_FULL),
 }
+FAMILIES["gemma4_text, E2B"] = FAMILIES["gemma4_text"] | dict(
+    num_hidden_layers=5,
+    layer_types=["sliding_attention", *_SLIDING_THEN_FULL * 2],
+    num_kv_shared_layers=2,
+    use_double_wide_mlp=True,
+    hidden_size_per_layer_input=16,
+    vocab_size_per_layer_input=320,
+)
+FAMILIES["gemma4_text, experts"] = FAMILIES["gemma4_text"] | dict(
+    enable_moe_block=True, num_experts=6, top_k_experts=3, moe_intermediate_size=32
+)
 
 
 def randomize(model, spread=0.2):
@@ -49,13 +90,14 @@ def randomize(model, spread=0.2):
     for name, tensor in model.state_dict().items():
         values = spread * torch.randn(tensor.shape, generator=generator)
         is_gain = tensor.ndim == 1 and not name.endswith("bias")
-        tensor.copy_((values * (0.2 / spread) + 1 if is_gain else values).bfloat16())
+        centre = -2 if name.endswith("A_log") else 1  # So that a recurrent state remembers many tokens.
+        tensor.copy_((values * (0.2 / spread) + centre if is_gain else values).bfloat16())
     return model.eval()
 
 
 def build(folder, family, *, spread=0.2, tokenizer=False, **changes):
     settings = FAMILIES[family] | dict(bos_token_id=BOS, eos_token_id=EOS, pad_token_id=None) | changes
-    config = AutoConfig.for_model(family, **json.loads(json.dumps(settings)))
+    config = AutoConfig.for_model(family.partition(",")[0], **json.loads(json.dumps(settings)))
     randomize(AutoModelForCausalLM.from_config(config), spread).save_pretrained(folder)
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)

@@ -5,6 +5,8 @@
 #include "rms_quant.h"
 #include "operands.h"
 #include "matmul.h"
+#include "experts.h"
+#include "recurrent.h"
 #include "kv_append.h"
 #include "attention.h"
 #include "scoring.h"

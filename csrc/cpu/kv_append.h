@@ -44,6 +44,10 @@ inline void run(const KvAppend& op, Worker& worker) {
     for (int query = head * group; query < (head + 1) * group; ++query) {
       prepare_head(op, row, queries, query, query_heads, op.query_norm, op.queries[index] + query * size);
     }
+    for (int i = head * group * size; op.query_scales && i < (head + 1) * group * size; ++i) {
+      op.queries[index][i] *= op.query_scales[row.position];
+    }
+    if (!op.stores()) continue;
 
     alignas(64) float buffer[kMaxHeadSize];
     const int64_t place = cache.index(row.sequence, head, row.position);

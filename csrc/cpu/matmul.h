@@ -140,11 +140,10 @@ struct GroupProduct {
 };
 
 struct FloatProduct {
-  const float* values;
+  const float* const* operands;
 
   template <int kRows>
   void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
-    const int64_t stride = 2 * panel.lines;
     Reals sums[kRows][kStrips] = {};
     for (int line = 0; line < panel.lines; ++line) {
       panel.prefetch(line);
@@ -152,7 +151,7 @@ struct FloatProduct {
         const Ints pairs = panel.read(strip, line);
         const Reals even = Reals(pairs << 16), odd = Reals(pairs & ~0xFFFF);
         UNROLL for (int row = 0; row < kRows; ++row) {
-          const float* x = values + (first_row + row) * stride + 2 * line;
+          const float* x = operands[first_row + row] + 2 * line;
           sums[row][strip] = fma(odd, splat(x[1]), fma(even, splat(x[0]), sums[row][strip]));
         }
       }
@@ -185,11 +184,11 @@ INLINE void write_columns(const Matmul& op, int row, int column, Reals y, int co
   for (int i = 0; i < count; ++i) combine(out + i, y[i], op.combine);
 }
 
-INLINE void finish(const Matmul& op, const Panel& panel, int row, const Reals (&sums)[kStrips]) {
+INLINE void finish(const Matmul& op, const Panel& panel, float x_scale, int row, const Reals (&sums)[kStrips]) {
   Reals y[kStrips];
   UNROLL for (int strip = 0; strip < kStrips; ++strip) {
     const int n = panel.first_output(strip);
-    y[strip] = sums[strip] * (op.x.scales[row] * load(op.weight.scales + n));
+    y[strip] = sums[strip] * (x_scale * load(op.weight.scales + n));
     if (op.bias) y[strip] += load(op.bias + n);
     if (op.softcap > 0) y[strip] = apply_softcap(y[strip], op.softcap);
     if (!op.gated && strip * kLanes < panel.count * kTileRows) {
@@ -256,19 +255,30 @@ void multiply(const Matmul op, const Product& product, Worker& worker) {  // A c
         const int rows = std::min(kBlockRows, op.x.rows - first_row);
         Reals sums[kBlockRows][kStrips];
         sum_block(product, panel, first_row, rows, sums);
-        for (int row = 0; row < rows; ++row) finish(op, panel, first_row + row, sums[row]);
+        for (int row = 0; row < rows; ++row)
+          finish(op, panel, op.x.scales[first_row + row], first_row + row, sums[row]);
       }
     }
   }
 }
 
+// Calls use() with the product for the weight's format.
+template <typename Use>
+INLINE void with_product(const Activations& x, const Matrix& weight, Scratch& scratch, Use use) {
+  if (weight.format == Format::bf16) {
+    const float** rows = scratch.take<const float*>(x.rows);
+    const int64_t stride = round_up(x.columns, kTileColumns);
+    for (int row = 0; row < x.rows; ++row) rows[row] = static_cast<const float*>(x.values) + row * stride;
+    return use(FloatProduct{rows});
+  }
+  const Operand* operands = prepare_operands(x, weight, scratch);
+  if (weight.format == Format::int8_groups) return use(GroupProduct{weight.group_scales, operands});
+  if (weight.format == Format::int8) return use(IntegerProduct<ByteDecoder>{{}, operands});
+  use(IntegerProduct<NibbleDecoder>{NibbleDecoder(weight), operands});
+}
+
 inline void run(const Matmul& op, Worker& worker) {
-  const Matrix& weight = op.weight;
-  if (weight.format == Format::bf16) return multiply(op, FloatProduct{static_cast<const float*>(op.x.values)}, worker);
-  const Operand* x = prepare_operands(op.x, weight, worker.scratch);
-  if (weight.format == Format::int8_groups) return multiply(op, GroupProduct{weight.group_scales, x}, worker);
-  if (weight.format == Format::int8) return multiply(op, IntegerProduct<ByteDecoder>{{}, x}, worker);
-  multiply(op, IntegerProduct<NibbleDecoder>{NibbleDecoder(weight), x}, worker);
+  with_product(op.x, op.weight, worker.scratch, [&](const auto& product) { multiply(op, product, worker); });
 }
 
 // Lets a thread that waits for the small ops ahead of a product spend the time on fetching its weights.

@@ -24,6 +24,9 @@ INLINE Reals exp(Reals x) {
   return x < -87.0f ? Reals{} : series * Reals((Ints(rounded) + 127) << 23);
 }
 
+INLINE Reals sigmoid(Reals x) { return 1.0f / (1.0f + exp(-x)); }
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
 INLINE Reals apply_softcap(Reals y, float cap) { return cap * (1.0f - 2.0f / (exp(y * (2.0f / cap)) + 1.0f)); }
 
 // In float64, whose rounding is too fine for the order of the sum to show in a float32 result.

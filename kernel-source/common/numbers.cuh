@@ -26,6 +26,17 @@ __device__ inline void from_int8(uint32_t bytes, float* values) {
 // Magnitudes order like these bits, with NaN above infinity: a maximum of them keeps a NaN.
 __device__ inline uint32_t magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
 
+// Keys order as scores do. NaN counts as +inf, -0 as +0, and no score has the key 0.
+constexpr uint32_t kKeyOfMinusInfinity = 0x007FFFFF, kKeyOfInfinity = 0xFF800000;
+
+__device__ inline uint32_t key_of(float score) {
+  if (score != score) return kKeyOfInfinity;
+  const uint32_t bits = __float_as_uint(score == 0 ? 0.0f : score);
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+__device__ inline float score_of(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7FFFFFFF : ~key); }
+
 // Symmetric INT8 for values whose largest magnitude_bits() is given.
 class AbsmaxGrid {
  public:
@@ -40,6 +51,8 @@ class AbsmaxGrid {
  private:
   float peak_, steps_per_unit_;
 };
+
+__device__ inline float sigmoid(float value) { return 1 / (1 + expf(-value)); }
 
 __device__ inline float soft_cap(float value, float cap) { return cap > 0 ? cap * tanhf(value / cap) : value; }
 

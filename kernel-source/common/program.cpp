@@ -36,9 +36,9 @@ bool can_fuse(const KvAppend& append, const Attention& attention, const Tuning& 
   const bool same_cache = written.keys == read.keys && written.values == read.values && written.heads == read.heads &&
                           written.page_table == read.page_table && written.page_size == read.page_size &&
                           written.head_size == read.head_size;
-  return tuning.fuse_append && attention.layout != AttentionLayout::plain && append.rows == attention.rows &&
-         same_queries && same_cache && made.rows <= kMaxDecodeRows && !overlaps(append.qkv, made) &&
-         !overlaps(append.qkv, attention.out) && !overlaps(made, attention.out);
+  return tuning.fuse_append && append.stores() && attention.layout != AttentionLayout::plain &&
+         append.rows == attention.rows && same_queries && same_cache && made.rows <= kMaxDecodeRows &&
+         !overlaps(append.qkv, made) && !overlaps(append.qkv, attention.out) && !overlaps(made, attention.out);
 }
 
 struct Planner {
@@ -48,6 +48,12 @@ struct Planner {
   void operator()(const RmsQuant& op, const Normalize* fused = nullptr) const { plan_rms_quant(plan, op, fused); }
   void operator()(const Normalize& op) const { plan_normalize(plan, op); }
   void operator()(const Matmul& op, const RmsQuant* fused = nullptr) const { plan_gemv(plan, op, fused); }
+  void operator()(const Route& op) const { plan_route(plan, op); }
+  void operator()(const ExpertMatmul& op) const { plan_expert_matmul(plan, op); }
+  void operator()(const Blend& op) const { plan_blend(plan, op); }
+  void operator()(const Gate& op) const { plan_gate(plan, op); }
+  void operator()(const Convolve& op) const { plan_convolve(plan, op); }
+  void operator()(const Recur& op) const { plan_recur(plan, op); }
   void operator()(const KvAppend& op) const { plan_kv_append(plan, op); }
   void operator()(const Candidates& op) const { plan_candidates(plan, op); }
   void operator()(const Draw& op) const { plan_draw(plan, op); }

@@ -16,7 +16,9 @@ __device__ void for_each_in_head(int size, Load load, Use use) {
 class HeadVector {
  public:
   __device__ static HeadVector query(const KvAppend& op, int row, int head) {
-    return HeadVector(op, row, 0, op.queries.columns, head, op.query_norm);
+    HeadVector vector(op, row, 0, op.queries.columns, head, op.query_norm);
+    if (op.query_scales && op.rows[row].active) vector.factor_ *= op.query_scales[op.rows[row].position];
+    return vector;
   }
 
   __device__ static HeadVector key(const KvAppend& op, int row, int head) {

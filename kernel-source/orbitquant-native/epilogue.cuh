@@ -31,20 +31,28 @@ __device__ inline void combine(Combine how, float* out, float y) {
   else *out = how == Combine::store ? y : *out * y;
 }
 
-template <typename Sum>
-__device__ void write_tile(const Matmul& op, int tile, Fragment<Sum> sums, RowPair scales, const float* token_scales) {
+// One of the 8 tokens of a Fragment.
+struct Token {
+  float scale;
+  float* out;
+};
+
+// `find(i)` gives Token i, for i < count.
+template <typename Sum, typename Find>
+__device__ void write_tile(const Matmul& op, int tile, Fragment<Sum> sums, RowPair scales, int count, Find find) {
   const RowPair bias = op.bias ? read_pair(op.bias, tile) : RowPair{};
   const int column = (op.gated ? 8 : kTileRows) * tile + lane_index() / 4;
 #pragma unroll 1
   for (int i = 0; i < 2; ++i) {
-    const int token = 2 * (lane_index() % 4) + i;
-    if (token >= op.x.rows) break;
+    const int index = 2 * (lane_index() % 4) + i;
+    if (index >= count) break;
+    const Token token = find(index);
     const auto finish = [&](Sum sum, float scale, float offset) {
-      return soft_cap(float(sum) * (token_scales[token] * scale) + offset, op.softcap);
+      return soft_cap(float(sum) * (token.scale * scale) + offset, op.softcap);
     };
     const float upper = activate(op.activation, finish(i ? sums.at[1] : sums.at[0], scales.upper, bias.upper));
     const float lower = finish(i ? sums.at[3] : sums.at[2], scales.lower, bias.lower);
-    float* out = op.out[token] + column;
+    float* out = token.out + column;
     if (column < op.out.columns) combine(op.combine, out, op.gated ? upper * lower : upper);
     if (!op.gated && column + 8 < op.out.columns) combine(op.combine, out + 8, activate(op.activation, lower));
   }

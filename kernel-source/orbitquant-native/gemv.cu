@@ -177,7 +177,8 @@ __global__ void __launch_bounds__(kRowThreads, 2) gemv(const __grid_constant__ G
     if (args.split > 1) add_up_team(block, args, sums);
     if (wanted && place_in_team(args) == 0) {
       const int tile = own_tile(first);
-      write_tile(op, tile, sums, kHoldsScales ? scales : read_pair(op.weight.scales, tile), x.scales);
+      const auto find = [&](int row) { return Token{x.scales[row], op.out[row]}; };
+      write_tile(op, tile, sums, kHoldsScales ? scales : read_pair(op.weight.scales, tile), op.x.rows, find);
     }
     first += args.tiles_per_round;
     wanted = open_if_wanted(own_tile(first));

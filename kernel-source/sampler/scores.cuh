@@ -24,17 +24,6 @@ __device__ inline RowSampler wait_for_sampler(const Scoring& scoring) {
   return RowSampler(scoring, blockIdx.y, place);
 }
 
-// Keys order as scores do. NaN counts as +inf, -0 as +0, and no score has the key 0.
-constexpr uint32_t kKeyOfMinusInfinity = 0x007FFFFF, kKeyOfInfinity = 0xFF800000;
-
-__device__ inline uint32_t key_of(float score) {
-  if (score != score) return kKeyOfInfinity;
-  const uint32_t bits = __float_as_uint(score == 0 ? 0.0f : score);
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
-__device__ inline float score_of(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7FFFFFFF : ~key); }
-
 // A token's logit in a row, and in that row's guidance partner.
 struct LogitPair {
   float own, partner;

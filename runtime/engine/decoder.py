@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 
 from orbitquant.kernels.attention import AttentionLayout
-from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.commit import Commit
 from orbitquant.kernels.draw import Draw
 from orbitquant.kernels.graph import Replay, record_replay, synchronize
@@ -23,7 +23,8 @@ from orbitquant.runtime.engine.paged_cache import PagedCache
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.engine.samplers import IDLE_SAMPLER, Samplers
 from orbitquant.runtime.engine.sequence import PagedSequence
-from orbitquant.runtime.network.layer import Layer, PromptSpan
+from orbitquant.runtime.network.layer import Layer
+from orbitquant.runtime.network.mixers import AttentionMixer, MixTokens, PromptSpan
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.workspace import Workspace
 
@@ -96,16 +97,12 @@ class Decoder:
         rows = span.rows(sequence.tokens[sequence.length : end]).to(self._device)
         work = Workspace(len(rows), self._device)
         residual = work.floats("residual", network.architecture.width)
-        ops: list[Op] = [network.embedding.op(rows, residual)]
-        per_slice = max(1, _SLICE_ROW_LAYERS // len(rows))
-        for first in range(0, len(network.layers), per_slice):
-            for layer in network.layers[first : first + per_slice]:
-                ops += _layer_ops(layer, self.cache.of_layer(layer), rows, residual, work, span)
-            network.backend.record(ops)()
-            ops = []
+        layers = network.ops(rows, residual, work, partial(self._mixing, rows, span, None))
+        while some := list(islice(layers, max(1, _SLICE_ROW_LAYERS // len(rows)))):
+            network.backend.record(list(chain.from_iterable(some)))()
             yield True
         sequence.length = end
-        self.cache.publish(sequence)
+        self.cache.after_prefill(sequence)
         return residual
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -135,6 +132,11 @@ class Decoder:
     def move_row_first(self, row: int) -> None:
         """Makes a row of the latest step the first of the next, without waiting for the device."""
         self._rows[0] = self._rows[row]
+
+    def keep_state_of_row(self, sequence: PagedSequence, row: int) -> None:
+        """Lets a sequence's recurrent layers go on from a row of the latest step that was not its first."""
+        if self.cache.states:
+            self.cache.states.take_row(sequence, row)
 
     def draw_shape(self, requests: Sequence[Request]) -> DrawShape:
         everything = range(self.network.architecture.vocabulary)
@@ -176,6 +178,7 @@ class Decoder:
     def discard(self) -> None:
         """Frees the cache and the graphs at once. The decoder is of no use afterwards."""
         self.steps.clear()
+        self.cache.states = None
         for pool in self.cache.pools:
             pool.caches.clear()
 
@@ -187,13 +190,19 @@ class Decoder:
 
     def step_ops(self, rows: Tensor, residual: Tensor, work: Workspace, reach: int) -> Iterator[Op]:
         """A step's ops, from the rows' tokens to their hidden states."""
-        yield self.network.embedding.op(rows, residual)
-        for layer in self.network.layers:
-            yield from _layer_ops(layer, self.cache.of_layer(layer, reach), rows, residual, work, self._options.layout)
+        mixing = partial(self._mixing, rows, self._options.layout, reach)
+        return chain.from_iterable(self.network.ops(rows, residual, work, mixing))
+
+    def _mixing(self, rows: Tensor, how: AttentionLayout | PromptSpan, reach: int | None, layer: Layer) -> MixTokens:
+        if isinstance(mixer := layer.mixer, AttentionMixer):
+            return partial(mixer.ops, rows, self.cache.of_mixer(mixer, reach), how)
+        assert self.cache.states
+        return partial(mixer.ops, rows, self.cache.states.of_mixer[mixer], how)
 
     def _record(self, shape: StepShape) -> list[Replay]:
         network, draw = self.network, shape.draw
-        record = partial(record_replay, network.backend, graph=self._options.graph)
+        states = self.cache.live_states()
+        record = partial(record_replay, network.backend, graph=self._options.graph, state=states)
         rows = self._rows[: shape.rows] if draw else self._rows[MAX_DECODE_ROWS:]
         work = Workspace(shape.rows, self._device)
         residual = work.floats("residual", network.architecture.width)
@@ -205,7 +214,7 @@ class Decoder:
         replays, ops = ([record(ops)], head_ops) if draw.masked else ([], ops + head_ops)
         if not draw.captured:
             return [*replays, record(ops), record(sample_ops, graph=False)]
-        state = (rows, self.samplers.records, self.samplers.history)
+        state = (rows, self.samplers.records, self.samplers.history, *states)
         return [*replays, record(ops + sample_ops, state=state, generator=draw.generator)]
 
     def _set_masks(self, rows: int, write_masks: WriteMasks) -> None:
@@ -232,15 +241,6 @@ class Decoder:
         noise = torch.empty(self.network.architecture.vocabulary, device=self._device)
         fill_noise = TorchCall(partial(noise.exponential_, generator=draw.generator))
         return head_ops, [fill_noise, Draw(scoring, drawn, wanted, noise), Commit(scoring, drawn)]
-
-
-def _layer_ops(
-    layer: Layer, cache: Cache, rows: Tensor, residual: Tensor, work: Workspace, how: AttentionLayout | PromptSpan
-) -> Iterator[Op]:
-    def attend(qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
-        return [layer.append(rows, qkv, cache, queries), layer.attention(rows, queries, cache, out, how)]
-
-    return layer.ops(residual, work, attend)
 
 
 def _drop_steps(steps: dict[StepShape, list[Replay]], device: torch.device) -> None:

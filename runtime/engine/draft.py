@@ -67,7 +67,7 @@ class Draft:
             decoder.cache.empty(sequence)
         if not sequence.room and not decoder.cache.start_from_prefix(sequence):
             return self.close()
-        while (end := min(len(sequence.tokens) - 1, sequence.length + decoder.chunk_size)) > sequence.length:
+        while (end := sequence.chunk_end(len(sequence.tokens) - 1, decoder.chunk_size)) > sequence.length:
             if not decoder.cache.extend(sequence, end):
                 return self.close()
             yield from decoder.prefill(sequence, end)
@@ -75,7 +75,7 @@ class Draft:
     def guess(self, count: int, samplers: Samplers, lookahead: Lookahead | None) -> list[int]:
         """Up to `count` guesses. `samplers` holds the request's own."""
         [sequence], decoder = self._sequences, self._decoder
-        known = len(sequence.tokens)
+        known, states = len(sequence.tokens), decoder.cache.states
         if not decoder.cache.extend(sequence, known + count - 1):
             self.close()
             return []
@@ -98,8 +98,14 @@ class Draft:
             sequence.length += len(lacking) or 1
             if len(lacking) > 1:
                 decoder.move_row_first(len(lacking) - 1)
+                decoder.keep_state_of_row(sequence, len(lacking) - 1)
+            if states and sequence.length == known:
+                states.set_aside(sequence)
             if lookahead and sequence.length >= known and not lookahead.follow(self._drawn_from(sequence.length)):
                 break
+        if states:  # They cannot be rewound to a guess, so the tokens that have held will go in again.
+            states.bring_back(sequence)
+            sequence.length = known
         self._guesses = self._drawn_from(known)
         return self._guesses
 

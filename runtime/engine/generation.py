@@ -162,6 +162,9 @@ class Generation(Ticket):
                 self.status = status
             self.scores += scores[ahead].read() if scores else ()
             self._take(int(record["token"]) if is_last else guesses[ahead])
+            if is_last and status in (Status.STOPPED, Status.LENGTH):  # So no later step has touched its sequences.
+                for sequence in self.sequences:
+                    sequence.has_final_state = True
         if not self.finished:
             self.status = status
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from orbitquant.errors import InputError
 from orbitquant.kernels.cache import PAGE_POSITIONS, Cache, count_pages
@@ -13,7 +14,8 @@ from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.pages import PagePool
 from orbitquant.runtime.engine.sequence import PagedSequence
-from orbitquant.runtime.network.layer import Layer
+from orbitquant.runtime.engine.states import RecurrentStates
+from orbitquant.runtime.network.mixers import AttentionMixer, RecurrentMixer
 from orbitquant.runtime.network.network import Network
 
 FIRST_PAGES, FIRST_PAGES_SAVING_MEMORY = 8, 2
@@ -32,23 +34,34 @@ class PagedCache:
     ) -> None:
         """`longest_write` is the most positions by which a sequence is extended at once."""
         self._network, self._options, self._longest_write = network, options, longest_write
-        layers_by_window: dict[int, list[Layer]] = {}
-        for layer in network.layers:
-            layers_by_window.setdefault(layer.spec.attention.window, []).append(layer)
-        self.pools = [
-            PagePool(layers, options.cache_dtype, network.max_length, before_resize)
-            for layers in layers_by_window.values()
-        ]
-        self._pool_of = {layer: pool for pool in self.pools for layer in pool.caches}
+        by_window: dict[int, list[AttentionMixer]] = {}
+        self._owners: dict[AttentionMixer, AttentionMixer] = {}  # The one that fills the cache that each reads.
+        latest: dict[str | None, AttentionMixer] = {}
+        for mixer in (layer.mixer for layer in network.layers if isinstance(layer.mixer, AttentionMixer)):
+            if mixer.spec.stores:
+                by_window.setdefault(mixer.spec.window, []).append(mixer)
+                latest[mixer.spec.shared_cache] = mixer
+            self._owners[mixer] = latest[mixer.spec.shared_cache]
+        # A model without attention gets an empty pool, which still tells how far two prompts begin alike.
+        groups = list(by_window.values()) or [[]]
+        self.pools = [PagePool(mixers, options.cache_dtype, network, before_resize) for mixers in groups]
+        self._pool_of = {mixer: pool for pool in self.pools for mixer in pool.caches}
+        recurrent = [layer.mixer for layer in network.layers if isinstance(layer.mixer, RecurrentMixer)]
+        self.states = RecurrentStates(recurrent, network.backend.device) if recurrent else None
         self._requests: list[list[PagedSequence]] = []
         self._first_pages = FIRST_PAGES_SAVING_MEMORY if options.saves_memory else FIRST_PAGES
 
-    def of_layer(self, layer: Layer, positions: int | None = None) -> Cache:
+    def of_mixer(self, mixer: AttentionMixer, positions: int | None = None) -> Cache:
         """A layer's cache, valid until a pool is resized. With `positions`, ops need plan for no more than those."""
-        pool = self._pool_of[layer]
+        pool = self._pool_of[owner := self._owners[mixer]]
         if positions is None:
-            return pool.caches[layer]
-        return replace(pool.caches[layer], page_table=pool.table[:, : count_pages(positions)])
+            return pool.caches[owner]
+        return replace(pool.caches[owner], page_table=pool.table[:, : count_pages(positions)])
+
+    def live_states(self) -> list[Tensor]:
+        """The recurrent states of the open sequences."""
+        states = self.states
+        return [states.table[each.index] for request in self._requests for each in request] if states else []
 
     def open(self, prompts: Sequence[Sequence[int]], new_positions: int) -> list[PagedSequence]:
         """Starts a request's sequences, each of which may grow by `new_positions`. They hold no pages yet."""
@@ -73,6 +86,8 @@ class PagedCache:
         """Ends a request. Its pages stay, for later prompts that begin alike."""
         self._requests.remove(sequences)
         for sequence in sequences:
+            if self.states and self._options.prompt_cache and sequence.has_final_state:
+                self.states.save(sequence, len(sequence.tokens) - 1)
             self.empty(sequence)
 
     def empty(self, sequence: PagedSequence) -> None:
@@ -85,6 +100,8 @@ class PagedCache:
 
     def clear(self) -> None:
         """Forgets all prompts, and gives back what the pools have grown by. No request may be open."""
+        if self.states:
+            self.states.snapshots.clear()
         for pool in self.pools:
             pool.forget()
             if pool.size > self._first_pages:
@@ -92,7 +109,7 @@ class PagedCache:
 
     @property
     def has_grown(self) -> bool:
-        return any(pool.size > self._first_pages for pool in self.pools)
+        return any(pool.size > self._first_pages for pool in self.pools) or bool(self.states and self.states.snapshots)
 
     def publish(self, sequence: PagedSequence) -> None:
         """Lets other sequences find what this one has cached."""
@@ -105,7 +122,17 @@ class PagedCache:
                         pool.index.add(pages[place], sequence.page_key(place, length))
             sequence.published = length
 
-    def cached_prefix(self, sequence: PagedSequence) -> tuple[int, dict[PagePool, list[int]]]:
+    def after_prefill(self, sequence: PagedSequence) -> None:
+        self.publish(sequence)
+        if self.states and sequence.length in sequence.snapshot_lengths:
+            self.states.save(sequence, sequence.length)
+
+    def reusable_length(self, sequence: PagedSequence) -> int:
+        """How many of an empty sequence's tokens need not be computed."""
+        length = self._cached_prefix(sequence)[0]
+        return self.states.longest_prefix(sequence.tokens, length) if self.states else length
+
+    def _cached_prefix(self, sequence: PagedSequence) -> tuple[int, dict[PagePool, list[int]]]:
         """How many of its tokens are cached in every pool, and each pool's best page for each place.
 
         The last token never counts, since its logits are needed.
@@ -126,7 +153,10 @@ class PagedCache:
 
         Full pages are shared. The last, partly filled one is copied, since the sequence goes on writing to it.
         """
-        length, found = self.cached_prefix(sequence)
+        length, found = self._cached_prefix(sequence)
+        if self.states and self._options.prompt_cache:
+            length, known_length = self.states.longest_prefix(sequence.tokens, length), length
+            self.states.restore(sequence, length, known_length)
         full_pages, rest = divmod(length, PAGE_POSITIONS)
         for pool, pages in found.items():
             for place in range(pool.first_page_read(length), full_pages):
@@ -204,7 +234,7 @@ class PagedCache:
         kept = count_pages(max(_KEPT_POSITIONS, self._network.max_length))
         pools = sorted(self.pools, key=self._most_held)
         for done, pool in enumerate(pools):
-            even_share = budget // sum(each.page_bytes for each in pools[done:])
+            even_share = budget // max(1, sum(each.page_bytes for each in pools[done:]))
             useful = MAX_DECODE_ROWS * self._most_held(pool) + kept
             pool.limit = max(pool.size, min(even_share, useful))
             pool.most_idle = self._first_pages if self._options.saves_memory else min(kept, pool.limit // 2)

@@ -10,7 +10,8 @@ from orbitquant.kernels.cache import PAGE_POSITIONS, count_pages
 from orbitquant.kernels.graph import release_unused_memory
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.prefixes import PrefixIndex
-from orbitquant.runtime.network.layer import Layer
+from orbitquant.runtime.network.mixers import AttentionMixer
+from orbitquant.runtime.network.network import Network
 
 
 class PagePool:
@@ -21,14 +22,18 @@ class PagePool:
     """
 
     def __init__(
-        self, layers: Sequence[Layer], dtype: torch.dtype, max_length: int, before_resize: Callable[[], object]
+        self,
+        mixers: Sequence[AttentionMixer],
+        dtype: torch.dtype,
+        network: Network,
+        before_resize: Callable[[], object],
     ) -> None:
         """`before_resize` must drop everything that holds the addresses of the pool's tensors."""
-        self.window, self._before_resize = layers[0].spec.attention.window, before_resize
-        self._device = layers[0].rope.table.device
+        self.window, self._before_resize = mixers[0].spec.window if mixers else 0, before_resize
+        self._device, max_length = network.backend.device, network.max_length
         self.table = torch.zeros(MAX_DECODE_ROWS, count_pages(max_length), dtype=torch.int32, device=self._device)
         self.caches = {
-            layer: replace(layer.empty_cache(1, PAGE_POSITIONS, dtype), page_table=self.table) for layer in layers
+            mixer: replace(mixer.empty_cache(1, PAGE_POSITIONS, dtype), page_table=self.table) for mixer in mixers
         }
         self.page_bytes = sum(tensor.nbytes for cache in self.caches.values() for tensor in cache.tensors())
         self.size = self.limit = 1  # The pages that it has, and the most that it may have.
@@ -101,10 +106,10 @@ class PagePool:
     def resize(self, size: int) -> None:
         """Moves to new tensors, a layer at a time, so that the old and the new pool are never both whole."""
         self._before_resize()
-        for layer, old in self.caches.items():
-            new = replace(layer.empty_cache(size, PAGE_POSITIONS, old.keys.dtype), page_table=self.table)
+        for mixer, old in self.caches.items():
+            new = replace(mixer.empty_cache(size, PAGE_POSITIONS, old.keys.dtype), page_table=self.table)
             for target, source in zip(new.tensors(), old.tensors(), strict=True):
                 target[: self.touched] = source[: self.touched]
-            self.caches[layer] = new
+            self.caches[mixer] = new
         self.size = size
         release_unused_memory(self._device)

@@ -23,7 +23,13 @@ class PagedSequence:
         self.length = 0  # The positions that are cached, or that steps in the queue will cache.
         self.room = 0  # Its pages reach up to this position.
         self.published = 0  # The positions that other sequences can find.
+        self.snapshot_lengths: list[int] = []  # At which its prefill pauses to copy any recurrent state.
+        self.has_final_state = False  # That state is known to be the one after all its tokens but the last.
         self._digests = [rope_offset.to_bytes(32)]
+
+    def chunk_end(self, end: int, chunk_size: int) -> int:
+        """Where the next chunk of a prefill up to `end` stops."""
+        return min(end, self.length + chunk_size, *(stop for stop in self.snapshot_lengths if stop > self.length))
 
     def page_key(self, place: int, length: int) -> PageKey:
         """The key of one of its pages, if that page holds only the tokens before position `length`."""

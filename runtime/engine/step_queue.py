@@ -54,6 +54,12 @@ class StepQueue:
         # With one step launched and one read, the wait is the time of a step, however many are queued between.
         if self.speculator and len(self._steps) == queued and len(self.decoder.steps) == recorded:
             self.speculator.times.record(self._shape.rows, time.perf_counter() - self._launched_at)
+        for member in step.guesses:
+            if (held := int(samplers[member.sampler]["step"]) - member.drawn - 1) > 0:
+                for row, sequence in enumerate(
+                    member.sequences, self._first_rows[member] + held * len(member.sequences)
+                ):
+                    self.decoder.keep_state_of_row(sequence, row)
         if step.guesses:
             self.invalidate_rows()
         for member, scores in list(step.members.items()):

@@ -55,7 +55,7 @@ class Ticket(ABC):
         left = 0
         for sequence in self.sequences:
             will_reuse = self.reuses_cache and not sequence.room
-            left += len(sequence.tokens) - (decoder.cache.cached_prefix(sequence)[0] if will_reuse else sequence.length)
+            left += len(sequence.tokens) - (decoder.cache.reusable_length(sequence) if will_reuse else sequence.length)
         return left
 
     def reuse_prefix(self, decoder: Decoder, sequence: PagedSequence) -> Slices:
@@ -66,7 +66,7 @@ class Ticket(ABC):
 
 def prefill_chunk(decoder: Decoder, sequence: PagedSequence, end: int) -> Generator[bool, None, Tensor]:
     """Caches a sequence's next chunk of tokens before `end`, in slices. Returns their hidden states."""
-    end = min(end, sequence.length + decoder.chunk_size)
+    end = sequence.chunk_end(end, decoder.chunk_size)
     yield from wait_for_pages(decoder, sequence, end)
     return (yield from decoder.prefill(sequence, end))
 

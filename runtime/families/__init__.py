@@ -5,19 +5,38 @@ from typing import Any
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.matrix import MAX_WIDTH
-from orbitquant.runtime.families import gemma4, gpt2, llama, olmo2, phi, phi3, qwen2, qwen3, smollm3, yue2
+from orbitquant.runtime.families import (
+    gemma3,
+    gemma4,
+    gpt2,
+    granite,
+    llama,
+    mistral,
+    olmo2,
+    phi,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    smollm3,
+    yue2,
+)
 from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.multimodal import MULTIMODAL, text_settings, within_multimodal
 
 FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
-    "gemma4": gemma4.describe_multimodal,
-    "gemma4_text": gemma4.describe,
+    "gemma3_text": gemma3.describe,
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), gemma4.describe),
     "gpt2": gpt2.describe,
+    **dict.fromkeys(("granite", "granitemoe", "granitemoehybrid"), granite.describe),
     "llama": llama.describe,
+    **dict.fromkeys(("ministral3", "mistral"), mistral.describe),
     "olmo2": olmo2.describe,
     "phi": phi.describe,
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
-    "qwen3": qwen3.describe,
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_vl_text"), qwen3.describe),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), qwen3_5.describe),
     "smollm3": smollm3.describe,
     "yue2": yue2.describe,
 }
@@ -25,10 +44,14 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
 
 def describe(settings: dict[str, Any]) -> Architecture:
     model_type = settings.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise InputError(f"the model_type {model_type!r} is not supported. Use one of {', '.join(FAMILIES)}.")
+    if not isinstance(model_type, str) or model_type not in FAMILIES | MULTIMODAL:
+        known = ", ".join(sorted(name for name in FAMILIES | MULTIMODAL if not name.endswith("_text")))
+        raise InputError(f"the model_type {model_type!r} is not supported. Use one of {known}.")
     try:
-        architecture = FAMILIES[model_type](settings)
+        if text := text_settings(settings):
+            architecture = within_multimodal(FAMILIES[text["model_type"]](text))
+        else:
+            architecture = FAMILIES[model_type](settings)
         width = max(linear.inputs for linear in architecture.linears())
     except (ArithmeticError, AttributeError, LookupError, TypeError) as error:  # Transformers lets such values through.
         raise InputError(f"config.json has a missing or invalid value ({one_line(error)}). Replace it.") from None

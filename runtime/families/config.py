@@ -1,14 +1,16 @@
 """Reads a config through Transformers, which knows each family's defaults and old spellings."""
 
-import copy
+import json
 import re
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.matmul import Activation
+from orbitquant.kernels.recurrent import CONVOLUTION_TAPS
 from orbitquant.runtime.families.architecture import RopeSpec
 
 _MOST_LAYERS = 1024
@@ -29,6 +31,12 @@ def refuse(key: str, value: object, reason: str = "which is not supported") -> N
     raise InputError(f"config.json has {key} = {value!r}, {reason}. Use another model.")
 
 
+def check_task(settings: dict[str, Any]) -> None:
+    for name in settings.get("architectures") or ():
+        if not str(name).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
+            refuse("architectures", name, "which does not generate text")
+
+
 def parse(settings: dict[str, Any], *, required: dict[str, object] | None = None) -> Any:
     """Parses and checks the settings as a Transformers config.
 
@@ -39,22 +47,26 @@ def parse(settings: dict[str, Any], *, required: dict[str, object] | None = None
     for key in ("num_hidden_layers", "n_layer"):
         if key in settings and settings[key] not in range(1, _MOST_LAYERS + 1):
             refuse(key, settings[key], f"but it must be 1 to {_MOST_LAYERS}")
-    for name in settings.get("architectures") or ():
-        if not str(name).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
-            refuse("architectures", name, "which does not generate text")
+    check_task(settings)
     own = {key: value for key, value in settings.items() if key != "quantization_config"}
     try:
-        config = AutoConfig.for_model(**copy.deepcopy(own))
+        config = AutoConfig.for_model(**json.loads(json.dumps(own), object_hook=_special_float))
     except Exception as error:  # Its validators raise many types.
         raise InputError(f"config.json is invalid: {one_line(error)}") from error
     for key, value in own.items():
         is_inert = key == "sliding_window" and isinstance(value, int) and value >= config.max_position_embeddings
-        if value and not is_inert and _FOREIGN_KEY.search(key) and not hasattr(type(config), key):
+        is_known = hasattr(type(config), key) or key in chain(*config.attribute_map.items())
+        if value and not is_inert and _FOREIGN_KEY.search(key) and not is_known:
             refuse(key, value)
     for key, wanted in (required or {}).items():
         if ((value := getattr(config, key, wanted)) or False) != wanted:
             refuse(key, value)
     return config
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """Transformers writes infinity as {"__float__": "Infinity"}, since JSON has none."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def activation(config: Any, key: str = "hidden_act") -> Activation:
@@ -67,6 +79,20 @@ def windows(config: Any, kinds: Iterable[str]) -> list[int]:
         if kind not in ("full_attention", "sliding_attention"):
             refuse("layer_types", kind)
     return [config.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in kinds]
+
+
+def is_recurrent(layer_type: str) -> bool:
+    """For a hybrid family. Older versions of Transformers have the second name of each pair."""
+    if layer_type not in ("linear_attention", "mamba", "full_attention", "attention"):
+        refuse("layer_types", layer_type)
+    return layer_type in ("linear_attention", "mamba")
+
+
+def convolution_taps(config: Any, key: str) -> int:
+    if activation(config) is not Activation.SILU:
+        refuse("hidden_act", config.hidden_act, "but a recurrent layer needs silu")
+    taps: int = getattr(config, key)
+    return taps if 1 <= taps <= CONVOLUTION_TAPS else refuse(key, taps, f"but at most {CONVOLUTION_TAPS} are supported")
 
 
 def rope(config: Any, head_size: int, *, partial: bool = False, layer_type: str | None = None) -> RopeSpec:

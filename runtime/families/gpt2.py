@@ -11,6 +11,7 @@ from orbitquant.runtime.families.architecture import (
     Architecture,
     AttentionSpec,
     LayerSpec,
+    MlpSpec,
     NormSpec,
     ProjectionSpec,
     RopeSpec,
@@ -36,8 +37,10 @@ def describe(settings: dict[str, Any]) -> Architecture:
             AttentionSpec(heads, heads, size, no_rope, scale),
             qkv=ProjectionSpec(linears("attn.c_attn", 3 * width, width), norm(f"h.{index}.ln_1")),
             out=ProjectionSpec(linears("attn.c_proj", width, heads * size)),
-            up=ProjectionSpec(linears("mlp.c_fc", inner, width), norm(f"h.{index}.ln_2"), gelu),
-            down=ProjectionSpec(linears("mlp.c_proj", width, inner)),
+            mlp=MlpSpec(
+                ProjectionSpec(linears("mlp.c_fc", inner, width), norm(f"h.{index}.ln_2"), gelu),
+                ProjectionSpec(linears("mlp.c_proj", width, inner)),
+            ),
         )
 
     gelu, embedding = activation(config, "activation_function"), Linear("wte", config.vocab_size, width)

@@ -6,7 +6,7 @@ from typing import Any
 from orbitquant.checkpoint import Linear
 from orbitquant.kernels.rms_quant import Norm
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import Architecture, LayerSpec, NormSpec, ProjectionSpec
+from orbitquant.runtime.families.architecture import Architecture, LayerSpec, MlpSpec, NormSpec, ProjectionSpec
 from orbitquant.runtime.families.config import activation, parse, rope_switch
 
 
@@ -30,8 +30,10 @@ def describe(settings: dict[str, Any]) -> Architecture:
                 tuple(linear(f"self_attn.{n}_proj", size, width) for n, size in sizes.items()), shared_norm
             ),
             out=ProjectionSpec((linear("self_attn.dense", width, queries),)),
-            up=ProjectionSpec((linear("mlp.fc1", inner, width),), shared_norm, activation(config)),
-            down=ProjectionSpec((linear("mlp.fc2", width, inner),)),
+            mlp=MlpSpec(
+                ProjectionSpec((linear("mlp.fc1", inner, width),), shared_norm, activation(config)),
+                ProjectionSpec((linear("mlp.fc2", width, inner),)),
+            ),
             parallel=True,
         )
 

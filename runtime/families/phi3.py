@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from orbitquant.checkpoint import Linear
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
+from orbitquant.runtime.families.architecture import Architecture, LayerSpec
 from orbitquant.runtime.families.config import parse
 
 
@@ -15,12 +14,8 @@ def describe(settings: dict[str, Any]) -> Architecture:
 
     def layer(index: int) -> LayerSpec:
         plain, prefix = llama.layer(config, index, attention), f"model.layers.{index}"
-        qkv, up = _fused(plain.qkv, f"{prefix}.self_attn.qkv_proj"), _fused(plain.up, f"{prefix}.mlp.gate_up_proj")
-        return replace(plain, qkv=qkv, up=up)
+        assert plain.mlp
+        mlp = replace(plain.mlp, up=llama.fused(plain.mlp.up, f"{prefix}.mlp.gate_up_proj"))
+        return replace(plain, qkv=llama.fused(plain.qkv, f"{prefix}.self_attn.qkv_proj"), mlp=mlp)
 
     return llama.architecture(config, map(layer, range(config.num_hidden_layers)))
-
-
-def _fused(projection: ProjectionSpec, name: str) -> ProjectionSpec:
-    outputs = sum(linear.outputs for linear in projection.linears)
-    return replace(projection, linears=(Linear(name, outputs, projection.inputs),))

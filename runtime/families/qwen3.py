@@ -1,20 +1,48 @@
-"""Qwen3: Llama with an RMS norm on each query and key head."""
+"""Qwen3: Llama with an RMS norm on each query and key head, and in Qwen3-MoE with experts."""
 
 from dataclasses import replace
 from typing import Any
 
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import Architecture, LayerSpec
-from orbitquant.runtime.families.config import parse, windows
+from orbitquant.runtime.families.architecture import (
+    Architecture,
+    ExpertsSpec,
+    LayerSpec,
+    NormSpec,
+)
+from orbitquant.runtime.families.config import activation, parse, windows
 
 
 def describe(settings: dict[str, Any]) -> Architecture:
     config = parse(settings)
-    shared = llama.attention_spec(config)
+    shared, bias = llama.attention_spec(config), config.attention_bias
 
     def layer(index: int, window: int) -> LayerSpec:
-        query_norm, key_norm = (llama.norm(config, index, f"self_attn.{part}_norm", shared.head_size) for part in "qk")
-        attention = replace(shared, window=window, query_norm=query_norm, key_norm=key_norm)
-        return llama.layer(config, index, attention, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+        attention = llama.with_head_norms(config, index, replace(shared, window=window))
+        return llama.layer(config, index, attention, qkv_bias=bias, out_bias=bias, feed_forward=_experts(config, index))
 
-    return llama.architecture(config, (layer(*pair) for pair in enumerate(windows(config, config.layer_types))))
+    return llama.architecture(config, (layer(*pair) for pair in enumerate(_windows(config))))
+
+
+def _windows(config: Any) -> list[int]:
+    if config.model_type == "qwen3":
+        return windows(config, config.layer_types)
+    return [config.sliding_window or 0 if config.model_type == "qwen3_moe" else 0] * config.num_hidden_layers
+
+
+def _experts(config: Any, index: int) -> ExpertsSpec | None:
+    if config.model_type != "qwen3_moe" or not config.num_experts:
+        return None
+    if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        return None
+    return replace(
+        experts(config, index, llama.norm(config, index, "post_attention_layernorm")),
+        among_chosen=config.norm_topk_prob,
+    )
+
+
+def experts(config: Any, index: int, norm: NormSpec) -> ExpertsSpec:
+    name, sizes = f"model.layers.{index}.mlp", (config.num_experts, config.num_experts_per_tok)
+    return llama.experts(
+        f"{name}.experts", f"{name}.gate.weight", norm, config.moe_intermediate_size, activation(config), *sizes
+    )

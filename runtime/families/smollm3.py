@@ -14,7 +14,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
     config = parse(settings)
     rotated = llama.attention_spec(config)
     unrotated = replace(rotated, rope=RopeSpec(torch.empty(0)))
-    biases = {"qkv_bias": config.attention_bias, "out_bias": config.attention_bias, "mlp_bias": config.mlp_bias}
+    biases = {"qkv_bias": config.attention_bias, "out_bias": config.attention_bias}
 
     def layer(index: int, window: int) -> LayerSpec:
         attention = rotated if config.no_rope_layers[index] else unrotated  # Despite its name, 1 means RoPE.

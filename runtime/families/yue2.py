@@ -4,7 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from orbitquant.runtime.families import qwen3
-from orbitquant.runtime.families.architecture import Architecture, LayerSpec, NormSpec, ProjectionSpec
+from orbitquant.runtime.families.architecture import (
+    Architecture,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    NormSpec,
+    ProjectionSpec,
+)
 from orbitquant.runtime.families.config import refuse
 from orbitquant.runtime.support.checks import check_number
 
@@ -59,11 +66,11 @@ def _acoustic_layer(layer: LayerSpec) -> LayerSpec:
         linears = tuple(replace(linear, name=_acoustic_name(linear.name)) for linear in spec.linears)
         return replace(spec, linears=linears, norm=norm(spec.norm))
 
-    attention = layer.attention
+    attention = layer.mixer
+    assert isinstance(attention, AttentionSpec) and layer.mlp
     return LayerSpec(
         replace(attention, query_norm=norm(attention.query_norm), key_norm=norm(attention.key_norm)),
         qkv=projection(layer.qkv),
         out=projection(layer.out),
-        up=projection(layer.up),
-        down=projection(layer.down),
+        mlp=MlpSpec(*map(projection, layer.mlp.projections)),
     )

@@ -15,7 +15,7 @@ from orbitquant.kernels.op import Op, round_up
 from orbitquant.kernels.scoring import Scoring
 from orbitquant.rounding import coarsen
 from orbitquant.runtime.families.architecture import Architecture
-from orbitquant.runtime.network.projection import InputQuantizer, LoadedNorm, Loader, joined_bias, padded_bias
+from orbitquant.runtime.network.projection import InputQuantizer, LoadedNorm, Loader, joined_bias, padded_bias, scaled
 from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.weights import Weight
 
@@ -32,7 +32,8 @@ class Head:
     def __init__(self, architecture: Architecture, weight: Weight, loader: Loader, *, selective: bool) -> None:
         spec, backend = architecture.head, loader.backend
         self._quantizer = InputQuantizer(weight, LoadedNorm(spec.norm, loader) if spec.norm else None, loader)
-        self.matrix = loader.packer.matrix("head", lambda: weight)
+        self.table = loader.packer.matrix("head", lambda: weight)  # Without the logits' factor, as a tied embedding is.
+        self.matrix = scaled(self.table, spec.scale)
         self._bias = padded_bias(joined_bias(spec, loader))
         self._softcap = architecture.softcap
         self.coarse = None
@@ -40,7 +41,8 @@ class Head:
         if selective and rotated_int8:
             coarsened = cache(lambda: coarsen(weight.to(backend.device)))
             matrix = loader.packer.matrix("coarse head", lambda: coarsened()[0])
-            self.coarse = _CoarseRows(matrix, loader.packer.vector("mean row", lambda: coarsened()[1]))
+            mean_row = loader.packer.vector("mean row", lambda: coarsened()[1])
+            self.coarse = _CoarseRows(scaled(matrix, spec.scale), mean_row * spec.scale)
 
     def ops(self, x: Tensor, logits: Tensor, work: Workspace, first_id: int = 0) -> Iterator[Op]:
         """The ops that compute every logit from `first_id` on, for as many columns as `logits` has."""

@@ -18,7 +18,7 @@ from orbitquant.kernels.matrix import Matrix
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.rms_quant import ActivationCodebook, Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.rotation import Rotation
-from orbitquant.runtime.families.architecture import LayerSpec, NormSpec, ProjectionSpec
+from orbitquant.runtime.families.architecture import NormSpec, ProjectionSpec
 from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.weights import Weight, stack
 
@@ -57,7 +57,8 @@ class Loader:
 class LoadedNorm:
     def __init__(self, spec: NormSpec, loader: Loader) -> None:
         self.spec = spec
-        self.weight = loader.vector(f"{spec.name}.weight")
+        weight = loader.vector(f"{spec.name}.{spec.weight_name}")
+        self.weight = weight + 1 if spec.adds_one else weight
         self.bias = loader.vector(f"{spec.name}.bias") if spec.kind is Norm.LAYER else None
 
     def op(self, x: Tensor, out: Tensor, *, accumulate: bool = False, out_scale: float = 1.0) -> Normalize:
@@ -144,16 +145,18 @@ class Projection:
         """
         weights = [loader.checkpoint.weight(linear) for linear in spec.linears]
         bias = joined_bias(spec, loader) if bias is None else bias
+        bias = None if bias is None else bias * spec.scale
         norm = LoadedNorm(spec.norm, loader) if spec.norm else None
         self.input_order = rotation_and_scales(weights[0])[0].permutation
 
         if all(weights[0].same_kind(weight) for weight in weights):
-            order: Tensor | slice = slice(None) if output_order is None else output_order
+            order: Tensor | slice = spec.row_order() if output_order is None else output_order
             if spec.gated:
                 order = gated_row_order(spec.outputs)
                 if output_order is not None:
                     order = torch.cat([output_order, output_order + spec.outputs])[order]
             matrix = loader.packer.matrix(spec.linears[0].name, lambda: stack(weights).select(order))
+            matrix = scaled(matrix, spec.scale)
             whole = _Product(
                 matrix, padded_bias(None if bias is None else bias[order]), None, spec.activation, spec.gated
             )
@@ -164,8 +167,10 @@ class Projection:
         for linear, weight in zip(spec.linears, weights, strict=True):
             rows = slice(begin, begin := begin + weight.rows)
             own_order = slice(None) if output_order is None else output_order
+            if not rows.start and isinstance(first_order := spec.row_order(), Tensor):
+                own_order = first_order[rows]
             own_bias, columns = None if bias is None else bias[rows][own_order], None if spec.gated else rows
-            matrix = loader.packer.matrix(linear.name, partial(weight.select, own_order))
+            matrix = scaled(loader.packer.matrix(linear.name, partial(weight.select, own_order)), spec.scale)
             part = _Product(matrix, padded_bias(own_bias), columns, spec.activation)
             if spec.gated and rows.start:
                 part = replace(part, activation=Activation.NONE, combine=Combine.MULTIPLY)
@@ -192,18 +197,8 @@ class Projection:
                 )
 
 
-def load_projections(spec: LayerSpec, loader: Loader, qkv_bias: Tensor | None) -> dict[ProjectionSpec, ProjectionLike]:
-    """Loads a layer's projections, with the up projection's rows in the order of the down projection's rotation.
-
-    That spares every step the permutation of its widest row, and changes no bit.
-    """
-    down = Projection(spec.down, loader, permuted_input=True)
-    return {
-        spec.qkv: Projection(spec.qkv, loader, qkv_bias),
-        spec.out: Projection(spec.out, loader),
-        spec.up: Projection(spec.up, loader, output_order=down.input_order),
-        spec.down: down,
-    }
+def scaled(matrix: Matrix, factor: float) -> Matrix:
+    return matrix if factor == 1 else replace(matrix, scales=matrix.scales * factor)
 
 
 def joined_bias(spec: ProjectionSpec, loader: Loader) -> Tensor | None:

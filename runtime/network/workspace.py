@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from orbitquant.kernels.experts import Routing
 from orbitquant.kernels.rms_quant import Activations
 
 
@@ -13,11 +14,24 @@ class Workspace:
         self.rows, self.device = rows, device
         self._floats: dict[tuple[str, int], Tensor] = {}
         self._activations: dict[tuple[int, torch.dtype], Activations] = {}
+        self._routings: dict[tuple[int, int], Routing] = {}
+        self._for_slots: dict[int, Workspace] = {}
 
     def floats(self, name: str, width: int) -> Tensor:
         if (name, width) not in self._floats:
             self._floats[name, width] = torch.empty(self.rows, width, device=self.device)
         return self._floats[name, width]
+
+    def routing(self, chosen: int, experts: int) -> Routing:
+        if (chosen, experts) not in self._routings:
+            self._routings[chosen, experts] = Routing.empty(self.rows, chosen, experts, self.device)
+        return self._routings[chosen, experts]
+
+    def for_slots(self, chosen: int) -> "Workspace":
+        """The buffers that have a row for each expert that a row has chosen."""
+        if chosen not in self._for_slots:
+            self._for_slots[chosen] = type(self)(self.rows * chosen, self.device)
+        return self._for_slots[chosen]
 
     def activations(self, width: int, dtype: torch.dtype) -> Activations:
         if (width, dtype) not in self._activations:

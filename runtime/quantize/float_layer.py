@@ -1,17 +1,20 @@
 """A source layer, unquantized, whose products can be watched, changed and differentiated."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from orbitquant.kernels.experts import Routing
 from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.rms_quant import Norm
-from orbitquant.runtime.families.architecture import LayerSpec, ProjectionSpec
-from orbitquant.runtime.network.layer import Attend, Layer, rope_table
+from orbitquant.runtime.families.architecture import ExpertsSpec, LayerSpec, MlpSpec, ProjectionSpec
+from orbitquant.runtime.network.experts import ExpertsLike
+from orbitquant.runtime.network.layer import Layer
+from orbitquant.runtime.network.mixers import MixTokens, PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, ProjectionLike, joined_bias
 from orbitquant.runtime.network.workspace import Workspace
 
@@ -21,10 +24,11 @@ class CalibrationSequence:
     """The state of one calibration sequence between two layers."""
 
     residual: Tensor  # [tokens, width]; a layer advances it in place.
-    attend: Callable[[Layer], Attend]
+    mixing: Callable[[Layer], MixTokens]
+    own_inputs: Mapping[MlpSpec, Tensor] = field(default_factory=dict)  # By the part of a layer that takes each.
 
     def copy(self) -> "CalibrationSequence":
-        return CalibrationSequence(self.residual.clone(), self.attend)
+        return replace(self, residual=self.residual.clone())
 
 
 def product_dtype(device: torch.device) -> torch.dtype:
@@ -50,11 +54,11 @@ class FloatProjection:
         self.spec, self.bias = spec, joined_bias(spec, loader) if bias is None else bias
         matrix, device = torch.cat([loader.checkpoint.weight(m).data for m in spec.linears]), loader.backend.device
         self.matrix = matrix.to(device, product_dtype(device))
-        self._norm = LoadedNorm(spec.norm, loader) if spec.norm else None
+        self.norm = LoadedNorm(spec.norm, loader) if spec.norm else None
 
     def ops(self, x: Tensor, out: Tensor, work: Workspace, combine: Combine = Combine.STORE) -> Iterator["Product"]:
         """Yields the projection as one op. It reads x immediately, so the ops before it must have run."""
-        yield Product(self, normalized(x, self._norm), out, combine)
+        yield Product(self, normalized(x, self.norm), out, combine)
 
 
 @dataclass(eq=False)
@@ -64,14 +68,34 @@ class Product(Op):
     out: Tensor
     combine: Combine
     outputs: Tensor | None = None  # The values before the activation, kept only for their gradient.
+    pooled_energies: Tensor | None = None  # For an expert's up projection: of the channels of all the sample's tokens.
 
     def reference(self) -> None:
         spec, matrix, bias = self.projection.spec, self.projection.matrix, self.projection.bias
         y = functional.linear(self.inputs.to(matrix.dtype), matrix).float()
         y = y if bias is None else y + bias
         self.outputs = y if y.requires_grad else None
+        y = y[:, spec.row_order()] * spec.scale if spec.alternating or spec.scale != 1 else y
         y = spec.activation(y[:, : spec.outputs]) * y[:, spec.outputs :] if spec.gated else spec.activation(y)
-        (self.out.add_ if self.combine is Combine.ADD else self.out.copy_)(y)
+        (self.out.copy_, self.out.add_, self.out.mul_)[self.combine](y)
+
+
+class FloatExperts:
+    def __init__(self, spec: ExpertsSpec, loader: Loader) -> None:
+        self._mlps = [[FloatProjection(each, loader) for each in mlp.projections] for mlp in spec.mlps]
+
+    def ops(self, x: Tensor, routing: Routing, out: Tensor, work: Workspace) -> Iterator[Op]:
+        """Every expert has its two products, even one that no token has chosen."""
+        inputs, slots_of = normalized(x, self._mlps[0][0].norm), dict(routing.slots_by_expert())
+        energies = inputs.detach().square().sum(dim=0)
+        slots = [slots_of.get(expert, routing.slots[:0].long()) for expert in range(routing.experts)]
+        results = []
+        for (up, down), own in zip(self._mlps, slots, strict=True):
+            inner, result = x.new_empty(len(own), up.spec.outputs), x.new_empty(len(own), down.spec.outputs)
+            yield Product(up, inputs[own // routing.chosen], inner, Combine.STORE, pooled_energies=energies)
+            yield Product(down, inner, result, Combine.STORE)
+            results.append(result)
+        out[torch.cat(slots)] = torch.cat(results)
 
 
 class _FreshBuffers(Workspace):
@@ -81,23 +105,28 @@ class _FreshBuffers(Workspace):
         return torch.empty(self.rows, width, device=self.device)
 
 
-def _load_float_projections(
-    spec: LayerSpec, loader: Loader, qkv_bias: Tensor | None
-) -> dict[ProjectionSpec, ProjectionLike]:
-    return {p: FloatProjection(p, loader, qkv_bias if p is spec.qkv else None) for p in spec.projections}
-
-
 class FloatLayer(Layer):
     def __init__(self, spec: LayerSpec, loader: Loader, positions: int) -> None:
-        super().__init__(
-            spec, loader, rope_table(spec.attention.rope, positions, loader.backend.device), _load_float_projections
-        )
+        super().__init__(spec, loader, PositionTables(positions, loader.backend.device))
 
     def products(self, sample: CalibrationSequence) -> Iterator[Product]:
         """Runs the sample through the layer, and yields each product just before it runs."""
-        for op in self.ops(
-            sample.residual, _FreshBuffers(len(sample.residual), sample.residual.device), sample.attend(self)
-        ):
-            if isinstance(op, Product):
-                yield op
-            op.reference()
+        work = _FreshBuffers(len(sample.residual), sample.residual.device)
+        own_input = sample.own_inputs[self.spec.own_input].clone() if self.spec.own_input else None
+        return run_observed(self.ops(sample.residual, work, sample.mixing(self), own_input))
+
+    def _load_projection(self, spec: ProjectionSpec, loader: Loader, bias: Tensor | None = None) -> ProjectionLike:
+        return FloatProjection(spec, loader, bias)
+
+    def _load_mlp(self, spec: MlpSpec, loader: Loader) -> dict[ProjectionSpec, ProjectionLike]:
+        return {projection: FloatProjection(projection, loader) for projection in spec.projections}
+
+    def _load_experts(self, spec: ExpertsSpec, loader: Loader) -> ExpertsLike:
+        return FloatExperts(spec, loader)
+
+
+def run_observed(ops: Iterable[Op]) -> Iterator[Product]:
+    for op in ops:
+        if isinstance(op, Product):
+            yield op
+        op.reference()

@@ -25,6 +25,8 @@ from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.weights import Weight
 
+_LARGEST_8_BIT_DRAFT = 500_000_000  # Weights.
+
 
 @dataclass(frozen=True)
 class QuantizeJob:
@@ -59,8 +61,7 @@ class QuantizeJob:
 
     def _description(self, sizes: dict[str, int]) -> dict[str, object]:
         source, architecture = self.source, self.source.architecture
-        projections = [*(p for layer in architecture.layers for p in layer.projections), architecture.head]
-        read_each_step = {linear.name for projection in projections for linear in projection.linears}
+        read_each_step = {linear.name for linear in architecture.linears_of_a_step()}
         digests = {path.name: remembered_sha256(path) for path in source.checkpoint.files.paths}
         origins = {"source": {"name": source.base.name, "revision": source.base.commit, "files": digests}}
         if adapter := source.adapter:
@@ -91,6 +92,7 @@ class QuantizeJob:
         calibration = Calibration(architecture, nearest, feedback=feedback)
         with progress(title, len(architecture.layers) * (3 if feedback else 1) + 1) as advance:
             samples = calibration.embed(sequences)
+            yield from calibration.layer_inputs(samples)
             if feedback:
                 calibration.sensitivity = measure_sensitivity(architecture, calibration.loader, samples, advance)
             for layer in architecture.layers:
@@ -106,8 +108,10 @@ class QuantizeJob:
         budget = BUDGETS[amount].within(min(architecture.context, architecture.rope_switch or architecture.context))
         if self.text is not None:
             return split_text(self.text, prompter, budget)
-        # The draft has 8 bits, since an uncalibrated 4-bit model writes rambling text.
-        draft = NearestRounding(self.source.checkpoint, architecture, "w8", nearest.device)
+        # A small model that is rounded to 4 bits without calibration writes rambling text, so its draft has 8. A large
+        # one bears 4 bits, and may not fit in memory with more.
+        is_small = sum(linear.outputs * linear.inputs for linear in architecture.linears()) <= _LARGEST_8_BIT_DRAFT
+        draft = NearestRounding(self.source.checkpoint, architecture, "w8" if is_small else "w4a8", nearest.device)
         fastest = replace(self.options, backend="auto", dtype="bf16")
         backend = place(fastest, missing_kernels(architecture, draft.activations)).backend
         network = Network(architecture, Loader(draft, backend, draft.activations), budget.length)

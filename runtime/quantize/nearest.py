@@ -20,7 +20,7 @@ class NearestRounding(Checkpoint):
     def __init__(self, source: Checkpoint, architecture: Architecture, recipe: str, device: torch.device) -> None:
         super().__init__(source.files)
         self.source, self.recipe, self.activations, self.device = source, recipe, ACTIVATIONS[recipe], device
-        self._tables = {architecture.embedding, *architecture.head.linears}
+        self._tables = architecture.tables
         self._bases: dict[int, Basis] = {}
 
     def basis(self, width: int, channel_scales: Tensor | None = None) -> Basis:

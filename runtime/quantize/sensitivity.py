@@ -5,7 +5,7 @@ output adds about (g . d)^2 / 2 to the KL divergence.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -73,11 +73,14 @@ def measure_sensitivity(
         for index, layer_input in enumerate(layer_inputs.pop()):
             with torch.enable_grad():
                 start = layer_input.to(device, torch.float32).requires_grad_()
-                products = list(layer.products(sample := CalibrationSequence(start.clone(), samples[index].attend)))
+                products = list(layer.products(sample := replace(samples[index], residual=start.clone())))
                 watched = [start, *(product.outputs for product in products if product.outputs is not None)]
                 gradients[index], *own = torch.autograd.grad(sample.residual, watched, gradients[index])
             for product, gradient in zip(products, own, strict=True):
-                if (projection := product.projection.spec) not in tallies:
+                # Experts are stacked, so none can have more bits. Nor will they get the same tokens again.
+                if (projection := product.projection.spec) not in layer.projections:
+                    continue
+                if projection not in tallies:
                     tallies[projection] = _Tally(product.projection)
                 tallies[projection].add(product.inputs.detach(), gradient)
         for projection, tally in tallies.items():

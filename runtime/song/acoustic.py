@@ -13,7 +13,8 @@ from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.graph import synchronize
 from orbitquant.kernels.op import Op, TorchCall
 from orbitquant.runtime.families.yue2 import POSITION_TABLE, TIME_FEATURES
-from orbitquant.runtime.network.layer import Layer, PromptSpan, rope_table
+from orbitquant.runtime.network.layer import Layer
+from orbitquant.runtime.network.mixers import PositionTables, PromptSpan
 from orbitquant.runtime.network.projection import LoadedNorm, Loader
 from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.runtime.song.conditioning import Conditioning
@@ -72,8 +73,8 @@ class AcousticNetwork:
     def __init__(self, folder: ModelFolder, loader: Loader) -> None:
         specs = folder.architecture.extra_layers
         self.backend, self.adapter = loader.backend, LatentAdapter(folder, loader)
-        rope = rope_table(specs[0].attention.rope, CONTEXT, self.backend.device)
-        self.layers = [Layer(spec, loader, rope) for spec in specs]
+        tables = PositionTables(CONTEXT, self.backend.device)
+        self.layers = [Layer(spec, loader, tables) for spec in specs]
 
 
 def rows_from(position: int, count: int, device: torch.device) -> Tensor:
@@ -104,14 +105,15 @@ class Flow:
         rows = rows_from(tokens, len(self._residual), backend.device)
         work = Workspace(len(rows), backend.device)
         # One cache serves all layers in turn, since copying in a layer's keys and values costs far less than attention.
-        cache = network.layers[0].empty_cache(1, tokens + len(rows), backend.dtype)
+        cache = network.layers[0].attention.empty_cache(1, tokens + len(rows), backend.dtype)
 
-        def attend(layer: Layer, keys: Tensor, values: Tensor, qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
+        def attend(layer: Layer, keys: Tensor, values: Tensor, qkv: Tensor, out: Tensor, work: Workspace) -> list[Op]:
+            queries = work.floats("queries", out.shape[1])
             return [
-                layer.append(rows, qkv, cache, queries),
+                layer.attention.append(rows, qkv, cache, queries),
                 TorchCall(partial(cache.keys[0, :, :tokens].copy_, keys)),
                 TorchCall(partial(cache.values[0, :, :tokens].copy_, values)),
-                TorchCall(partial(attend_to_all, queries, cache, layer.spec.attention.scale, out)),
+                TorchCall(partial(attend_to_all, queries, cache, layer.attention.spec.scale, out)),
             ]
 
         ops: list[Op] = []

@@ -50,5 +50,5 @@ class _ConditioningTicket(Ticket):
         yield from prefill(decoder, sequence, len(sequence.tokens))
         for layer in decoder.network.layers:
             own = slice(sequence.index, sequence.index + 1)
-            keys, values = decoder.cache.of_layer(layer).gather(own, 0, sequence.length)
+            keys, values = decoder.cache.of_mixer(layer.attention).gather(own, 0, sequence.length)
             self.conditioning.append((keys[0], values[0]))

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,9 +14,11 @@ from orbitquant.checkpoint import Linear
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.op import Op, TorchCall
-from orbitquant.runtime.network.layer import Attend, Layer, PromptSpan
+from orbitquant.runtime.network.layer import Layer
+from orbitquant.runtime.network.mixers import MixTokens, PromptSpan
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
+from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.runtime.quantize.calibration import Calibration
 from orbitquant.runtime.quantize.float_layer import CalibrationSequence
 from orbitquant.runtime.quantize.job import QuantizeJob
@@ -67,21 +70,18 @@ class _Passage:
     def frames(self) -> CalibrationSequence:
         return CalibrationSequence(self._frames, self._attend_to_all)
 
-    def _attend_causally(self, layer: Layer) -> Attend:
-        def attend(qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
-            rows, span = rows_from(0, len(qkv), qkv.device), PromptSpan(0, 0)
-            self._cache = cache = layer.empty_cache(1, self.positions, torch.float32)
-            return [layer.append(rows, qkv, cache, queries), layer.attention(rows, queries, cache, out, span)]
+    def _attend_causally(self, layer: Layer) -> MixTokens:
+        self._cache = layer.attention.empty_cache(1, self.positions, torch.float32)
+        rows = rows_from(0, len(self._tokens), self._tokens.device)
+        return partial(layer.attention.ops, rows, self._cache, PromptSpan(0, 0))
 
-        return attend
-
-    def _attend_to_all(self, layer: Layer) -> Attend:
-        def attend(qkv: Tensor, queries: Tensor, out: Tensor) -> list[Op]:
+    def _attend_to_all(self, layer: Layer) -> MixTokens:
+        def attend(qkv: Tensor, out: Tensor, work: Workspace) -> list[Op]:
             rows, cache = rows_from(len(self._tokens), len(qkv), qkv.device), self._cache
-            scale = layer.spec.attention.scale
+            queries = work.floats("queries", out.shape[1])
             return [
-                layer.append(rows, qkv, cache, queries),
-                TorchCall(lambda: attend_to_all(queries, cache, scale, out)),
+                layer.attention.append(rows, qkv, cache, queries),
+                TorchCall(lambda: attend_to_all(queries, cache, layer.attention.spec.scale, out)),
             ]
 
         return attend

@@ -76,7 +76,21 @@ def _open_checkpoint(base: Repository, settings: dict[str, Any], architecture: A
     files = TensorFiles(fetch_transformers_files(base, settings), architecture.canonical_name)
     if architecture.tied:  # Of two tied tensors, some programs save only the head.
         files.rename_if_absent(f"{architecture.embedding.name}.weight", "lm_head.weight")
+    _split_fused_experts(files, architecture)
     return UpstreamCheckpoint(files, quantization) if quantization else Checkpoint(files)
+
+
+def _split_fused_experts(files: TensorFiles, architecture: Architecture) -> None:
+    for experts in filter(None, (layer.experts for layer in architecture.layers)):
+        for name, projections in zip(
+            experts.fused, zip(*(mlp.projections for mlp in experts.mlps), strict=True), strict=True
+        ):
+            if name in files:
+                parts, first = (
+                    [[f"{m.name}.weight" for m in each.linears] for each in projections],
+                    projections[0].linears[0],
+                )
+                files.split(name, parts, (first.outputs, first.inputs))
 
 
 def _has_own_head(checkpoint: Checkpoint, head: Linear) -> bool:

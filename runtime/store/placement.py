@@ -10,8 +10,9 @@ from orbitquant.kernels.backend import Backend, TorchBackend
 from orbitquant.kernels.cache import MAX_HEAD_SIZE
 from orbitquant.kernels.cpu import CpuBackend
 from orbitquant.kernels.extensions import Unavailable
+from orbitquant.kernels.recurrent import MAX_KEY_SIZE
 from orbitquant.kernels.self_test import checked_backend
-from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, RecurrenceSpec
 from orbitquant.runtime.support.options import LoadOptions
 
 
@@ -32,11 +33,18 @@ def choose_device(name: str) -> torch.device:
 
 def missing_kernels(architecture: Architecture, activations: ActivationFormat | None) -> list[str]:
     """The reasons, if any, why the native kernels cannot run a model. `activations` is None if it is unquantized."""
-    sizes = {layer.attention.head_size for layer in architecture.layers}
+    mixers = [layer.mixer for layer in architecture.layers]
+    sizes = {mixer.head_size for mixer in mixers if isinstance(mixer, AttentionSpec)}
+    states = {(mixer.key_size, mixer.value_size) for mixer in mixers if isinstance(mixer, RecurrenceSpec)}
     causes = [
         f"attention has no kernel for head size {size} (a multiple of 16, up to {MAX_HEAD_SIZE})"
         for size in sorted(sizes)
         if size % 16 or size > MAX_HEAD_SIZE
+    ]
+    causes += [
+        f"recurrence has no kernel for keys of {keys} and values of {values} (multiples of 16, keys to {MAX_KEY_SIZE})"
+        for keys, values in sorted(states)
+        if keys % 16 or values % 16 or keys > MAX_KEY_SIZE
     ]
     if activations and activations.quantizer == "none":
         causes.append("no kernel multiplies quantized weights by unquantized activations")

@@ -101,6 +101,16 @@ def test_no_kernel_reads_its_row_one_element_at_a_time(code, part):
         assert fences and all(len(load_batches(kernel[:fence])[-1]) >= 4 for fence in fences)
 
 
+@pytest.mark.parametrize("format", Format)
+def test_an_experts_weights_are_read_64_bytes_at_a_time(code, format):
+    for kernel in code(f"multiply_expertsILNS_6FormatE{format.value}"):
+        assert any(batch.count(16) >= 4 for batch in load_batches(kernel))
+
+
+def test_a_recurrent_state_is_read_64_bytes_at_a_time(code):
+    assert all(max(map(sum, load_batches(kernel))) >= BYTES_IN_FLIGHT for kernel in code("5recurI"))
+
+
 def test_attention_never_reads_through_the_read_only_cache(code):
     """A read-only load may be moved ahead of the dependency wait, and attention reads what other kernels write."""
     assert not any(places(kernel, r"LDG.*CONSTANT") for kernel in code("split_attention"))

@@ -104,6 +104,16 @@ T __shfl_xor_sync(unsigned mask, T value, int distance, emulator::Place place = 
   return values[(threadIdx.x ^ distance) % 32];
 }
 
+inline uint32_t __ballot_sync(unsigned mask, bool vote, emulator::Place place = emulator::Place::current()) {
+  emulator::require_all_lanes(mask, place);
+  const bool* votes = emulator::gather(vote, place);
+  uint32_t bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= uint32_t{votes[lane]} << lane;
+  return bits;
+}
+
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+
 inline bool __any_sync(unsigned mask, bool vote, emulator::Place place = emulator::Place::current()) {
   emulator::require_all_lanes(mask, place);
   const bool* votes = emulator::gather(vote, place);

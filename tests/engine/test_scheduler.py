@@ -42,7 +42,8 @@ def model(tiny):
         ("llama", dict(kv="int8", profile="memory")),
         ("llama", dict(full_head=False)),
         ("phi3", {}),  # Its requests pass LongRoPE's length at different steps.
-        ("gemma4_text", {}),
+        ("gemma4_text, E2B", {}),
+        ("qwen3_5_moe_text", {}),
     ],
 )
 @pytest.mark.parametrize("queue_depth", [1, 4])

@@ -84,6 +84,8 @@ def outcome(result):
         ("gemma4_text", dict(kv="int8"), 4),
         ("phi3", {}, 1),
         ("phi3", {}, 4),
+        ("qwen3_5_moe_text", dict(kv="int8"), 4),
+        ("granitemoehybrid", {}, 1),
     ],
 )
 @examples(max_examples=25)
@@ -195,7 +197,7 @@ def test_the_lookup_prefers_the_longest_match_and_learns_its_chances():
     assert last[0] < first[0] / 4
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4_text", "phi3"])
+@pytest.mark.parametrize("family", ["llama", "gemma4_text, E2B", "phi3", "qwen3_5_text"])
 @pytest.mark.parametrize(
     "settings", [dict(temperature=1.5), dict(repetition_penalty=1.5, frequency_penalty=1), dict(regex="[a-z]{60}")]
 )

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -67,6 +69,17 @@ def test_norms(backend, dtype, across, values, shared):
     (queries, expected), *cache = run_beside_oracle(backend, build)
     assert relative_error(queries[[0, 2, 3]], expected[[0, 2, 3]]) < 1e-6
     assert all(relative_error(*pair) < 1e-3 for pair in cache)
+
+
+def test_queries_alone_are_scaled_by_position_and_store_nothing(backend):
+    def build(backend):
+        (op,), outputs = append(torch.int8, 32, 8, norms=True)(backend)
+        scales = torch.rand(len(op.rope.table)).to(backend.device)
+        return [replace(op, qkv=op.qkv[:, : 6 * 32], key_norm=None, query_scales=scales)], outputs
+
+    (queries, expected), *cache = run_beside_oracle(backend, build)
+    assert relative_error(queries[[0, 2, 3]], expected[[0, 2, 3]]) < 1e-6
+    assert all((stored == 3).all() for stored, _ in cache)
 
 
 @pytest.mark.parametrize("fill", [0.0, 5.0, 1e-30, torch.nan])

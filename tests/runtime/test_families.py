@@ -1,11 +1,16 @@
 """Every family against Transformers, and its kernels against the torch ops."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import orbitquant
 from orbitquant import InputError
+from orbitquant.runtime.families import describe
+from orbitquant.runtime.quantize.samples import BUDGETS
+from orbitquant.runtime.store.placement import missing_kernels
 from tests import tiny_models
 from tests.backends import ORACLE, named_backend, relative_error
 from tests.tiny_models import FAMILIES, edited_copy, random_ids, reference_logits
@@ -41,6 +46,14 @@ def test_float32_logits_equal_transformers(tiny, family):
         ("phi3", dict(sliding_window=8)),
         ("gpt2", dict(scale_attn_by_inverse_layer_idx=True, n_inner=96, tie_word_embeddings=False)),
         ("gemma4_text", dict(attention_k_eq_v=False, attention_bias=True)),
+        ("gemma4_unified_text", FAMILIES["gemma4_text, E2B"] | dict(hidden_size_per_layer_input=0)),
+        ("gemma4_text, E2B", dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=16)),
+        ("granite", dict(attention_bias=True, mlp_bias=True, tie_word_embeddings=False)),
+        ("qwen3_moe", dict(norm_topk_prob=False, mlp_only_layers=[0], hidden_size=72)),
+        ("qwen3_5_text", dict(attention_bias=True, linear_conv_kernel_dim=3)),
+        ("qwen3_5_text", dict(layer_types=["linear_attention"] * 2)),
+        ("granitemoehybrid", dict(num_local_experts=0, position_embedding_type="rope", mamba_proj_bias=True)),
+        ("granitemoehybrid", dict(mamba_n_groups=2, mamba_conv_bias=False)),
     ],
 )
 def test_optional_settings_equal_transformers(tiny, family, changes):
@@ -64,8 +77,9 @@ def test_kernels_match_the_torch_ops(tiny, float32_sdpa, family, kernels):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("options", [dict(recipe="w8"), dict(recipe="none"), dict(fuse_rms_quant=False)], ids=str)
-def test_kernels_match_the_torch_ops_under_other_options(tiny, float32_sdpa, options, kernels):
-    assert_kernels_match_torch(tiny("phi"), kernels, random_ids(6), 3, 0.02, **options)
+@pytest.mark.parametrize("family", ["phi", "qwen3_5_moe_text"])
+def test_kernels_match_the_torch_ops_under_other_options(tiny, float32_sdpa, family, options, kernels):
+    assert_kernels_match_torch(tiny(family), kernels, random_ids(6), 3, 0.02, **options)
 
 
 LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
@@ -100,9 +114,11 @@ def test_every_spelling_of_rope_settings_is_read(tiny, tmp_path, kind, scaling, 
         ("qwen3", "layer_types", ["full_attention", "linear_attention"]),
         ("phi", "qk_layernorm", True),
         ("gpt2", "add_cross_attention", True),
-        ("gemma4_text", "enable_moe_block", True),
+        ("qwen3_5_text", "linear_conv_kernel_dim", 5),
+        ("granitemoehybrid", "time_step_limit", [0.0, 0.1]),
+        ("gemma3_text", "attn_logit_softcapping", 50.0),
         ("gemma4_text", "num_kv_shared_layers", 1),
-        ("gemma4_text", "hidden_size_per_layer_input", 16),
+        ("gemma4_text, E2B", "vocab_size_per_layer_input", 16),
         ("gemma4_text", "use_bidirectional_attention", "all"),
     ],
 )
@@ -144,8 +160,9 @@ def test_prefill_chunks_never_change_a_sliding_window(tiny, options, count, chun
     assert relative_error(chunked, whole) < 1e-5
 
 
-def test_a_long_prompt_is_chunked_and_equals_transformers(tiny):
-    assert_matches_transformers(tiny("gemma4_text"), 1102, 1100)
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma4_text, E2B", "qwen3_5_moe_text", "granitemoehybrid"])
+def test_a_long_prompt_is_chunked_and_equals_transformers(tiny, family):
+    assert_matches_transformers(tiny(family), 1102, 1100)
 
 
 def test_a_tied_head_may_have_a_redundant_copy(tiny, tmp_path):
@@ -172,12 +189,65 @@ def test_gpt2_loads_without_its_prefix_and_with_old_masks(tiny, tmp_path):
     assert_matches_transformers(edited_copy(tiny("gpt2"), tmp_path / "model", tensors=old_form), reference=tiny("gpt2"))
 
 
-def test_the_text_part_of_a_multimodal_gemma_folder_runs(tmp_path):
-    vision = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, position_embedding_size=16)
-    vision |= dict(num_attention_heads=2, num_key_value_heads=2, head_dim=16)
-    config = AutoConfig.for_model("gemma4", text_config=dict(FAMILIES["gemma4_text"]), vision_config=vision)
+_TOWER = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+_QWEN_TOWER = dict(hidden_size=32, intermediate_size=32, depth=1, num_heads=2, out_hidden_size=64)
+_MROPE = dict(rope_type="default", rope_theta=1e4, mrope_section=[6, 5, 5], mrope_interleaved=True)
+MULTIMODAL = {
+    "gemma3": (FAMILIES["gemma3_text"], _TOWER | dict(image_size=32, patch_size=2)),
+    "gemma4": (FAMILIES["gemma4_text"], _TOWER | dict(position_embedding_size=16, num_key_value_heads=2, head_dim=16)),
+    "gemma4_unified": (FAMILIES["gemma4_unified_text"], dict(mm_embed_dim=32, output_proj_dims=32)),
+    "mistral3": (FAMILIES["ministral3"] | dict(model_type="ministral3"), _TOWER | dict(head_dim=16)),
+    "qwen3_vl": (FAMILIES["qwen3"] | dict(rope_parameters=_MROPE), _QWEN_TOWER | dict(deepstack_visual_indexes=[0])),
+    "qwen3_5": (FAMILIES["qwen3_5_text"], _QWEN_TOWER),
+    "qwen3_5_moe": (FAMILIES["qwen3_5_moe_text"], _QWEN_TOWER),
+}
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+def test_the_text_part_of_a_multimodal_folder_runs(tmp_path, model_type):
+    text, vision = json.loads(json.dumps(MULTIMODAL[model_type]))
+    config = AutoConfig.for_model(model_type, text_config=text | dict(pad_token_id=0), vision_config=vision)
     model, ids = tiny_models.randomize(AutoModelForImageTextToText.from_config(config)), random_ids(12)
     model.save_pretrained(tmp_path)
-    expected = model(input_ids=torch.tensor([ids])).logits[0].detach()
+    expected = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].detach()
     assert relative_error(orbitquant.load(tmp_path, **EXACT).logits(ids, prefill=4), expected) < 1e-4
     assert relative_error(orbitquant.load(tmp_path, recipe="w8").logits(ids), expected) < 0.2
+
+
+def test_experts_load_fused_or_one_by_one(tiny, tmp_path):
+    tiny_models.reference_model(tiny("qwen3_moe")).save_pretrained(tmp_path, save_original_format=False)
+    assert_matches_transformers(tmp_path, reference=tiny("qwen3_moe"))
+
+
+def test_every_real_config_has_native_kernels_but_that_of_gpt_oss(shared):
+    for path in (shared / "data/configs").glob("*.json"):
+        if (settings := json.loads(path.read_text()))["model_type"] == "gpt_oss":
+            with pytest.raises(InputError, match="gpt_oss"):
+                describe(settings)
+        else:
+            assert missing_kernels(describe(settings), None) == [], path.name
+
+
+@pytest.mark.parametrize("calibration", ["quick", "full"])
+@pytest.mark.parametrize(
+    "family, changes",
+    [
+        ("qwen3_5_moe_text", {}),
+        ("granitemoehybrid", {}),
+        ("gemma4_text, E2B", {}),
+        ("gemma4_text, experts", {}),
+        ("qwen3_moe", dict(num_experts=200, num_experts_per_tok=1, num_hidden_layers=1)),  # Some get no token.
+    ],
+)
+def test_calibration_does_no_harm_and_verify_passes(
+    tiny, cli, tmp_path, monkeypatch, device, family, changes, calibration
+):
+    monkeypatch.setitem(BUDGETS, "full", BUDGETS["quick"])
+    source, ids = tiny(family, spread=0.05, tokenizer=True, **changes), random_ids(60)
+    flags = "--output", tmp_path / "out", "--calibration", calibration, "--device", device
+    assert cli("quantize", "--model", source, *flags)[0] == 0
+    expected, plain = reference_logits(source, ids), orbitquant.load(source, calibration="none", device=device)
+    errors = [relative_error(each.logits(ids), expected) for each in (orbitquant.load(tmp_path / "out"), plain)]
+    assert errors[0] < 1.25 * errors[1]
+    if calibration == "quick":
+        assert cli("verify", "--model", tmp_path / "out", "--device", device)[0] == 0

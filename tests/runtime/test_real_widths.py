@@ -1,13 +1,17 @@
 """One layer at the widths of a real model of each family: the kernels against the torch ops."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from benchmarks.models import RandomCheckpoint
 from orbitquant.kernels.attention import AttentionLayout
 from orbitquant.kernels.cpu import CpuBackend
+from orbitquant.kernels.recurrent import STATE_ROWS
 from orbitquant.runtime.families import describe
-from orbitquant.runtime.network.layer import Layer, PromptSpan, rope_table
+from orbitquant.runtime.network.layer import Layer
+from orbitquant.runtime.network.mixers import AttentionMixer, PositionTables, PromptSpan
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.runtime.store.placement import missing_kernels
@@ -31,6 +35,10 @@ LAYERS = {
     "GPT-2": (dict(model_type="gpt2"), 0),
     "Gemma-4-31B sliding": (GEMMA, 0),
     "Gemma-4-31B full": (GEMMA | dict(intermediate_size=256), 1),  # Its MLP is the one above.
+    "Gemma-3-1B": (config("gemma3_text", 1152, 6912, 4, 1), 0),
+    "Qwen3-30B-A3B": (config("qwen3_moe", 2048, 6144, 32, 4, head_dim=128, num_experts=16), 0),  # Of 128.
+    "Qwen3.5-27B": (config("qwen3_5_text", 5120, 256, 24, 4, linear_num_value_heads=48), 0),
+    "Granite-4.0-H-Tiny": (config("granitemoehybrid", 1536, 512, 12, 4, mamba_n_heads=48, mamba_d_state=128), 0),
 }
 
 
@@ -38,15 +46,14 @@ def three_tokens_through(architecture, index, backend, run):
     """What the layer adds to them. They are rows of one step, and the later ones attend to the earlier."""
     torch.manual_seed(0)
     spec, device, checkpoint = architecture.layers[index], backend.device, RandomCheckpoint(architecture, "w4a8")
-    layer = Layer(spec, Loader(checkpoint, backend, checkpoint.activations), rope_table(spec.attention.rope, 4, device))
+    layer = Layer(spec, Loader(checkpoint, backend, checkpoint.activations), PositionTables(4, device))
     start, rows = torch.randn(3, architecture.width), PromptSpan(0, 0).rows([0] * 3).to(device)
-    residual, cache = start.to(device, copy=True), layer.empty_cache(1, 4, torch.int8)
-
-    def attend(qkv, queries, out):
-        run(layer.append(rows, qkv, cache, queries))
-        return [layer.attention(rows, queries, cache, out, AttentionLayout.ORDERED)]
-
-    for op in layer.ops(residual, Workspace(3, device), attend):
+    residual, mixer = start.to(device, copy=True), layer.mixer
+    if isinstance(mixer, AttentionMixer):
+        memory = mixer.empty_cache(1, 4, torch.int8)
+    else:
+        memory = torch.zeros(STATE_ROWS, mixer.state_size, device=device)
+    for op in layer.ops(residual, Workspace(3, device), partial(mixer.ops, rows, memory, AttentionLayout.ORDERED)):
         run(op)
     return residual.cpu() - start
 

@@ -1,0 +1,114 @@
+// The ops of a mixture of experts: Route, ExpertMatmul and Blend.
+
+inline void choose_experts(const Route& op, int row) {
+  const Routing& routing = op.routing;
+  const float* logits = op.logits[row];
+  int32_t* choices = routing.choices + row * routing.chosen;
+  float* weights = routing.weights + row * routing.chosen;
+
+  // An insertion sort that keeps only the best. Most experts lose to the last of those at once.
+  float bests[kMaxChosen] = {};
+  for (int expert = 0, kept = 0; expert < routing.experts; ++expert) {
+    const float logit = logits[expert] == logits[expert] ? logits[expert] : kInfinity;
+    if (kept == routing.chosen && logit <= bests[kept - 1]) continue;
+    int place = kept < routing.chosen ? kept++ : kept - 1;
+    for (; place > 0 && bests[place - 1] < logit; --place) {
+      bests[place] = bests[place - 1], choices[place] = choices[place - 1];
+    }
+    bests[place] = logit, choices[place] = expert;
+  }
+
+  double total = 0;
+  for (int j = 0; j < routing.chosen; ++j) total += weights[j] = std::exp(bests[j] - bests[0]);
+  if (!op.among_chosen) {
+    total = 0;
+    for (int expert = 0; expert < routing.experts; ++expert) total += std::exp(logits[expert] - bests[0]);
+  }
+  for (int j = 0; j < routing.chosen; ++j) weights[j] = weights[j] / total * op.expert_scales[choices[j]];
+}
+
+// A counting sort of the slots.
+inline void group_by_expert(const Routing& routing) {
+  const int slots = routing.rows * routing.chosen;
+  int places[kMaxExperts];
+  std::fill_n(places, routing.experts, 0);
+  for (int slot = 0; slot < slots; ++slot) ++places[routing.choices[slot]];
+  ExpertGroup* group = routing.groups;
+  for (int expert = 0, begin = 0; expert < routing.experts; ++expert) {
+    const int count = std::exchange(places[expert], begin);
+    if (count) *group++ = {expert, begin, count};
+    begin += count;
+  }
+  std::fill(group, routing.groups + routing.group_count, ExpertGroup{});
+  for (int slot = 0; slot < slots; ++slot) routing.slots[places[routing.choices[slot]]++] = slot;
+}
+
+inline void run(const Route& op, Worker& worker) {
+  if (worker.index != 0) return;
+  for (int row = 0; row < op.routing.rows; ++row) choose_experts(op, row);
+  group_by_expert(op.routing);
+}
+
+// The Matmul of one expert, but for the order of its rows.
+inline Matmul product_of(const ExpertMatmul& op, int expert) {
+  Matmul product = op.product;
+  product.weight.data = tile_data(product.weight, expert * op.tiles_per_expert());
+  product.weight.scales += expert * op.tiles_per_expert() * kTileRows;
+  return product;
+}
+
+template <typename Product>
+void multiply_experts(const ExpertMatmul& op, Product product, Worker& worker) {
+  const Routing& routing = op.routing;
+  const int slots = routing.rows * routing.chosen, tiles = op.tiles_per_expert();
+  auto* sorted = worker.scratch.take<std::remove_cvref_t<decltype(*product.operands)>>(slots);
+  for (int i = 0; i < slots; ++i) sorted[i] = product.operands[op.input_of(routing.slots[i])];
+  product.operands = sorted;
+
+  int groups = routing.group_count;
+  while (!routing.groups[groups - 1].count) --groups;
+  const int panels = panel_count(op.product.weight), grain = std::max(1, groups * panels / (16 * worker.count));
+  for (Span claimed; claimed = worker.claim(groups * panels, grain), claimed.begin < claimed.end;) {
+    for (int item = claimed.begin; item < claimed.end; ++item) {
+      const ExpertGroup group = routing.groups[item / panels];
+      const Matmul own = product_of(op, group.expert);
+      if constexpr (std::is_same_v<Product, GroupProduct>) {
+        const int64_t per_tile = kTileRows * round_up(own.x.columns, kTileColumns) / kGroupColumns;
+        product.group_scales = own.weight.group_scales + group.expert * tiles * per_tile;
+      }
+      Span remaining = {item % panels * kPanelTiles, tiles};
+      Panel panel = take_panel(own, remaining);
+      if (remaining.begin == tiles && item / panels + 1 < groups) {
+        panel.ahead = tile_data(op.product.weight, routing.groups[item / panels + 1].expert * tiles);
+      }
+      for (int first = group.begin, end = first + group.count; first < end; first += kBlockRows) {
+        const int rows = std::min(kBlockRows, end - first);
+        Reals sums[kBlockRows][kStrips];
+        sum_block(product, panel, first, rows, sums);
+        for (int row = 0; row < rows; ++row) {
+          const int slot = routing.slots[first + row];
+          finish(own, panel, own.x.scales[op.input_of(slot)], slot, sums[row]);
+        }
+      }
+    }
+  }
+}
+
+inline void run(const ExpertMatmul& op, Worker& worker) {
+  const auto use = [&](const auto& product) { multiply_experts(op, product, worker); };
+  with_product(op.product.x, op.product.weight, worker.scratch, use);
+}
+
+inline void run(const Blend& op, Worker& worker) {
+  const int chosen = op.routing.chosen;
+  const Span columns = worker.share(op.out.columns);
+  for (int row = 0; row < op.out.rows; ++row) {
+    float* __restrict out = op.out[row];
+    const auto add = [&](float weight, const float* x) {
+      for (int c = columns.begin; c < columns.end; ++c) out[c] += weight * x[c];
+    };
+    if (!op.accumulate) std::fill(out + columns.begin, out + columns.end, 0.0f);
+    for (int slot = row * chosen; slot < (row + 1) * chosen; ++slot) add(op.routing.weights[slot], op.x[slot]);
+    if (op.shared.data) add(sigmoid(*op.shared_logits[row]), op.shared[row]);
+  }
+}

@@ -1,0 +1,102 @@
+// The ops of a recurrent layer: Convolve, Recur and Gate. A prompt runs the same code as a step, so it has the same
+// bits.
+
+inline void run(const Convolve& op, Worker& worker) {
+  const States& states = op.states;
+  const int channels = op.x.columns;
+  const Span vectors = worker.share(channels / kLanes);
+  for (int row = 0; row < op.x.rows; ++row) {
+    if (!states.rows[row].active) {
+      std::fill(op.out[row] + vectors.begin * kLanes, op.out[row] + vectors.end * kLanes, 0.0f);
+      continue;
+    }
+    const int source = states.source(row);
+    float* after = states.table[states.target(row)];
+    for (int c = vectors.begin * kLanes; c < vectors.end * kLanes; c += kLanes) {
+      Reals sum = load(op.bias + c);
+      UNROLL for (int tap = 0; tap < kConvolutionTaps; ++tap) {
+        const Reals input = tap == kConvolutionTaps - 1 ? load(op.x[row] + c)
+                            : source == States::kZero   ? Reals{}
+                                                        : load(states.table[source] + tap * channels + c);
+        sum = fma(input, load(op.taps + tap * channels + c), sum);
+        if (tap > 0) store(after + (tap - 1) * channels + c, input);
+      }
+      store(op.out[row] + c, sum * sigmoid(sum));
+    }
+  }
+}
+
+// One row's update of one head.
+struct HeadUpdate {
+  static constexpr int kColumns = 4;  // At a time, so that their sums do not wait for each other.
+  alignas(64) float query[kMaxKeySize], key[kMaxKeySize];
+  int size;
+  bool corrects;  // The delta rule.
+  float decay, strength, skip;
+
+  HeadUpdate(const Recur& op, int row, int head) : size(op.key_size), corrects(op.strengths.data) {
+    const float raw = op.steps[row][head] + op.step_bias[head], step = raw > 20 ? raw : std::log1p(std::exp(raw));
+    decay = std::exp(-op.rates[head] * step);
+    strength = corrects ? sigmoid(op.strengths[row][head]) : step;
+    skip = op.skips[head];
+    const float *q = op.queries[row] + op.first_key_of(head), *k = op.keys[row] + op.first_key_of(head);
+    const float query_scale = corrects ? float(1 / std::sqrt((sum_of_squares(q, size) + 1e-6) * size)) : 1.0f;
+    const float key_scale = corrects ? float(1 / std::sqrt(sum_of_squares(k, size) + 1e-6)) : 1.0f;
+    for (int i = 0; i < size; ++i) query[i] = q[i] * query_scale, key[i] = k[i] * key_scale;
+  }
+
+  // `before` may be `after`.
+  INLINE void apply(const float* before, float* after, const float* values, float* out) const {
+    Reals sums[kColumns] = {}, changes[kColumns];
+    for (int i = 0; corrects && i < size; i += kLanes) {
+      UNROLL for (int c = 0; c < kColumns; ++c) sums[c] = fma(load(before + c * size + i), load(key + i), sums[c]);
+    }
+    UNROLL for (int c = 0; c < kColumns; ++c) {
+      changes[c] = splat(strength * (corrects ? values[c] - decay * sum_lanes(sums[c]) : values[c]));
+      sums[c] = Reals{};
+    }
+    for (int i = 0; i < size; i += kLanes) {
+      prefetch(before + kColumns * (2 * size + i), kColumns * kLanes);
+      UNROLL for (int c = 0; c < kColumns; ++c) {
+        const Reals state = fma(load(key + i), changes[c], load(before + c * size + i) * decay);
+        store(after + c * size + i, state);
+        sums[c] = fma(state, load(query + i), sums[c]);
+      }
+    }
+    UNROLL for (int c = 0; c < kColumns; ++c) out[c] = sum_lanes(sums[c]) + skip * values[c];
+  }
+};
+
+inline void run(const Recur& op, Worker& worker) {
+  const States& states = op.states;
+  const int head_floats = op.value_size * op.key_size;
+  for (Span heads; heads = worker.claim(op.heads(), 1), heads.begin < heads.end;) {
+    const int head = heads.begin;
+    for (int row = 0; row < op.out.rows; ++row) {
+      float* out = op.out[row] + head * op.value_size;
+      if (!states.rows[row].active) {
+        std::fill_n(out, op.value_size, 0.0f);
+        continue;
+      }
+      const HeadUpdate update(op, row, head);
+      const int source = states.source(row);
+      float* after = states.table[states.target(row)] + head * head_floats;
+      if (source == States::kZero) std::fill_n(after, head_floats, 0.0f);
+      const float* before = source == States::kZero ? after : states.table[source] + head * head_floats;
+      const float* values = op.values[row] + head * op.value_size;
+      for (int c = 0; c < op.value_size; c += HeadUpdate::kColumns) {
+        update.apply(before + c * op.key_size, after + c * op.key_size, values + c, out + c);
+      }
+    }
+  }
+}
+
+inline void run(const Gate& op, Worker& worker) {
+  const Span vectors = worker.share(op.x.columns / kLanes);
+  for (int row = 0; row < op.x.rows; ++row) {
+    for (int c = vectors.begin * kLanes; c < vectors.end * kLanes; c += kLanes) {
+      const Reals gate = load(op.gates[row] + c);
+      store(op.out[row] + c, load(op.x[row] + c) * (op.silu ? gate * sigmoid(gate) : sigmoid(gate)));
+    }
+  }
+}

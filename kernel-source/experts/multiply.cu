@@ -1,0 +1,102 @@
+// ExpertMatmul, for any number of rows. The grid is (tiles of an expert, group), and a warp takes a whole tile.
+//
+// Which weights to read is known only after the dependency wait. So a warp first asks L2 for all of
+// its tile, and then takes it in batches. A group of more than 8 slots, as in a prefill, goes over
+// the tile again for each 8, and finds it in L2.
+#include "orbitquant-native/epilogue.cuh"
+#include "orbitquant-native/products.cuh"
+
+namespace orbitquant::gpu {
+
+constexpr int kExpertWarps = 4;
+
+struct ExpertArgs {
+  ExpertMatmul op;
+  Codebook codebook;
+  int steps;  // Of a tile.
+};
+
+// `tile` counts through all experts. `x` is this lane's own token, as a table of one row.
+template <Format kFormat>
+__device__ auto multiply_steps(const ExpertArgs& args, int tile, const Activations& x) {
+  constexpr int kDepth = kFormat == Format::codebook4 || kFormat == Format::int8 ? 8 : 4;
+  const Matrix& weight = args.op.product.weight;
+  const int64_t origin = int64_t{tile} * args.steps;
+  Product<kFormat> product;
+  typename Product<kFormat>::Reader reader(x);
+#pragma unroll 1
+  for (int first = 0; first < args.steps; first += kDepth) {
+    Step steps[kDepth]{};
+    decltype(reader.read(0, true)) inputs[kDepth];
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      // A step past the end reads the last one again, and multiplies it by zeros.
+      const int64_t step = origin + min(first + i, args.steps - 1);
+      steps[i].levels = load_streaming(static_cast<const uint4*>(weight.data) + step * kWarp + lane_index());
+      if constexpr (kFormat == Format::int8_groups) {
+        const uint16_t* scales = weight.group_scales + step * kTileRows + lane_index() / 4;
+        steps[i].upper_scale = __ldg(scales), steps[i].lower_scale = __ldg(scales + 8);
+      }
+      inputs[i] = reader.read(i, first + i < args.steps);
+    }
+    pin_loads();
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) product.add(args.codebook, steps[i], inputs[i]);
+    reader.skip(kDepth);
+  }
+  return product.result();
+}
+
+template <Format kFormat>
+__global__ void __launch_bounds__(kExpertWarps* kWarp)
+    multiply_experts(const __grid_constant__ ExpertArgs args, Context context) {
+  // A lane multiplies BF16 weights by all tokens, which must then lie in one table. So they go one at a time.
+  constexpr int kTokens = kFormat == Format::bf16 ? 1 : kMaxDecodeRows, kValueBytes = kFormat == Format::bf16 ? 4 : 1;
+  const KernelScope scope(context);
+  wait_for_previous_kernel();
+  const ExpertMatmul& op = args.op;
+  const Matmul& product = op.product;
+  const ExpertGroup group = op.routing.groups[blockIdx.y];
+  const int own_tile = blockIdx.x * kExpertWarps + warp_index();
+  if (!group.count || own_tile >= op.tiles_per_expert()) return;
+
+  const int tile = group.expert * op.tiles_per_expert() + own_tile, tile_bytes = args.steps * kStepBytes;
+  prefetch_range(static_cast<const char*>(product.weight.data) + int64_t{tile} * tile_bytes, tile_bytes);
+  const RowPair scales = read_pair(product.weight.scales, tile);
+#pragma unroll 1
+  for (int done = 0; done < group.count; done += kTokens) {
+    const int32_t* slots = op.routing.slots + group.begin + done;
+    const int count = min(kTokens, group.count - done);
+    const int64_t input = op.input_of(slots[min(lane_index() / 4, count - 1)]);
+    char* values = static_cast<char*>(product.x.values) + input * padded_columns(product.x.columns) * kValueBytes;
+    const auto sums = multiply_steps<kFormat>(args, tile, {values, nullptr, 1, product.x.columns});
+    const auto find = [&](int i) { return Token{product.x.scales[op.input_of(slots[i])], product.out[slots[i]]}; };
+    write_tile(product, own_tile, sums, scales, count, find);
+  }
+}
+
+namespace {
+
+auto choose_kernel(Format format) {
+  switch (format) {
+    case Format::codebook4: return multiply_experts<Format::codebook4>;
+    case Format::int8: return multiply_experts<Format::int8>;
+    case Format::int8_groups: return multiply_experts<Format::int8_groups>;
+    case Format::bf16: return multiply_experts<Format::bf16>;
+  }
+  throw std::invalid_argument("the weight's format is unknown");
+}
+
+}  // namespace
+
+void plan_expert_matmul(Plan& plan, const ExpertMatmul& op) {
+  const Matrix& weight = op.product.weight;
+  require_aligned(weight.data, "the weight");
+  require_aligned(op.product.x.values, "the activations");
+  const Shape shape{dim3(ceil_div(op.tiles_per_expert(), kExpertWarps), op.routing.group_count), kExpertWarps * kWarp,
+                    0};
+  const ExpertArgs args{op, Codebook(weight.codebook), steps_per_tile(weight)};
+  add_launch(plan, "multiply_experts", choose_kernel(weight.format), shape, args);
+}
+
+}  // namespace orbitquant::gpu

@@ -1,0 +1,58 @@
+"""The states of a model's recurrent layers, and copies of them from which later prompts can go on."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
+from orbitquant.kernels.recurrent import STATE_ROWS
+from orbitquant.runtime.engine.sequence import PagedSequence
+from orbitquant.runtime.network.mixers import RecurrentMixer
+
+_SNAPSHOT_BYTES = 512 << 20
+_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 3, 32
+_REPLY_OPENING = 8  # Tokens. A chat template may write a prompt's last few otherwise once the reply is history.
+_LEAST_SAVING = 32  # Tokens, for which it is worth splitting a prefill.
+_SET_ASIDE = MAX_DECODE_ROWS  # The spare state of a step's first row, which follows no other and so never uses it.
+
+
+class RecurrentStates:
+    """A state cannot be rewound. So a prompt is reused only up to a place at which a snapshot was taken."""
+
+    def __init__(self, mixers: Sequence[RecurrentMixer], device: torch.device) -> None:
+        sizes = [mixer.state_size for mixer in mixers]
+        self.table = torch.empty(STATE_ROWS, sum(sizes), device=device)
+        self.of_mixer = dict(zip(mixers, self.table.split(sizes, dim=1), strict=True))
+        self.snapshots: dict[tuple[int, ...], Tensor] = {}  # By the tokens before them, the least recently used first.
+        self._most = min(max(_SNAPSHOT_BYTES // self.table[0].nbytes, _LEAST_SNAPSHOTS), _MOST_SNAPSHOTS)
+
+    def take_row(self, sequence: PagedSequence, row: int) -> None:
+        """Makes the state after a row of the latest step the sequence's. The row must have followed another."""
+        self.table[sequence.index] = self.table[MAX_DECODE_ROWS + row]
+
+    def set_aside(self, sequence: PagedSequence) -> None:
+        self.table[_SET_ASIDE] = self.table[sequence.index]
+
+    def bring_back(self, sequence: PagedSequence) -> None:
+        self.table[sequence.index] = self.table[_SET_ASIDE]
+
+    def save(self, sequence: PagedSequence, length: int) -> None:
+        """Takes a snapshot of a sequence whose state is that after so many of its tokens."""
+        key = tuple(sequence.tokens[:length])
+        if key not in self.snapshots and len(self.snapshots) == self._most:
+            del self.snapshots[next(iter(self.snapshots))]
+        self.snapshots[key] = self.snapshots.pop(key) if key in self.snapshots else self.table[sequence.index].clone()
+
+    def longest_prefix(self, tokens: Sequence[int], most: int) -> int:
+        opening = tuple(tokens[:most])
+        return max((len(key) for key in self.snapshots if opening[: len(key)] == key), default=0)
+
+    def restore(self, sequence: PagedSequence, length: int, known_length: int) -> None:
+        """Starts a sequence from a snapshot, and plans its own. An earlier prompt began alike up to `known_length`."""
+        if length:
+            key = tuple(sequence.tokens[:length])
+            self.table[sequence.index] = self.snapshots[key] = self.snapshots.pop(key)
+        last = len(sequence.tokens) - 1 - _REPLY_OPENING
+        is_fork = length + _LEAST_SAVING <= known_length < last
+        sequence.snapshot_lengths = [known_length] * is_fork + [last] * (last > length)

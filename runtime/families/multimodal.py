@@ -1,0 +1,45 @@
+"""Finds the text model in a folder that also holds vision or audio towers, which stay unread."""
+
+from dataclasses import replace
+from typing import Any
+
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.config import check_task, refuse
+
+# The model types that each may have as its text model. The first is the usual one.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text",),
+    "gemma4": ("gemma4_text",),
+    "gemma4_unified": ("gemma4_unified_text",),
+    "ministral3": ("ministral3",),  # Some tools give the whole this name of its text model.
+    "mistral3": ("mistral", "ministral3"),
+    "qwen3_vl": ("qwen3_vl_text",),
+    "qwen3_5": ("qwen3_5_text",),
+    "qwen3_5_moe": ("qwen3_5_moe_text",),
+}
+_PREFIXES = {
+    "model.language_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+}
+_TOWERS = (
+    r"(model\.)?(visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector)\..*"
+)
+
+
+def text_settings(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """None if the config is that of a text model already."""
+    types, text = MULTIMODAL.get(settings["model_type"]), settings.get("text_config")
+    if types is None or (text is None and settings["model_type"] in types):
+        return None
+    if not isinstance(text, dict):
+        refuse("text_config", text, "but it must describe the text model")
+    check_task(settings)
+    tying = {key: settings[key] for key in ["tie_word_embeddings"] if key in settings}
+    if (model_type := text.get("model_type", types[0]) if len(types) > 1 else types[0]) not in types:
+        refuse("the model_type of text_config", model_type)
+    return text | tying | {"model_type": model_type}
+
+
+def within_multimodal(text: Architecture) -> Architecture:
+    return replace(text, prefixes=_PREFIXES, ignored_tensors=f"{text.ignored_tensors}|{_TOWERS}")

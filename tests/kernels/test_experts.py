@@ -1,0 +1,80 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orbitquant.kernels.experts import Blend, ExpertMatmul, Route, Routing
+from orbitquant.kernels.matmul import Activation, Matmul
+from orbitquant.kernels.matrix import Format
+from orbitquant.kernels.op import round_up
+from tests.backends import relative_error, run, run_beside_oracle
+from tests.kernels.inputs import random_activations, random_weight
+
+
+def route(logits, chosen, device, among_chosen=True):
+    routing = Routing.empty(len(logits), chosen, logits.shape[1], device)
+    return Route(logits.to(device), among_chosen, (torch.rand(logits.shape[1]) + 0.5).to(device), routing)
+
+
+@given(
+    st.sampled_from([1, 3, 8, 41]),
+    st.sampled_from([(1, 1), (6, 2), (33, 32), (128, 8), (1024, 10)]),
+    st.booleans(),
+    st.sampled_from([2, 1000]),
+)
+def test_routing_matches_torch_ties_included(backend, rows, sizes, among_chosen, levels):
+    def build(on):
+        op = route(torch.randint(levels, (rows, sizes[0])) * 4 / levels, sizes[1], on.device, among_chosen)
+        return [op], [op.routing.choices, op.routing.slots, op.routing.groups, op.routing.weights]
+
+    *integers, weights = run_beside_oracle(backend, build)
+    assert all(torch.equal(*pair) for pair in integers) and relative_error(*weights) < 1e-6
+
+
+def test_nan_logits_give_real_experts_and_nan_weights(backend):
+    def build(on):
+        op = route(torch.tensor([[1, torch.nan, 2, torch.nan], [1, 4, 2, 3]]), 3, on.device)
+        return [op], [op.routing.choices, op.routing.weights]
+
+    choices, weights = run(backend, build)
+    assert choices.tolist() == [[1, 3, 2], [1, 3, 2]] and weights[0].isnan().all() and weights[1].isfinite().all()
+
+
+@pytest.mark.parametrize("format", Format)
+@given(st.sampled_from([1, 5, 27]), st.sampled_from([(8, 64), (40, 72), (50, 640)]), st.booleans(), st.booleans())
+def test_each_slot_gets_its_own_experts_product(backend, format, rows, shape, gated, per_slot):
+    (outputs, width), experts, chosen = shape, 5, 2
+    padded = 2 * round_up(outputs, 8) if gated else round_up(outputs, 16)
+
+    def build(on):
+        routed = route(torch.randn(rows, experts), chosen, on.device)
+        x = random_activations(format, rows * chosen if per_slot else rows, width, on.device)
+        weight, out = (
+            on.matrix(random_weight(format, experts * padded, width)),
+            x.scales.new_zeros(rows * chosen, outputs),
+        )
+        return [routed, ExpertMatmul(x, weight, routed.routing, out, Activation.SILU, gated)], [out]
+
+    assert relative_error(*run_beside_oracle(backend, build)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("format", [Format.CODEBOOK4, Format.INT8])
+def test_an_expert_gives_the_bits_of_a_dense_product(backend, format):
+    def build(on):
+        routed, x = route(torch.eye(3)[[2]], 1, on.device), random_activations(format, 1, 200, on.device)
+        weight, (out, dense) = on.matrix(random_weight(format, 96, 200)), x.scales.new_zeros(2, 1, 32)
+        own = Matmul(x, weight.row_range(64, 96), dense)
+        return [routed, ExpertMatmul(x, weight, routed.routing, out), own], [out, dense]
+
+    assert torch.equal(*run(backend, build))
+
+
+@given(st.sampled_from([1, 11]), st.sampled_from([1, 3, 10]), st.booleans(), st.booleans())
+def test_blending_matches_torch(backend, rows, chosen, accumulate, shares):
+    def build(on):
+        routed = route(torch.randn(rows, 12), chosen, on.device)
+        x, out, shared = (torch.randn(count, 131).to(on.device) for count in (rows * chosen, rows, rows))
+        optional = (shared, routed.logits[:, -1:]) if shares else ()
+        return [routed, Blend(x, routed.routing, out, accumulate, *optional)], [out]
+
+    assert relative_error(*run_beside_oracle(backend, build)[0]) < 1e-6

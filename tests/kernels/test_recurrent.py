@@ -1,0 +1,76 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orbitquant.kernels.limits import MAX_DECODE_ROWS
+from orbitquant.kernels.op import ROW
+from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS, Convolve, Gate, Recur, States
+from tests.backends import relative_error, run, run_beside_oracle
+
+# Heads, key heads, the size of a key and that of a value.
+SHAPES = st.sampled_from([(1, 1, 16, 16), (6, 2, 48, 32), (2, 1, 128, 16), (2, 2, 256, 16)])
+
+
+def mixer(places, shape, delta_rule, runs):
+    """`places` has a (sequence, position) for each row, or None if it is inactive. `runs` cuts them into calls."""
+    heads, key_heads, key_size, value_size = shape
+    key_width, width = key_heads * key_size, heads * value_size
+    channels, records = 2 * key_width + width, ROW.zeros(len(places))
+    for record, place in zip(records, places, strict=True):
+        record["sequence"], record["position"], record["active"] = (*place, 1) if place else (99, -5, 0)
+
+    def build(on):
+        def normal(*size):
+            return torch.randn(size).to(on.device)
+
+        sizes, rows = ((CONVOLUTION_TAPS - 1) * channels, width * key_size), ROW.tensor(records).to(on.device)
+        table, (x, convolved), (read, out) = (
+            normal(STATE_ROWS, sum(sizes)),
+            normal(2, len(rows), channels),
+            normal(2, len(rows), width),
+        )
+        taps, bias, (steps, strengths) = (
+            normal(CONVOLUTION_TAPS, channels),
+            normal(channels),
+            normal(2, len(rows), heads),
+        )
+        constants, ops = (normal(heads), normal(heads).abs() / 8, normal(heads), key_size), []
+        for own, is_prompt in runs:
+            earlier, matrices = (States(rows[own], part, is_prompt) for part in table.split(sizes, dim=1))
+            parts = convolved[own].split([key_width, key_width, width], dim=1)
+            ops += [
+                Convolve(earlier, x[own], taps, bias, convolved[own]),
+                Recur(matrices, *parts, steps[own], strengths[own] if delta_rule else None, *constants, read[own]),
+                Gate(read[own], x[own, :width], delta_rule, out[own]),
+            ]
+        return ops, [out, table]
+
+    return build
+
+
+@given(st.lists(st.sampled_from([0, 1, 7, None]), min_size=1, max_size=8).filter(any), SHAPES, st.booleans())
+def test_a_step_matches_torch(backend, sequences, shape, delta_rule):
+    places = [
+        None if each is None else (each, each + sequences[:row].count(each)) for row, each in enumerate(sequences)
+    ]
+    pairs = run_beside_oracle(backend, mixer(places, shape, delta_rule, [(slice(None), False)]))
+    assert all(relative_error(*pair) < 1e-5 for pair in pairs)
+
+
+@given(st.sampled_from([1, 2, 70]), st.sampled_from([0, 9]), SHAPES, st.booleans())
+def test_a_prompt_matches_torch(backend, count, first, shape, delta_rule):
+    places = [(3, first + row) for row in range(count)]
+    pairs = run_beside_oracle(backend, mixer(places, shape, delta_rule, [(slice(None), True)]))
+    assert all(relative_error(*pair) < 1e-5 for pair in pairs)
+
+
+@pytest.mark.parametrize("delta_rule", [False, True])
+def test_a_prompt_single_steps_and_guessed_rows_have_the_same_bits(backend, delta_rule):
+    def results(runs):
+        return run(backend, mixer([(2, row) for row in range(6)], (4, 2, 32, 16), delta_rule, runs))
+
+    prompt, guessed = results([(slice(None), True)]), results([(slice(None), False)])
+    steps = results([(slice(row, row + 1), False) for row in range(6)])
+    assert torch.equal(prompt[0], steps[0]) and torch.equal(prompt[0], guessed[0])
+    assert torch.equal(prompt[1][2], steps[1][2]) and torch.equal(prompt[1][2], guessed[1][MAX_DECODE_ROWS + 5])
