@@ -39,10 +39,10 @@ __global__ void __launch_bounds__(kSliceThreads, 2) candidates(const __grid_cons
     return;
   }
 
+  const SliceScorer scorer(op.scoring, sampler, block.adjustments);
   const SliceLogits logits(op.scoring, sampler);
   const float own_mean = mean_logit(op, row, block.reducer);
   const float partner_mean = sampler.guided ? mean_logit(op, row + 1, block.reducer) : 0;
-  const SliceScorer scorer(op.scoring, sampler, block.adjustments);
   uint32_t keys[kIdsPerThread];
 #pragma unroll
   for (int i = 0; i < kIdsPerThread; ++i) {
