@@ -2,12 +2,9 @@
 
 import contextlib
 import copy
-import json
-import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import pynvml  # type: ignore[import-untyped, unused-ignore]
@@ -87,26 +84,6 @@ def transformers(name: str, device: torch.device, prompt_tokens: int, new_tokens
     def turn() -> Figures:
         first_s, all_s = generating_s(1), generating_s(new_tokens + 1)
         return {"prefill/s": prompt_tokens / first_s, "decode/s": new_tokens / (all_s - first_s)}
-
-    return turn
-
-
-def llama_cpp(
-    python: Path, gguf: Path, threads: int, prompt_tokens: int, new_tokens: int, *, rewind: bool
-) -> Contender:
-    """Forward passes only, in a process of its own. With `rewind`, only the first turn prefills."""
-    job = dict(gguf=str(gguf), threads=threads, prompt=models.prompt(prompt_tokens), new=new_tokens, rewind=rewind)
-    command = [str(python), "-P", str(Path(__file__).with_name("llama_cpp_worker.py"))]
-    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
-    assert worker.stdin and worker.stdout
-    requests, answers = worker.stdin, worker.stdout
-    print(json.dumps(job), file=requests)
-
-    def turn() -> Figures:
-        print(file=requests)
-        if not (answer := answers.readline()):
-            raise SystemExit(f"llama.cpp did not run {gguf}; its message is above.")
-        return dict(json.loads(answer))
 
     return turn
 

@@ -1,10 +1,9 @@
 """Prefill and decode speed beside the peers, at short and long context, as a share of the memory's bandwidth."""
 
 import argparse
-import sys
 from pathlib import Path
 
-from benchmarks import contenders, harness, models
+from benchmarks import contenders, harness, models, peers
 from benchmarks.contenders import Contender
 from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.text.model import TextModel
@@ -14,30 +13,28 @@ def main(argv: list[str] | None = None) -> None:
     flags = harness.parser(__doc__)
     flags.add_argument("--model", default="llama-3.2-1b", help=f"{', '.join(models.SHAPES)}, a folder or a hub id")
     flags.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model, for llama.cpp")
-    flags.add_argument("--llama-python", type=Path, default=sys.executable, help="a Python with llama-cpp-python")
+    flags.add_argument("--llama-bench", type=Path, nargs="*", default=[], help="that program, of llama.cpp or of forks")
     flags.add_argument("--bf16", action=argparse.BooleanOptionalAction, default=True, help="also time the BF16 peers")
     flags.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True, help="as one of them")
     flags.add_argument("--prompt", type=int, default=128, help="tokens of the short prompt")
     flags.add_argument("--long", type=int, default=4096, help="tokens of the long prompt; 0 leaves it out")
     flags.add_argument("--new", type=int, default=64, help="decode steps in a turn")
     arguments = flags.parse_args(argv)
+    if bool(arguments.gguf) != bool(arguments.llama_bench):
+        flags.error("--gguf and --llama-bench go together")
     backend = harness.native_backend(arguments)
     report, device, new = harness.Report(arguments, backend), backend.device, arguments.new
     length = max(arguments.prompt, arguments.long) + new + 1
     model = models.load(arguments.model, LoadOptions(kv="int8", backend=backend, max_length=length))
 
-    def llama_cpp(prompt: int, *, rewind: bool) -> dict[str, Contender]:
-        python, threads = arguments.llama_python, arguments.threads
-        return {
-            f"llama.cpp {gguf.stem}": contenders.llama_cpp(python, gguf, threads, prompt, new, rewind=rewind)
-            for gguf in arguments.gguf
-        }
+    def llama_cpp(prompt: int) -> dict[str, Contender]:
+        return peers.fastest_settings(arguments.llama_bench, arguments.gguf, arguments.threads, prompt, new)
 
     negative = models.prompt(arguments.prompt)[::-1]
     field = {
         "orbitquant": contenders.ours(model, arguments.prompt, new),
         "orbitquant, guided": contenders.ours(model, arguments.prompt, new, negative_prompt=negative, cfg_scale=1.5),
-        **llama_cpp(arguments.prompt, rewind=False),
+        **llama_cpp(arguments.prompt),
     }
     if arguments.bf16:
         unquantized = models.load(
@@ -50,8 +47,8 @@ def main(argv: list[str] | None = None) -> None:
     report.table("Short context", race(field, model, arguments.prompt + new // 2, arguments))
     if arguments.long:
         field = {
-            "orbitquant": contenders.ours_after(model, arguments.long, new),
-            **llama_cpp(arguments.long, rewind=True),
+            "orbitquant": contenders.ours(model, arguments.long, new),
+            **llama_cpp(arguments.long),
         }
         report.table("Long context", race(field, model, arguments.long + new // 2, arguments))
     report.finish()

@@ -4,13 +4,10 @@ import pytest
 import torch
 
 from orbitquant.kernels.backend import TorchBackend
-from orbitquant.kernels.cpu import INSTRUCTION_SETS, CpuBackend, supported_instruction_sets
+from orbitquant.kernels.cpu import INSTRUCTION_SETS, CpuBackend, best_instruction_set, supported_instruction_sets
 
 ORACLE = TorchBackend(torch.device("cpu"), torch.float64)
-CPU_BACKENDS = [
-    pytest.param(name, marks=pytest.mark.skipif(name not in supported_instruction_sets(), reason=f"no {name} here"))
-    for name in INSTRUCTION_SETS
-]
+CPU_BACKENDS = list(INSTRUCTION_SETS)
 NATIVE_BACKENDS = [*CPU_BACKENDS, "emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -23,6 +20,11 @@ def named_backend(name):
         from orbitquant.kernels.cuda import CudaBackend
 
         return CudaBackend(torch.device("cuda", 0))
+    # ORBITQUANT_CPU hides the host's higher sets, so that their simulation can be tried too.
+    if name not in supported_instruction_sets() or name in CPU_BACKENDS[: CPU_BACKENDS.index(best_instruction_set())]:
+        from tests.cpu_targets.backend import SimulatedBackend
+
+        return SimulatedBackend(name)
     return CpuBackend(threads=2, instruction_set=name)
 
 

@@ -11,8 +11,10 @@ from benchmarks import (
     families,
     kernels,
     memory,
+    peers,
     quality,
     serving,
+    shared_cores,
     speculation,
     startup,
     switches,
@@ -64,6 +66,24 @@ def test_speculation(tables, tiny, tmp_path):
 def test_families(tables, tiny):
     rows = tables(families, "--pairs", f"{tiny('qwen3_5_moe_text', vocab_size=4352)}:tiny", "--prompt", 4, "--new", 2)
     assert [row["share"] == 1 for row in rows["Families"]] == [False, True]
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_shared_cores(tables):
+    rows = tables(shared_cores, "--model", "tiny", "--busy", 1, "--new", 4, "--threads", 2)["Shared cores"]
+    assert set(rows[0]) >= {"1 threads", "2 threads"}
+
+
+def test_a_peer_races_with_its_fastest_settings(tmp_path):
+    program = tmp_path / "llama-bench"
+    rate = 'case "$*" in *"-fa 0 -p 8"*) r=9;; *q8_0*-gp*) r=7;; *) r=1;; esac'
+    program.write_text(f"#!/bin/sh\n{rate}\nprintf '[\\n{{\"avg_ts\": %s}}]' $r\n")
+    program.chmod(0o755)
+    field = peers.fastest_settings([program], [tmp_path / "q4.gguf"], threads=1, prompt=8, new=2)
+    assert {name.partition("q4, ")[2]: turn() for name, turn in field.items()} == {
+        "plain attention": {"prefill/s": 9, "decode/s": 1},
+        "flash attention, q8_0": {"prefill/s": 1, "decode/s": 7},
+    }
 
 
 def test_switches(tables):

@@ -76,10 +76,27 @@ inline void add_bias_scores(const Attention& op, const Row& row, int head, const
   for (int p = 0; p < count; ++p) scores[p] += shares[0][p];
 }
 
+// Finite, so that a chunk in which a query sees nothing weighs zero and not NaN.
+constexpr float kLeastBest = std::numeric_limits<float>::lowest();
+
+// The best score and the mass of the chunks so far, for a query in each lane.
+struct Softmax {
+  Reals best, mass;
+
+  INLINE Softmax() : best(splat(kLeastBest)), mass{} {}
+
+  // Takes in a chunk's, and returns the factors for the sums so far and for the chunk's.
+  INLINE std::pair<Reals, Reals> merge(Reals own_best, Reals own_mass) {
+    const Reals next = max(best, own_best), earlier = exp(best - next), own = exp(own_best - next);
+    best = next, mass = mass * earlier + own_mass * own;
+    return {earlier, own};
+  }
+};
+
 // Turns scores into softmax weights relative to the chunk's best.
 inline void exponentiate(float* scores, int count, float scale, float* fields) {
   std::fill(scores + count, scores + round_up(count, kLanes), -kInfinity);
-  Reals bests = splat(-kInfinity), masses = {};
+  Reals bests = splat(kLeastBest), masses = {};
   for (int p = 0; p < count; p += kLanes) bests = max(bests, load(scores + p) * scale);
   const float best = max_lanes(bests);
   for (int p = 0; p < count; p += kLanes) {
@@ -157,44 +174,41 @@ struct HeadGroup {
     for (int q = 0; q < queries(); ++q, partials += width + kPartialFields) {
       float* __restrict out = op.out[index] + (head * queries() + q) * width;
       std::fill_n(out, width, 0.0f);
-      float best = -kInfinity, mass = 0;
-      for (int chunk = 0; chunk < count; ++chunk) best = std::max(best, partials[chunk * stride + width + kBestScore]);
+      Softmax softmax;
       for (int chunk = 0; chunk < count; ++chunk) {
         const float* partial = partials + chunk * stride;
-        const float weight = std::exp(partial[width + kBestScore] - best);
-        mass += weight * partial[width + kMass];
-        for (int d = 0; d < width; ++d) out[d] += weight * partial[d];
+        const auto [earlier, own] = softmax.merge(splat(partial[width + kBestScore]), splat(partial[width + kMass]));
+        for (int d = 0; d < width; d += kLanes) store(out + d, load(out + d) * earlier + load(partial + d) * own);
       }
-      for (int d = 0; count && d < width; ++d) out[d] *= 1 / mass;
+      for (int d = 0; count && d < width; ++d) out[d] *= 1 / softmax.mass[0];
     }
   }
 };
 
-inline void run(const Attention& op, Worker& worker) {
+inline void attend_row_by_row(const Attention& op, Team& team) {
   const int rows = op.queries.rows, groups = rows * op.cache.heads;
   const auto group_at = [&](int item) { return HeadGroup{op, item % rows, item / rows}; };
   int most_chunks = 1;
   for (int row = 0; row < rows; ++row) most_chunks = std::max(most_chunks, group_at(row).chunks());
   const size_t chunk_floats = group_at(0).partial_floats(), group_floats = most_chunks * chunk_floats;
 
-  // Enough groups keep all threads busy, without the two barriers that splitting them costs.
-  if (most_chunks == 1 || groups >= 8 * worker.count) {
-    float* partials = worker.scratch.take<float>(group_floats);
-    for (Span items; items = worker.claim(groups, 1), items.begin < items.end;) {
-      const HeadGroup group = group_at(items.begin);
-      for (int chunk = 0; chunk < group.chunks(); ++chunk) group.attend(chunk, partials + chunk * chunk_floats);
-      group.merge(partials);
-    }
-    return;
+  // Enough groups keep all threads busy, without the second round that splitting them takes.
+  if (most_chunks == 1 || groups >= 8 * team.threads()) {
+    return share(team, groups, 1, [&](Worker& worker) {
+      float* partials = worker.scratch.take<float>(group_floats);
+      for_each_claimed(worker, [&](int item) {
+        const HeadGroup group = group_at(item);
+        for (int chunk = 0; chunk < group.chunks(); ++chunk) group.attend(chunk, partials + chunk * chunk_floats);
+        group.merge(partials);
+      });
+    });
   }
 
-  float* partials = worker.shared<float>(groups * group_floats);
-  for (Span items; items = worker.claim(groups * most_chunks, 1), items.begin < items.end;) {
-    const HeadGroup group = group_at(items.begin / most_chunks);
-    const int chunk = items.begin % most_chunks;
-    if (chunk < group.chunks()) group.attend(chunk, partials + items.begin * chunk_floats);
-  }
-  worker.barrier();
-  const Span items = worker.share(groups);
-  for (int item = items.begin; item < items.end; ++item) group_at(item).merge(partials + item * group_floats);
+  float* partials = team.scratch.take<float>(groups * group_floats);
+  share_each(team, groups * most_chunks, 1, [&](int item) {
+    const HeadGroup group = group_at(item / most_chunks);
+    if (item % most_chunks < group.chunks()) group.attend(item % most_chunks, partials + item * chunk_floats);
+  });
+  share_each(team, groups, grain_for(group_floats),
+             [&](int item) { group_at(item).merge(partials + item * group_floats); });
 }

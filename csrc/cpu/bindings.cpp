@@ -1,3 +1,5 @@
+#include <sys/auxv.h>
+
 #include "read_ops.h"
 #include "targets.h"
 
@@ -6,7 +8,7 @@ namespace {
 
 struct Target {
   const char* name;
-  void (*run)(std::span<const Op>, Worker&);
+  void (*run)(std::span<const Op>, Team&);
 };
 
 // Those that this CPU and its operating system support, fastest first.
@@ -18,7 +20,10 @@ std::vector<Target> supported_targets() {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (avx512 && __builtin_cpu_supports("avx512vnni")) targets.push_back({"avx512-vnni", run_avx512_vnni});
   if (avx512) targets.push_back({"avx512", run_avx512});
+  if (avx2 && __builtin_cpu_supports("avxvnni")) targets.push_back({"avx-vnni", run_avx_vnni});
   if (avx2) targets.push_back({"avx2", run_avx2});
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) targets.push_back({"neon", run_neon});
 #endif
   targets.push_back({"portable", run_portable});
   return targets;
@@ -37,7 +42,7 @@ struct Program {
   Target target;
 
   void run() const {
-    pool->run([this](Worker& worker) { target.run(ops, worker); });
+    pool->run([this](Team& team) { target.run(ops, team); });
   }
 };
 
@@ -49,6 +54,11 @@ PYBIND11_MODULE(_cpu, module) {
     py::list names;
     for (const Target& target : supported_targets()) names.append(target.name);
     return names;
+  });
+  // For tests that run the ops in a program built for another CPU.
+  module.def("op_bytes", [](const py::iterable& sources) {
+    const std::vector<Op> ops = read_ops(sources);
+    return py::bytes(reinterpret_cast<const char*>(ops.data()), ops.size() * sizeof(Op));
   });
   py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool", py::module_local()).def(py::init<int>());
   py::class_<Program>(module, "Program", py::module_local())

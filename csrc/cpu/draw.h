@@ -91,19 +91,23 @@ inline int draw(const Draw& op, const Ranking& ranking) {
   return token;
 }
 
-inline void run(const Draw& op, Worker& worker) {
+inline void draw_rows(const Draw& op, Worker& worker) {
   const Scoring& scoring = op.scoring;
   Scores scores(scoring, worker.scratch);
-  for (int row = worker.index; row < scoring.logits.rows; row += worker.count) {
+  for_each_claimed(worker, [&](int row) {
     const RowSampler sampler(scoring, row);
-    if (sampler.status != Status::running) continue;
+    if (sampler.status != Status::running) return;
     const uint8_t* wanted = op.wanted_tiles ? op.wanted_tiles + row * scores.tiles : nullptr;
     scores.compute(scoring, row, scoring.logits[row], scoring.logits[row + sampler.guided], wanted);
     const float best = *std::max_element(scores.tile_bests, scores.tile_bests + scores.tiles);
     op.tokens[row] = std::isfinite(best) ? draw(op, {sampler, scores, best}) : -1;
-  }
+  });
 }
 
-inline void run(const Commit& op, Worker& worker) {
-  for (int row = 0; worker.index == 0 && row < op.scoring.logits.rows; ++row) op.advance(row);
+inline void run(const Draw& op, Team& team) {
+  share(team, op.scoring.logits.rows, 1, [&](Worker& worker) { draw_rows(op, worker); });
+}
+
+inline void run(const Commit& op, Team&) {
+  for (int row = 0; row < op.scoring.logits.rows; ++row) op.advance(row);
 }

@@ -43,9 +43,8 @@ inline void group_by_expert(const Routing& routing) {
   for (int slot = 0; slot < slots; ++slot) routing.slots[places[routing.choices[slot]]++] = slot;
 }
 
-inline void run(const Route& op, Worker& worker) {
-  if (worker.index != 0) return;
-  for (int row = 0; row < op.routing.rows; ++row) choose_experts(op, row);
+inline void run(const Route& op, Team& team) {
+  share_each(team, op.routing.rows, kMaxDecodeRows, [&](int row) { choose_experts(op, row); });
   group_by_expert(op.routing);
 }
 
@@ -57,58 +56,55 @@ inline Matmul product_of(const ExpertMatmul& op, int expert) {
   return product;
 }
 
+// An item is one panel of one of the first `groups` groups.
 template <typename Product>
-void multiply_experts(const ExpertMatmul& op, Product product, Worker& worker) {
+void multiply_experts(const ExpertMatmul& op, Product product, int groups, Worker& worker) {
   const Routing& routing = op.routing;
-  const int slots = routing.rows * routing.chosen, tiles = op.tiles_per_expert();
+  const int slots = routing.rows * routing.chosen, tiles = op.tiles_per_expert(),
+            panels = panel_count(op.product.weight);
   auto* sorted = worker.scratch.take<std::remove_cvref_t<decltype(*product.operands)>>(slots);
   for (int i = 0; i < slots; ++i) sorted[i] = product.operands[op.input_of(routing.slots[i])];
   product.operands = sorted;
+  std::byte* spare = take_spare_panel(op.product.weight, worker.scratch);
 
-  int groups = routing.group_count;
-  while (!routing.groups[groups - 1].count) --groups;
-  const int panels = panel_count(op.product.weight), grain = std::max(1, groups * panels / (16 * worker.count));
-  for (Span claimed; claimed = worker.claim(groups * panels, grain), claimed.begin < claimed.end;) {
-    for (int item = claimed.begin; item < claimed.end; ++item) {
-      const ExpertGroup group = routing.groups[item / panels];
-      const Matmul own = product_of(op, group.expert);
-      if constexpr (std::is_same_v<Product, GroupProduct>) {
-        const int64_t per_tile = kTileRows * round_up(own.x.columns, kTileColumns) / kGroupColumns;
-        product.group_scales = own.weight.group_scales + group.expert * tiles * per_tile;
-      }
-      Span remaining = {item % panels * kPanelTiles, tiles};
-      Panel panel = take_panel(own, remaining);
-      if (remaining.begin == tiles && item / panels + 1 < groups) {
-        panel.ahead = tile_data(op.product.weight, routing.groups[item / panels + 1].expert * tiles);
-      }
-      for (int first = group.begin, end = first + group.count; first < end; first += kBlockRows) {
-        const int rows = std::min(kBlockRows, end - first);
-        Reals sums[kBlockRows][kStrips];
-        sum_block(product, panel, first, rows, sums);
-        for (int row = 0; row < rows; ++row) {
-          const int slot = routing.slots[first + row];
-          finish(own, panel, own.x.scales[op.input_of(slot)], slot, sums[row]);
-        }
-      }
+  for_each_claimed(worker, [&](int item) {
+    const ExpertGroup group = routing.groups[item / panels];
+    const Matmul own = product_of(op, group.expert);
+    if constexpr (std::is_same_v<Product, GroupProduct>) {
+      const int64_t per_tile = kTileRows * round_up(own.x.columns, kTileColumns) / kGroupColumns;
+      product.group_scales = own.weight.group_scales + group.expert * tiles * per_tile;
     }
-  }
+    Span remaining = {item % panels * kPanelTiles, tiles};
+    Panel panel = take_panel(own, remaining);
+    if (remaining.begin == tiles && item / panels + 1 < groups) {
+      panel.ahead = tile_data(op.product.weight, routing.groups[item / panels + 1].expert * tiles);
+    }
+    multiply_panel(product, panel, {group.begin, group.begin + group.count}, spare,
+                   [&](int i, const Reals(&sums)[kStrips]) {
+                     finish(own, panel, own.x.scales[op.input_of(routing.slots[i])], routing.slots[i], sums);
+                   });
+  });
 }
 
-inline void run(const ExpertMatmul& op, Worker& worker) {
-  const auto use = [&](const auto& product) { multiply_experts(op, product, worker); };
-  with_product(op.product.x, op.product.weight, worker.scratch, use);
+inline void run(const ExpertMatmul& op, Team& team) {
+  int groups = op.routing.group_count;
+  while (!op.routing.groups[groups - 1].count) --groups;
+  const int panels = groups * panel_count(op.product.weight);
+  share(team, panels, grain_of_panels(panels, team), [&](Worker& worker) {
+    const auto use = [&](const auto& product) { multiply_experts(op, product, groups, worker); };
+    with_product(op.product.x, op.product.weight, worker.scratch, use);
+  });
 }
 
-inline void run(const Blend& op, Worker& worker) {
-  const int chosen = op.routing.chosen;
-  const Span columns = worker.share(op.out.columns);
-  for (int row = 0; row < op.out.rows; ++row) {
+inline void run(const Blend& op, Team& team) {
+  const int chosen = op.routing.chosen, width = op.out.columns;
+  share_each(team, op.out.rows, grain_for(chosen * width), [&](int row) {
     float* __restrict out = op.out[row];
     const auto add = [&](float weight, const float* x) {
-      for (int c = columns.begin; c < columns.end; ++c) out[c] += weight * x[c];
+      for (int c = 0; c < width; ++c) out[c] += weight * x[c];
     };
-    if (!op.accumulate) std::fill(out + columns.begin, out + columns.end, 0.0f);
+    if (!op.accumulate) std::fill_n(out, width, 0.0f);
     for (int slot = row * chosen; slot < (row + 1) * chosen; ++slot) add(op.routing.weights[slot], op.x[slot]);
     if (op.shared.data) add(sigmoid(*op.shared_logits[row]), op.shared[row]);
-  }
+  });
 }

@@ -32,14 +32,13 @@ inline void store_head(const float* head, int size, int64_t index, void* element
   }
 }
 
-inline void run(const KvAppend& op, Worker& worker) {
+inline void run(const KvAppend& op, Team& team) {
   const Cache& cache = op.cache;
   const int size = cache.head_size, query_heads = op.queries.columns / size, group = query_heads / cache.heads;
-  const Span items = worker.share(op.qkv.rows * cache.heads);
-  for (int item = items.begin; item < items.end; ++item) {
+  share_each(team, op.qkv.rows * cache.heads, grain_for((group + 2) * size), [&](int item) {
     const int index = item / cache.heads, head = item % cache.heads;
     const Row& row = op.rows[index];
-    if (!row.active) continue;
+    if (!row.active) return;
     const float *queries = op.qkv[index], *keys = queries + op.queries.columns;
     for (int query = head * group; query < (head + 1) * group; ++query) {
       prepare_head(op, row, queries, query, query_heads, op.query_norm, op.queries[index] + query * size);
@@ -47,7 +46,7 @@ inline void run(const KvAppend& op, Worker& worker) {
     for (int i = head * group * size; op.query_scales && i < (head + 1) * group * size; ++i) {
       op.queries[index][i] *= op.query_scales[row.position];
     }
-    if (!op.stores()) continue;
+    if (!op.stores()) return;
 
     alignas(64) float buffer[kMaxHeadSize];
     const int64_t place = cache.index(row.sequence, head, row.position);
@@ -58,5 +57,5 @@ inline void run(const KvAppend& op, Worker& worker) {
     const float rho = op.norm_values ? inverse_rms(value, size, op.eps) : 1.0f;
     for (int i = 0; i < size; ++i) buffer[i] = value[i] * rho;
     store_head(buffer, size, place, cache.values, cache.value_scales);
-  }
+  });
 }

@@ -2,6 +2,7 @@
 
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
+constexpr bool kSignedWeights = false;
 #include "vectors.h"
 
 INLINE Reals fma(Reals a, Reals b, Reals c) { return _mm512_fmadd_ps(a, b, c); }

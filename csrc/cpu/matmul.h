@@ -37,7 +37,7 @@ struct Panel {
   }
 };
 
-// A decoder turns a vector of stored words into kParts vectors of unsigned weights.
+// A decoder turns a vector of stored words into kParts vectors of the weights that dot() takes.
 struct NibbleDecoder {
   static constexpr int kParts = 2;
   Ints table;
@@ -53,14 +53,41 @@ struct NibbleDecoder {
 
 struct ByteDecoder {
   static constexpr int kParts = 1;
-  INLINE Ints operator()(Ints words, int) const { return words ^ int32_t(0x80808080); }
+  INLINE Ints operator()(Ints words, int) const { return kSignedWeights ? words : words ^ int32_t(0x80808080); }
 };
+
+// For a panel that decode_panel() has made.
+struct NoDecoder {
+  static constexpr int kParts = 1;
+  INLINE Ints operator()(Ints words, int) const { return words; }
+};
+
+// Decodes a panel once for all the rows of a prompt, into `lines` of a tile's layout.
+INLINE Panel decode_panel(const Panel& panel, const NibbleDecoder& decode, std::byte* lines) {
+  Panel decoded = panel;
+  decoded.lines = NibbleDecoder::kParts * panel.lines;
+  std::byte* strips[kStrips];
+  for (int strip = 0; strip < kStrips; ++strip) {
+    const int offset = 4 * strip * kLanes;
+    decoded.strips[strip] = strips[strip] =
+        lines + offset / kLineBytes * decoded.lines * kLineBytes + offset % kLineBytes;
+  }
+  for (int line = 0; line < panel.lines; ++line) {
+    panel.prefetch(line);
+    UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+      UNROLL for (int part = 0; part < NibbleDecoder::kParts; ++part) {
+        store(strips[strip] + (2 * line + part) * kLineBytes, decode(panel.read(strip, line), part));
+      }
+    }
+  }
+  return decoded;
+}
 
 template <int kRows, typename Decoder>
 INLINE void accumulate(const Panel& panel, const Decoder& decode, const Operand* x, int begin, int end,
                        Ints (&sums)[kRows][kStrips]) {
   for (int line = begin; line < end; ++line) {
-    panel.prefetch(line);
+    if constexpr (!std::is_same_v<Decoder, NoDecoder>) panel.prefetch(line);
     UNROLL for (int part = 0; part < Decoder::kParts; ++part) {
       Ints weights[kStrips];
       UNROLL for (int strip = 0; strip < kStrips; ++strip) weights[strip] = decode(panel.read(strip, line), part);
@@ -242,22 +269,38 @@ inline Panel take_panel(const Matmul& op, Span& remaining) {
 
 inline int panel_count(const Matrix& weight) { return ceil_div(weight.rows, kPanelOutputs); }
 
+// Multiplies some rows by a panel. `write(row, sums)` gets each one's unscaled results.
+template <typename Product, typename Write>
+INLINE void multiply_panel(const Product& product, const Panel& panel, Span rows, std::byte* spare, Write write) {
+  if constexpr (std::is_same_v<Product, IntegerProduct<NibbleDecoder>>) {
+    if (rows.end - rows.begin > 2 * kBlockRows) {
+      const Panel decoded = decode_panel(panel, product.decode, spare);
+      return multiply_panel(IntegerProduct<NoDecoder>{{}, product.operands}, decoded, rows, spare, write);
+    }
+  }
+  for (int first = rows.begin; first < rows.end; first += kBlockRows) {
+    const int count = std::min(kBlockRows, rows.end - first);
+    Reals sums[kBlockRows][kStrips];
+    sum_block(product, panel, first, count, sums);
+    for (int row = 0; row < count; ++row) write(first + row, sums[row]);
+  }
+}
+
+inline std::byte* take_spare_panel(const Matrix& weight, Scratch& scratch) {
+  return scratch.take<std::byte>(kPanelOutputs * round_up(weight.columns, kTileColumns));
+}
+
 template <typename Product>
 void multiply(const Matmul op, const Product& product, Worker& worker) {  // A copy, which no store can alias.
-  const int tiles = ceil_div(op.weight.rows, kTileRows), panels = panel_count(op.weight);
-  const int grain = std::max(1, panels / (16 * worker.count));
-  for (Span claimed; claimed = worker.claim(panels, grain), claimed.begin < claimed.end;) {
+  const int tiles = ceil_div(op.weight.rows, kTileRows);
+  std::byte* spare = take_spare_panel(op.weight, worker.scratch);
+  for (Span claimed; claimed = worker.claim(), claimed.begin < claimed.end;) {
     Span remaining = {claimed.begin * kPanelTiles, std::min(claimed.end * kPanelTiles, tiles)};
     remaining.begin = next_wanted_tile(op, remaining.begin, remaining.end);
     while (remaining.begin < remaining.end) {
       const Panel panel = take_panel(op, remaining);
-      for (int first_row = 0; first_row < op.x.rows; first_row += kBlockRows) {
-        const int rows = std::min(kBlockRows, op.x.rows - first_row);
-        Reals sums[kBlockRows][kStrips];
-        sum_block(product, panel, first_row, rows, sums);
-        for (int row = 0; row < rows; ++row)
-          finish(op, panel, op.x.scales[first_row + row], first_row + row, sums[row]);
-      }
+      const auto write = [&](int row, const Reals(&sums)[kStrips]) { finish(op, panel, op.x.scales[row], row, sums); };
+      multiply_panel(product, panel, {0, op.x.rows}, spare, write);
     }
   }
 }
@@ -277,14 +320,18 @@ INLINE void with_product(const Activations& x, const Matrix& weight, Scratch& sc
   use(IntegerProduct<NibbleDecoder>{NibbleDecoder(weight), operands});
 }
 
-inline void run(const Matmul& op, Worker& worker) {
-  with_product(op.x, op.weight, worker.scratch, [&](const auto& product) { multiply(op, product, worker); });
+inline int grain_of_panels(int panels, const Team& team) { return std::max(1, panels / (16 * team.threads())); }
+
+inline void run(const Matmul& op, Team& team) {
+  const int panels = panel_count(op.weight);
+  share(team, panels, grain_of_panels(panels, team), [&](Worker& worker) {
+    with_product(op.x, op.weight, worker.scratch, [&](const auto& product) { multiply(op, product, worker); });
+  });
 }
 
 // Lets a thread that waits for the small ops ahead of a product spend the time on fetching its weights.
-inline void announce(const Matmul& op, Worker& worker) {
-  constexpr int kMostBytes = 256 << 10;  // Stays within any L2 cache.
-  const Span panels = worker.share(op.wanted_tiles ? 0 : panel_count(op.weight));
-  worker.upcoming = tile_data(op.weight, panels.begin * kPanelTiles);
-  worker.upcoming_end = std::min(tile_data(op.weight, panels.end * kPanelTiles), worker.upcoming + kMostBytes);
+inline void announce(const Matmul* next, Team& team) {
+  if (!next || next->wanted_tiles) return team.announce(nullptr, 0);
+  const std::byte* begin = tile_data(next->weight, 0);
+  team.announce(begin, tile_data(next->weight, ceil_div(next->weight.rows, kTileRows)) - begin);
 }

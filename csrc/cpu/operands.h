@@ -16,12 +16,13 @@ struct Operand {
   const int32_t* offset_sums;  // What the weights' offset adds: in all, or to each group of 32 columns.
 };
 
-// Unsigned weights are level + offset, at most `largest`.
+// Decoded weights are level + offset, at most `largest`. ARM's product is signed, and needs no offset.
 struct WeightRange {
   int offset, largest;
 };
 
 inline WeightRange weight_range(const Matrix& weight) {
+  if (kSignedWeights) return {0, 127};
   if (weight.format != Format::codebook4) return {128, 255};
   const auto [least, most] = std::minmax_element(weight.codebook, weight.codebook + 16);
   return {-*least, std::max(*most - *least, 1)};

@@ -1,4 +1,8 @@
-// Threads that stay alive across a whole step, and the few ways in which ops share work among them.
+// Threads that help one leader through a step. The leader runs the ops in order, and shares out those that are worth
+// it.
+//
+// A helper takes part in a piece of work only by entering it, and the leader waits only for those that
+// have. So a helper that has lost its core, or is asleep, holds nobody up unless it was in the middle of its work.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +11,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 namespace orbitquant::cpu {
@@ -16,7 +19,7 @@ struct Span {
   int begin, end;
 };
 
-// Uninitialized, cache-line aligned memory that lasts until the op ends.
+// Uninitialized, cache-line aligned memory that lasts until it is released.
 class Scratch {
  public:
   template <typename T>
@@ -35,44 +38,54 @@ class Scratch {
   };
   void* take_bytes(size_t bytes);
 
-  std::vector<Block> blocks_;  // The n-th request of every op reuses the n-th block.
+  std::vector<Block> blocks_;  // The n-th request after every release reuses the n-th block.
   size_t used_ = 0;
 };
 
-struct Team;
+struct Crew;
 
-// One thread's view of the team. Every thread runs every op, and calls the same collectives in it.
-class Worker {
+// One thread's view of the piece of work that it has entered.
+class alignas(64) Worker {
  public:
-  Worker(Team& team, int index, int count) : index(index), count(count), team_(team) {}
+  Worker(Crew& crew, int index) : crew_(crew), index_(index) {}
 
-  const int index, count;
-  Scratch scratch;
-  // Bytes that this thread will stream soon. It fetches them while it waits at a barrier.
-  const std::byte *upcoming = nullptr, *upcoming_end = nullptr;
+  Scratch scratch;  // Lasts until it leaves.
 
-  Span share(int total) const { return share_of(index, total); }
-  void barrier();
-
-  // Scratch memory that all threads see; a barrier.
-  template <typename T>
-  T* shared(size_t size) {
-    return static_cast<T*>(broadcast(index == 0 ? scratch.take<T>(size) : nullptr));
-  }
-
-  // Hands out [0, total) in pieces of `grain`: a thread's own share first and in order, since that is what
-  // it prefetches, then what slower threads have left. Empty at the end. One such loop between two barriers.
-  Span claim(int total, int grain);
+  // Hands out items a grain at a time: the thread's own share first and in order, since that is what
+  // it prefetches, then what the others have left. Empty at the end.
+  Span claim();
 
  private:
-  Span share_of(int thread, int total) const {
-    return {int(int64_t{total} * thread / count), int(int64_t{total} * (thread + 1) / count)};
-  }
-  void* broadcast(void* pointer);
+  friend struct Crew;
+  Crew& crew_;
+  const int index_;
+  int emptied_ = 0;                                                // Shares that it has found empty.
+  const std::byte *upcoming_ = nullptr, *upcoming_end_ = nullptr;  // What it fetches while it waits.
+};
 
-  Team& team_;
-  unsigned phase_ = 0;  // Barriers passed.
-  int robbed_ = 0;      // Shares found empty in this phase.
+struct Work {
+  int items, grain;
+  void (*run)(const void* context, Worker&);
+  const void* context;
+};
+
+// The leader's view.
+class Team {
+ public:
+  explicit Team(Crew& crew) : crew_(crew) {}
+
+  Scratch scratch;  // For all threads. It lasts until the op ends.
+
+  int threads() const;
+
+  // Returns when all items are done. With no more than a grain of them, the leader does them alone.
+  void run(const Work& work);
+
+  // Names the bytes that later work will stream, so that threads fetch their shares while they wait.
+  void announce(const void* begin, size_t bytes);
+
+ private:
+  Crew& crew_;
 };
 
 // Starts its threads on first use, and again in a forked child, which inherits none.
@@ -81,14 +94,14 @@ class Pool {
   explicit Pool(int threads) : threads_(threads) {}
   ~Pool();
 
-  // Runs the job on every thread, the caller's included. Callers take turns.
-  void run(const std::function<void(Worker&)>& job);
+  // The caller leads. Callers take turns.
+  void run(const std::function<void(Team&)>& job);
 
  private:
-  Team& team();
+  Crew& crew();
 
   const int threads_;
-  std::atomic<Team*> team_ = nullptr;
+  std::atomic<Crew*> crew_ = nullptr;
 };
 
 }  // namespace orbitquant::cpu

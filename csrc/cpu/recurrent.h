@@ -1,18 +1,17 @@
 // The ops of a recurrent layer: Convolve, Recur and Gate. A prompt runs the same code as a step, so it has the same
 // bits.
 
-inline void run(const Convolve& op, Worker& worker) {
+inline void convolve_channels(const Convolve& op, int begin, int end) {
   const States& states = op.states;
   const int channels = op.x.columns;
-  const Span vectors = worker.share(channels / kLanes);
   for (int row = 0; row < op.x.rows; ++row) {
     if (!states.rows[row].active) {
-      std::fill(op.out[row] + vectors.begin * kLanes, op.out[row] + vectors.end * kLanes, 0.0f);
+      std::fill(op.out[row] + begin, op.out[row] + end, 0.0f);
       continue;
     }
     const int source = states.source(row);
     float* after = states.table[states.target(row)];
-    for (int c = vectors.begin * kLanes; c < vectors.end * kLanes; c += kLanes) {
+    for (int c = begin; c < end; c += kLanes) {
       Reals sum = load(op.bias + c);
       UNROLL for (int tap = 0; tap < kConvolutionTaps; ++tap) {
         const Reals input = tap == kConvolutionTaps - 1 ? load(op.x[row] + c)
@@ -24,6 +23,13 @@ inline void run(const Convolve& op, Worker& worker) {
       store(op.out[row] + c, sum * sigmoid(sum));
     }
   }
+}
+
+inline void run(const Convolve& op, Team& team) {
+  constexpr int kChannels = 512;
+  share_each(team, ceil_div(op.x.columns, kChannels), 1, [&](int item) {
+    convolve_channels(op, item * kChannels, std::min((item + 1) * kChannels, op.x.columns));
+  });
 }
 
 // One row's update of one head.
@@ -67,11 +73,10 @@ struct HeadUpdate {
   }
 };
 
-inline void run(const Recur& op, Worker& worker) {
+inline void run(const Recur& op, Team& team) {
   const States& states = op.states;
   const int head_floats = op.value_size * op.key_size;
-  for (Span heads; heads = worker.claim(op.heads(), 1), heads.begin < heads.end;) {
-    const int head = heads.begin;
+  share_each(team, op.heads(), 1, [&](int head) {
     for (int row = 0; row < op.out.rows; ++row) {
       float* out = op.out[row] + head * op.value_size;
       if (!states.rows[row].active) {
@@ -88,15 +93,14 @@ inline void run(const Recur& op, Worker& worker) {
         update.apply(before + c * op.key_size, after + c * op.key_size, values + c, out + c);
       }
     }
-  }
+  });
 }
 
-inline void run(const Gate& op, Worker& worker) {
-  const Span vectors = worker.share(op.x.columns / kLanes);
-  for (int row = 0; row < op.x.rows; ++row) {
-    for (int c = vectors.begin * kLanes; c < vectors.end * kLanes; c += kLanes) {
+inline void run(const Gate& op, Team& team) {
+  share_each(team, op.x.rows, grain_for(op.x.columns), [&](int row) {
+    for (int c = 0; c < op.x.columns; c += kLanes) {
       const Reals gate = load(op.gates[row] + c);
       store(op.out[row] + c, load(op.x[row] + c) * (op.silu ? gate * sigmoid(gate) : sigmoid(gate)));
     }
-  }
+  });
 }

@@ -59,14 +59,14 @@ inline float quantize_by_codebook(const RmsQuant& op, float* z, float rho, int8_
   return length * rho * op.level_scale;
 }
 
-inline void run(const RmsQuant& op, Worker& worker) {
+inline void quantize_rows(const RmsQuant& op, Worker& worker) {
   const Mixing& mixing = op.mixing;
   const int width = op.x.columns, padded = round_up(width, kTileColumns);
   float* buffer = worker.scratch.take<float>(width);
   float* __restrict z = worker.scratch.take<float>(padded);
   std::fill(z + width, z + padded, 0.0f);
 
-  for (int row = worker.index; row < op.x.rows; row += worker.count) {
+  for_each_claimed(worker, [&](int row) {
     const auto [u, rho] = standardize(op.x[row], width, op.norm, op.eps, buffer);
     if (mixing.permutes) {
       for (int j = 0; j < width; ++j) z[j] = u[mixing.order[j]] * mixing.multiplier[j];
@@ -80,7 +80,7 @@ inline void run(const RmsQuant& op, Worker& worker) {
       int8_t* levels = static_cast<int8_t*>(op.out.values) + first;
       op.out.scales[row] = quantize_by_codebook(op, z, rho, levels);
       std::fill(levels + width, levels + padded, 0);
-      continue;
+      return;
     }
     butterflies(z, width, mixing.block);
     if (op.quantizer == Quantizer::absmax) {
@@ -91,20 +91,28 @@ inline void run(const RmsQuant& op, Worker& worker) {
       for (int j = 0; j < padded; ++j) values[j] = z[j] * mixing.block_scale;
       op.out.scales[row] = rho;
     }
-  }
+  });
 }
 
-inline void run(const Normalize& op, Worker& worker) {
+inline void run(const RmsQuant& op, Team& team) {
+  share(team, op.x.rows, grain_for(2 * op.x.columns), [&](Worker& worker) { quantize_rows(op, worker); });
+}
+
+inline void normalize_rows(const Normalize& op, Worker& worker) {
   const int width = op.x.columns;
   float* buffer = worker.scratch.take<float>(width);
-  for (int row = worker.index; row < op.x.rows; row += worker.count) {
+  for_each_claimed(worker, [&](int row) {
     const auto [u, rho] = standardize(op.x[row], width, op.norm, op.eps, buffer);
     float* out = op.out[row];
     for (int i = 0; i < width; ++i) {
       const float normalized = u[i] * rho * op.weight[i] + (op.bias ? op.bias[i] : 0.0f);
       out[i] = (op.accumulate ? out[i] + normalized : normalized) * op.out_scale;
     }
-  }
+  });
+}
+
+inline void run(const Normalize& op, Team& team) {
+  share(team, op.x.rows, grain_for(op.x.columns), [&](Worker& worker) { normalize_rows(op, worker); });
 }
 
 // One row of an INT8 or BF16 matrix: a word in every cache line of its tile.
@@ -120,20 +128,24 @@ void read_levels(const Matrix& table, int row, float* levels) {
   }
 }
 
-inline void run(const Embed& op, Worker& worker) {
+inline void embed_rows(const Embed& op, Worker& worker) {
   const int width = op.table.columns;
   float* z = worker.scratch.take<float>(width);
-  for (int index = worker.index; index < op.out.rows; index += worker.count) {
+  for_each_claimed(worker, [&](int index) {
     const Row& row = op.rows[index];
     float* out = op.out[index];
     if (!row.active) {
       std::fill(out, out + width, 0.0f);
-      continue;
+      return;
     }
     (op.table.format == Format::int8 ? read_levels<int8_t> : read_levels<uint16_t>)(op.table, row.token, z);
     butterflies(z, width, op.mixing.block);
     const float scale = op.table.scales[row.token] * op.mixing.block_scale;
     for (int j = 0; j < width; ++j) out[op.mixing.order[j]] = z[j] * scale * op.mixing.multiplier[j];
     for (int i = 0; op.position_table && i < width; ++i) out[i] += op.position_table[int64_t{row.position} * width + i];
-  }
+  });
+}
+
+inline void run(const Embed& op, Team& team) {
+  share(team, op.out.rows, 1, [&](Worker& worker) { embed_rows(op, worker); });
 }

@@ -113,13 +113,13 @@ inline void complete_logits(const Candidates& op, int row, float* __restrict log
     store(logits + c, apply_softcap(load(logits + c), op.softcap));
 }
 
-inline void run(const Candidates& op, Worker& worker) {
+inline void mark_candidates(const Candidates& op, Worker& worker) {
   const Scoring& scoring = op.scoring;
   Scores scores(scoring, worker.scratch);
-  for (int row = worker.index; row < scoring.logits.rows; row += worker.count) {
+  for_each_claimed(worker, [&](int row) {
     const Sampler& sampler = scoring.sampler_of(row);
     const bool running = sampler.status == Status::running;
-    if (row > 0 && scoring.sampler_of(row - 1).leads_a_pair()) continue;
+    if (row > 0 && scoring.sampler_of(row - 1).leads_a_pair()) return;
     uint8_t* wanted = op.wanted_tiles + row * scores.tiles;
     if (running && sampler.keeps_few(op.count)) {
       complete_logits(op, row, scores.values);
@@ -131,5 +131,9 @@ inline void run(const Candidates& op, Worker& worker) {
       std::fill_n(wanted, scores.tiles, running);
     }
     if (running && sampler.guided) std::copy_n(wanted, scores.tiles, wanted + scores.tiles);
-  }
+  });
+}
+
+inline void run(const Candidates& op, Team& team) {
+  share(team, op.scoring.logits.rows, 1, [&](Worker& worker) { mark_candidates(op, worker); });
 }

@@ -5,15 +5,7 @@ BEGIN_TARGET("avx2,fma")
 namespace orbitquant::cpu {
 namespace {
 
-constexpr int kLanes = 8;
-constexpr int kRegisters = 16;
-#include "vectors.h"
-
-INLINE Reals fma(Reals a, Reals b, Reals c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Ints lookup(Ints table, Ints indices) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
-INLINE bool any(Ints mask) { return !_mm256_testz_si256(__m256i(mask), __m256i(mask)); }
-INLINE Ints widen(const int8_t* source) { return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)source))); }
-INLINE Ints widen(const uint16_t* source) { return Ints(_mm256_cvtepu16_epi32(load<__m128i>(source))); }
+#include "lanes_avx2.h"
 
 constexpr bool kDotSaturates = true;
 INLINE Ints dot(Ints sums, Ints weights, Ints x) {
@@ -24,7 +16,7 @@ INLINE Ints dot(Ints sums, Ints weights, Ints x) {
 
 }  // namespace
 
-void run_avx2(std::span<const Op> ops, Worker& worker) { run_all(ops, worker); }
+void run_avx2(std::span<const Op> ops, Team& team) { run_all(ops, team); }
 
 }  // namespace orbitquant::cpu
 END_TARGET

@@ -16,7 +16,7 @@ INLINE Ints dot(Ints sums, Ints weights, Ints x) {
 
 }  // namespace
 
-void run_avx512_vnni(std::span<const Op> ops, Worker& worker) { run_all(ops, worker); }
+void run_avx512_vnni(std::span<const Op> ops, Team& team) { run_all(ops, team); }
 
 }  // namespace orbitquant::cpu
 END_TARGET

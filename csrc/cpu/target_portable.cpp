@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
+constexpr bool kSignedWeights = false;  // Whether dot() takes its weight bytes as signed.
 #include "vectors.h"
 
 // a * b + c, with one rounding or two.
@@ -25,7 +26,7 @@ INLINE Ints widen(const Narrow* source) {
   return Ints{source[0], source[1], source[2], source[3]};
 }
 
-// Adds to each lane the product of its four unsigned weight bytes and its four signed x bytes. Where
+// Adds to each lane the product of its four weight bytes and its four signed x bytes. Where
 // kDotSaturates, the sum over each pair of bytes must fit 16 bits.
 constexpr bool kDotSaturates = false;
 INLINE Ints dot(Ints sums, Ints weights, Ints x) {
@@ -38,6 +39,6 @@ INLINE Ints dot(Ints sums, Ints weights, Ints x) {
 
 }  // namespace
 
-void run_portable(std::span<const Op> ops, Worker& worker) { run_all(ops, worker); }
+void run_portable(std::span<const Op> ops, Team& team) { run_all(ops, team); }
 
 }  // namespace orbitquant::cpu

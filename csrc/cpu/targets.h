@@ -12,17 +12,25 @@
 #include <limits>
 #include <numeric>
 #include <span>
+#include <tuple>
 #include <utility>
 
-#ifdef __x86_64__
+#if defined(ORBITQUANT_SIMULATED)
+#include "simulated_intrinsics.h"  // In tests/cpu_targets/.
+#elif defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "ops.h"
 #include "pool.h"
 
 #define ORBITQUANT_PRAGMA(text) _Pragma(#text)
-#ifdef __clang__
+#if defined(ORBITQUANT_SIMULATED)
+#define BEGIN_TARGET(features)
+#define END_TARGET
+#elif defined(__clang__)
 #define BEGIN_TARGET(features) \
   ORBITQUANT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET _Pragma("clang attribute pop")
@@ -36,9 +44,11 @@
 
 namespace orbitquant::cpu {
 
-void run_avx512_vnni(std::span<const Op> ops, Worker& worker);
-void run_avx512(std::span<const Op> ops, Worker& worker);
-void run_avx2(std::span<const Op> ops, Worker& worker);
-void run_portable(std::span<const Op> ops, Worker& worker);
+void run_avx512_vnni(std::span<const Op> ops, Team& team);
+void run_avx512(std::span<const Op> ops, Team& team);
+void run_avx_vnni(std::span<const Op> ops, Team& team);
+void run_avx2(std::span<const Op> ops, Team& team);
+void run_neon(std::span<const Op> ops, Team& team);
+void run_portable(std::span<const Op> ops, Team& team);
 
 }  // namespace orbitquant::cpu

@@ -30,6 +30,8 @@ class Detokenizer:
             return piece + self._tokenizer.special_tokens[token]
         if token in self._tokenizer.special_tokens:
             return ""
+        if self._has_begun and not self._waiting and (piece := self._tokenizer.whole_text_of(token)):
+            return piece
         self._waiting.append(token)
         piece = self.flush()
         if not piece.endswith("\ufffd"):

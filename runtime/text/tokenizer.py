@@ -137,6 +137,11 @@ class Tokenizer:
             [self._known_bytes[token]] = self.token_bytes([token])
         return self._known_bytes[token]
 
+    def whole_text_of(self, token: int) -> str:
+        """What a token adds in the middle of a text, or nothing if it holds part of a character."""
+        piece = self.bytes_of(token).decode(errors="replace")
+        return "" if "\ufffd" in piece else piece
+
     def _partial_bytes(self, token: int, piece: str) -> bytes:
         """The bytes of a token that holds part of a character, read from the way that its vocabulary spells it."""
         spelling = self.inner.convert_ids_to_tokens(token)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from orbitquant.kernels.attention import Attention, PromptAttention
 from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.kv_append import KvAppend
-from tests.backends import ORACLE, relative_error, run, run_beside_oracle
+from tests.backends import CPU_BACKENDS, ORACLE, named_backend, relative_error, run, run_beside_oracle
 from tests.kernels.inputs import filled_cache, in_pages, make_rows, random_rope
 
 CACHE_TYPES = [torch.int8, torch.bfloat16]
@@ -61,6 +61,33 @@ def test_capacity_and_neighbours_change_no_bit(backend, dtype):
 def test_pages_change_no_bit(backend, dtype, window):
     whole, paged = (run(backend, attend(dtype, [128, 0, 129, 700], window=window, paged=p))[0] for p in (False, True))
     assert torch.equal(whole, paged)
+
+
+@pytest.mark.parametrize("target", CPU_BACKENDS)
+@given(
+    dtype=st.sampled_from(CACHE_TYPES),
+    start=st.integers(0, 270),
+    count=st.integers(1, 70),
+    head_size=st.sampled_from([16, 48, 64]),
+    group=st.sampled_from([1, 3, 5]),
+    window=st.sampled_from([0, 5, 150]),
+)
+def test_on_a_cpu_a_prompt_has_the_bits_of_its_rows(target, dtype, start, count, head_size, group, window):
+    def build(on):
+        cache = in_pages(filled_cache(*torch.randn(2, 1, 2, 340, head_size), [start + count], dtype, on.device))
+        rows, rope = (
+            make_rows(on.device, position=range(start, start + count), sequence=0),
+            random_rope(1, 0, on.device),
+        )
+        queries, together, reversed_rows = 3 * torch.randn(3, count, 2 * group * head_size)
+        ops = [
+            Attention(rows, queries, cache, rope, 0.2, together, window),
+            Attention(rows.flip(0), queries.flip(0), cache, rope, 0.2, reversed_rows, window),  # Which is no prompt.
+        ]
+        return ops, [together, reversed_rows]
+
+    together, reversed_rows = run(named_backend(target), build)
+    assert torch.equal(together, reversed_rows.flip(0))
 
 
 @pytest.mark.parametrize("window", [0, 8, 400])

@@ -1,0 +1,22 @@
+// x86's intrinsics for a host that lacks them, from SIMDe.
+#pragma once
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_NATIVE
+#include <simde/x86/avx512.h>
+#include <simde/x86/fma.h>
+
+// Debian's version of SIMDe lacks these, so they are put together from those that it has.
+#undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+
+#define ORBITQUANT_WIDEN(kind, mask, source, half) \
+  simde_mm512_maskz_mov_epi32(                     \
+      mask, simde_mm512_inserti64x4(simde_mm512_castsi256_si512(kind(half(source, 0))), kind(half(source, 1)), 1))
+#define ORBITQUANT_HALF_OF_128(source, index) simde_mm_bsrli_si128(source, 8 * index)
+#undef _mm512_maskz_cvtepi8_epi32
+#define _mm512_maskz_cvtepi8_epi32(mask, source) \
+  ORBITQUANT_WIDEN(simde_mm256_cvtepi8_epi32, mask, source, ORBITQUANT_HALF_OF_128)
+#undef _mm512_maskz_cvtepu16_epi32
+#define _mm512_maskz_cvtepu16_epi32(mask, source) \
+  ORBITQUANT_WIDEN(simde_mm256_cvtepu16_epi32, mask, source, simde_mm256_extracti128_si256)
