@@ -272,7 +272,8 @@ inline int panel_count(const Matrix& weight) { return ceil_div(weight.rows, kPan
 // Multiplies some rows by a panel. `write(row, sums)` gets each one's unscaled results.
 template <typename Product, typename Write>
 INLINE void multiply_panel(const Product& product, const Panel& panel, Span rows, std::byte* spare, Write write) {
-  if constexpr (std::is_same_v<Product, IntegerProduct<NibbleDecoder>>) {
+  // With 8 rows in a block, decoding in place costs so little that this was measured to gain nothing.
+  if constexpr (kBlockRows < 8 && std::is_same_v<Product, IntegerProduct<NibbleDecoder>>) {
     if (rows.end - rows.begin > 2 * kBlockRows) {
       const Panel decoded = decode_panel(panel, product.decode, spare);
       return multiply_panel(IntegerProduct<NoDecoder>{{}, product.operands}, decoded, rows, spare, write);
@@ -291,7 +292,8 @@ inline std::byte* take_spare_panel(const Matrix& weight, Scratch& scratch) {
 }
 
 template <typename Product>
-void multiply(const Matmul op, const Product& product, Worker& worker) {  // A copy, which no store can alias.
+[[gnu::noinline]] void multiply(const Matmul op, const Product& product,
+                                Worker& worker) {  // A copy, which no store can alias.
   const int tiles = ceil_div(op.weight.rows, kTileRows);
   std::byte* spare = take_spare_panel(op.weight, worker.scratch);
   for (Span claimed; claimed = worker.claim(), claimed.begin < claimed.end;) {

@@ -29,8 +29,14 @@ void relax(int spins) {
 #endif
 }
 
-struct alignas(64) Counter {
+struct alignas(64) Flag {
   std::atomic<int> value = 0;
+};
+
+// How many items of a share are taken, and above that for which piece of work. So nobody has to clear it, and
+// its cache line stays with the share's thread.
+struct alignas(64) Claims {
+  std::atomic<uint64_t> word = 0;
 };
 
 // Decides how many threads take part. One that loses its core in the middle of its work stalls the rest
@@ -96,11 +102,10 @@ struct Crew {
       return;
     }
     const auto began = Clock::now();
-    for (int index = 0; index < count; ++index) claimed[index].value.store(0, kRelaxed);
     open.work = next, open.count = count, open.upcoming = upcoming, open.upcoming_bytes = upcoming_bytes;
     open.gate.store(++serial << kSerialShift | uint64_t(count) << kThreadsShift, std::memory_order_release);
     wake(count);
-    take_part(leader);
+    take_part(leader, serial);
     if (!(open.gate.fetch_and(~kThreads, std::memory_order_acq_rel) & kInside)) return;
     const auto finished = Clock::now();
     for (int spins = 0; open.gate.load(std::memory_order_acquire) & kInside;) wait_a_little(leader, spins);
@@ -113,7 +118,7 @@ struct Crew {
       uint64_t gate = open.gate.load(kRelaxed);
       if (gate >> kSerialShift != entered && int((gate & kThreads) >> kThreadsShift) > worker.index_) {
         if (!open.gate.compare_exchange_weak(gate, gate + 1, std::memory_order_acquire)) continue;
-        take_part(worker);
+        take_part(worker, gate >> kSerialShift);
         open.gate.fetch_sub(1, std::memory_order_release);
         entered = gate >> kSerialShift, spins = 0;
       } else if (spins < kSpinsBeforeYield) {
@@ -129,12 +134,13 @@ struct Crew {
     }
   }
 
-  void take_part(Worker& worker) {
+  void take_part(Worker& worker, uint32_t number) {
     worker.scratch.release();
-    worker.emptied_ = 0;
-    open.work.run(open.work.context, worker);
+    worker.emptied_ = 0, worker.serial_ = number;
+    worker.work_ = open.work, worker.count_ = open.count;
     const std::byte* first = open.upcoming + open.upcoming_bytes / open.count * worker.index_;
     const std::byte* end = first + std::min(open.upcoming_bytes / open.count, kMostPrefetchedBytes);
+    worker.work_.run(worker.work_.context, worker);
     if (end != worker.upcoming_end_) worker.upcoming_ = first, worker.upcoming_end_ = end;
   }
 
@@ -175,7 +181,8 @@ struct Crew {
   } open;
 
   const pid_t process = getpid();
-  std::vector<Counter> claimed, asleep;  // For each thread.
+  std::vector<Claims> claimed;  // For each thread.
+  std::vector<Flag> asleep;
   std::deque<Worker> workers;
   std::vector<std::thread> threads;
   std::atomic<bool> stopping = false;
@@ -192,12 +199,19 @@ void* Scratch::take_bytes(size_t bytes) {
 
 Span Worker::claim() {
   if (index_ == 0 && crew_.alone.end >= 0) return {std::exchange(crew_.alone.begin, crew_.alone.end), crew_.alone.end};
-  const int64_t items = crew_.open.work.items;
-  const int grain = crew_.open.work.grain, count = crew_.open.count;
+  const int64_t items = work_.items;
+  const int grain = work_.grain, count = count_;
   for (; emptied_ < count; ++emptied_) {
     const int owner = (index_ + emptied_) % count, end = items * (owner + 1) / count;
-    const int begin = items * owner / count + crew_.claimed[owner].value.fetch_add(grain, kRelaxed);
-    if (begin < end) return {begin, std::min(begin + grain, end)};
+    const int first = items * owner / count;
+    std::atomic<uint64_t>& claimed = crew_.claimed[owner].word;
+    for (uint64_t seen = claimed.load(kRelaxed);;) {
+      const int taken = seen >> kSerialShift == serial_ ? int(seen) : 0, begin = first + taken;
+      if (begin >= end) break;
+      if (claimed.compare_exchange_weak(seen, uint64_t{serial_} << kSerialShift | (taken + grain), kRelaxed)) {
+        return {begin, std::min(begin + grain, end)};
+      }
+    }
   }
   return {0, 0};
 }

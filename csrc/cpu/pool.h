@@ -43,6 +43,13 @@ class Scratch {
 };
 
 struct Crew;
+class Worker;
+
+struct Work {
+  int items, grain;
+  void (*run)(const void* context, Worker&);
+  const void* context;
+};
 
 // One thread's view of the piece of work that it has entered.
 class alignas(64) Worker {
@@ -59,14 +66,11 @@ class alignas(64) Worker {
   friend struct Crew;
   Crew& crew_;
   const int index_;
+  Work work_{};    // Its own copy, since other threads keep writing to the gate beside the original.
+  int count_ = 1;  // Of the threads that may take part.
+  uint32_t serial_ = 0;
   int emptied_ = 0;                                                // Shares that it has found empty.
   const std::byte *upcoming_ = nullptr, *upcoming_end_ = nullptr;  // What it fetches while it waits.
-};
-
-struct Work {
-  int items, grain;
-  void (*run)(const void* context, Worker&);
-  const void* context;
 };
 
 // The leader's view.

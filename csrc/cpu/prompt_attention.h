@@ -111,15 +111,7 @@ class QueryTile {
       }
       std::tie(earlier[v], own[v]) = softmaxes_[v].merge(bests[v], masses[0]);
     }
-    for (int d = 0; d < size; d += kTileScalars) {
-      TileSums mixed;
-      for (int p = 0; p < count; ++p) mixed.add(weights[p], chunk.values + p * size + d, 1);
-      UNROLL for (int i = 0; i < kTileScalars; ++i) {
-        UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          sums_[d + i][v] = sums_[d + i][v] * earlier[v] + mixed.of[i][v] * own[v];
-        }
-      }
-    }
+    mix_in(chunk.values, size, count, weights, earlier, own);
   }
 
   void close(int size) const {
@@ -158,6 +150,22 @@ class QueryTile {
       UNROLL for (int v = 0; v < kTileVectors; ++v) peaks[v] = max(peaks[v], scores[p][v]);
     }
     std::copy_n(peaks, kTileVectors, bests);
+  }
+
+  // It is a function of its own, as `score` is, so that no register is lost to what surrounds it.
+  [[gnu::noinline]] void mix_in(const float* values, int size, int count, const QueryVectors* weights,
+                                const QueryVectors& earlier, const QueryVectors& own) {
+    for (int d = 0; d < size; d += kTileScalars) {
+      TileSums mixed;
+      int p = 0;
+      do mixed.add(weights[p], values + p * size + d, 1);
+      while (++p < count);
+      UNROLL for (int i = 0; i < kTileScalars; ++i) {
+        UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          sums_[d + i][v] = sums_[d + i][v] * earlier[v] + mixed.of[i][v] * own[v];
+        }
+      }
+    }
   }
 
   QueryVectors *queries_, *sums_;  // For each element of a head.
