@@ -62,6 +62,20 @@ struct WideChunk {
     positions = wanted;
     widen_rows(cache.keys, cache.key_scales, keys, key_scales);
     widen_rows(cache.values, cache.value_scales, values, value_scales);
+    for (int p = 0; p < count; ++p) {
+      if (sizeof(Element) == 1 ? !std::isfinite(value_scales[p]) : !all_finite(values + p * size, size)) {
+        // Even a weight of zero would carry this value to earlier queries, whose results other prompts may reuse.
+        // A key's NaN reaches only those that see it.
+        std::fill_n(values + p * size, size, 0.0f);
+        value_scales[p] = 1, key_scales[p] = std::numeric_limits<float>::quiet_NaN();
+      }
+    }
+  }
+
+  static bool all_finite(const float* row, int size) {
+    Reals zeros = {};
+    for (int d = 0; d < size; d += kLanes) zeros = fma(load(row + d), Reals{}, zeros);
+    return !any(zeros != 0);
   }
 };
 

@@ -126,7 +126,7 @@ def test_many_different_prompts_do_not_fill_the_memory(load):
 
 
 def test_a_sliding_layer_gives_back_what_has_left_its_window(load):
-    model = load("wide window")
+    model = load("wide window", speculation=False)
     ticket = submit(model, random_ids(1500), **SHORT | dict(max_new_tokens=200))
     model.scheduler.run_until(lambda: len(ticket.tokens) == 199)
     assert {pool.window: len(pool.holders) for pool in model.scheduler.decoder.cache.pools} == {0: 14, 150: 3}
@@ -189,7 +189,7 @@ def test_any_traffic_gives_each_request_its_solo_reply(load, monkeypatch, name, 
 
 
 def test_what_a_cancelled_request_queued_ahead_is_not_reused(load):
-    model, prompt = load(), random_ids(120)
+    model, prompt = load(speculation=False), random_ids(120)
     model.scheduler.steps._depth = 4
     ticket = submit(model, prompt, **SHORT | dict(max_new_tokens=50))
     model.scheduler.run_until(lambda: len(ticket.tokens) == 7)

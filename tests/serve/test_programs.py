@@ -70,7 +70,7 @@ def test_template_keywords_reach_the_prompt(http, model, keys, closed):
 
 @pytest.mark.hub
 def test_a_real_model_extracts_a_record_and_uses_a_tools_result():
-    with serving(load("HuggingFaceTB/SmolLM2-135M-Instruct"), 0) as url, client_of(url) as client:
+    with serving(load("HuggingFaceTB/SmolLM2-360M-Instruct"), 0) as url, client_of(url) as client:
         ask = dict(temperature=0, max_tokens=80, **ASK)
         told = [{"role": "user", "content": "Ann is 31 and has a cat. Give her name, age and pet as JSON."}]
         person = client.chat.completions.parse(messages=told, response_format=Person, **ask).choices[0].message.parsed

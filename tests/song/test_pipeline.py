@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 
 import orbitquant
 from orbitquant.kernels.cache import Cache
+from orbitquant.kernels.cpu import best_instruction_set
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.runtime.engine.decoder import Decoder, Row
 from orbitquant.runtime.engine.ticket import prefill
@@ -44,7 +45,7 @@ def forced(model, tokens, frames):
 def test_native_kernels_match_the_torch_ops(quantized, float32_sdpa, name, recipe, kv, frames, tolerance):
     """A last-bit difference can move an activation to the next level, and 4-bit levels lie far apart."""
     tokens = chunk_tokens(range(40, 52), range(frames))
-    backends = named_backend(None if name == "cpu" else name), ORACLE
+    backends = named_backend(best_instruction_set() if name == "cpu" else name), ORACLE
     models = (orbitquant.load(quantized, backend=b, recipe=recipe, kv=kv, profile="memory") for b in backends)
     for result, expected in zip(*(forced(model, tokens, frames) for model in models), strict=True):
         assert relative_error(result, expected) < tolerance

@@ -49,7 +49,8 @@ def test_a_remembered_description_is_the_configs(tiny, family):
     settings = json.loads((tiny(family) / "config.json").read_text())
     _, recalled, fresh = remembered_description(settings), remembered_description(settings), describe(settings)
     assert _encode(recalled) == _encode(fresh)
-    assert len({each.mixer.rope for each in recalled.layers}) == len({each.mixer.rope for each in fresh.layers})
+    ropes = [{getattr(layer.mixer, "rope", None) for layer in each.layers} for each in (recalled, fresh)]
+    assert len(ropes[0]) == len(ropes[1])
 
 
 @pytest.mark.parametrize("arguments", ["--help", "generate -h", "--version", "list"])
