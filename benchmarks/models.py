@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from orbitquant.checkpoint import ACTIVATIONS, Checkpoint, Linear
+from orbitquant.codebook import Codebook
 from orbitquant.kernels.cache import PAGE_POSITIONS
 from orbitquant.kernels.candidates import CANDIDATE_TILES
 from orbitquant.kernels.layouts import TILE_ROWS
@@ -75,6 +76,9 @@ class RandomCheckpoint(Checkpoint):
             return Weight(levels, width, torch.full((rows,), width**-0.5 / 74), None, self._bases[width])
         codes = levels.view(torch.uint8)[:, : width // 2]
         return Weight(codes, width, torch.full((rows,), 0.5), self.codebook(width, 4), self._bases[width])
+
+    def _find_codebook(self, width: int, bits: int) -> Codebook:
+        return super()._find_codebook(width, bits).on_small_levels()
 
     def tensor(self, name: str) -> Tensor:
         shape = self._shapes[name]

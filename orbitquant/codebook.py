@@ -10,6 +10,9 @@ from torch import Tensor
 
 Doubles = NDArray[np.float64]
 
+# CPUs without VNNI multiply levels up to this size much faster; see csrc/cpu/operands.h.
+_LARGEST_SMALL_LEVEL = 50
+
 
 @dataclass(frozen=True, eq=False)
 class Codebook:
@@ -23,7 +26,16 @@ class Codebook:
         Version 2 is the converged quantizer; version 1 is what early checkpoints were made with.
         """
         centroids = {1: _grid_centroids, 2: _converged_centroids}[version](width, 1 << bits)
+        return cls.of(centroids)
+
+    @classmethod
+    def of(cls, centroids: Doubles) -> "Codebook":
         return cls(torch.from_numpy(centroids).float(), torch.from_numpy(_midpoints(centroids)).float())
+
+    def on_small_levels(self) -> "Codebook":
+        """The nearest codebook whose centroids are small whole multiples of one step, so that its surrogate is exact."""
+        levels, step = _fit_levels(self.centroids.double().numpy(), _LARGEST_SMALL_LEVEL, np.linspace(1, 1.5, 1001))
+        return self.of(levels * step)
 
     @property
     def bits(self) -> int:
@@ -37,10 +49,20 @@ class Codebook:
     def surrogate(self) -> tuple[Tensor, float]:
         """INT8 levels and the scale by which they come closest to the centroids."""
         centroids = self.centroids.double().numpy()
-        scales = np.abs(centroids).max() / 127 * (0.5 + 0.0005 * np.arange(3001))[:, None]
-        levels = np.clip(np.rint(centroids / scales), -127, 127)
-        best = ((scales * levels - centroids) ** 2).mean(axis=1).argmin()
-        return torch.from_numpy(levels[best]).to(torch.int8), float(scales[best, 0])
+        levels, step = _fit_levels(centroids, 127, 0.5 + 0.0005 * np.arange(3001))
+        for largest in range(_LARGEST_SMALL_LEVEL, 0, -1):
+            multiples = centroids * largest / np.abs(centroids).max()
+            if np.abs(multiples - np.rint(multiples)).max() < 1e-4:
+                levels, step = np.rint(multiples), float(np.abs(centroids).max() / largest)
+        return torch.from_numpy(levels).to(torch.int8), step
+
+
+def _fit_levels(centroids: Doubles, largest: int, factors: Doubles) -> tuple[Doubles, float]:
+    """Whole levels up to `largest` and their step. The steps tried are `factors` times the one that spans the range."""
+    steps = np.abs(centroids).max() / largest * factors[:, None]
+    levels = np.clip(np.rint(centroids / steps), -largest, largest)
+    best = ((steps * levels - centroids) ** 2).mean(axis=1).argmin()
+    return levels[best], float(steps[best, 0])
 
 
 def _midpoints(centroids: Doubles) -> Doubles:

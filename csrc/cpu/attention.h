@@ -3,7 +3,9 @@
 
 constexpr int kChunkPositions = kPagePositions;  // Chunks end where pages do.
 constexpr int kMostQueries = 4;                  // Per pass over a chunk.
-constexpr int kReadsPerPass = kRegisters / 2 / kMostQueries;
+// Keys, or vectors of a value, that are in flight together. Their sums for all the queries must fit the registers.
+template <int kQueries>
+constexpr int kReadsPerPass = 4 * kQueries + 4 <= kRegisters ? 4 : 2;
 
 INLINE Reals load_reals(const float* source) { return load(source); }
 
@@ -15,21 +17,22 @@ enum PartialField { kBestScore, kMass, kPartialFields = 16 };
 template <int kQueries, typename Element>
 void dot_rows(const float* queries, int width, const Element* rows, const Element* later, int count,
               float (*scores)[kChunkPositions]) {
+  constexpr int kReads = kReadsPerPass<kQueries>;
   for (int first = 0; first < count; first += kLanes) {
     Reals products[kQueries][kLanes];
-    for (int lane = 0; lane < kLanes; lane += kReadsPerPass) {
-      const Element* row[kReadsPerPass];
-      UNROLL for (int r = 0; r < kReadsPerPass; ++r) row[r] = rows + std::min(first + lane + r, count - 1) * width;
-      prefetch(later + (first + lane) * width, kReadsPerPass * width);
-      Reals sums[kQueries][kReadsPerPass] = {};
+    for (int lane = 0; lane < kLanes; lane += kReads) {
+      const Element* row[kReads];
+      UNROLL for (int r = 0; r < kReads; ++r) row[r] = rows + std::min(first + lane + r, count - 1) * width;
+      prefetch(later + (first + lane) * width, kReads * width);
+      Reals sums[kQueries][kReads] = {};
       for (int d = 0; d < width; d += kLanes) {
-        UNROLL for (int r = 0; r < kReadsPerPass; ++r) {
+        UNROLL for (int r = 0; r < kReads; ++r) {
           const Reals key = load_reals(row[r] + d);
           UNROLL for (int q = 0; q < kQueries; ++q) sums[q][r] = fma(key, load(queries + q * width + d), sums[q][r]);
         }
       }
       UNROLL for (int q = 0; q < kQueries; ++q) {
-        UNROLL for (int r = 0; r < kReadsPerPass; ++r) products[q][lane + r] = sums[q][r];
+        UNROLL for (int r = 0; r < kReads; ++r) products[q][lane + r] = sums[q][r];
       }
     }
     for (int q = 0; q < kQueries; ++q) store(scores[q] + first, sum_each(products[q]));
@@ -130,9 +133,10 @@ void attend_chunk(const Attention& op, const Row& row, int head, const float* qu
   }
 
   const Element* next_keys = static_cast<const Element*>(cache.keys) + next * size;
+  constexpr int kReads = kReadsPerPass<kQueries>;
   int d = 0;
-  for (; d + kReadsPerPass * kLanes <= size; d += kReadsPerPass * kLanes) {
-    mix_values<kQueries, kReadsPerPass>(scores, values, next_keys, count, size, d, partials);
+  for (; d + kReads * kLanes <= size; d += kReads * kLanes) {
+    mix_values<kQueries, kReads>(scores, values, next_keys, count, size, d, partials);
   }
   for (; d < size; d += kLanes) mix_values<kQueries, 1>(scores, values, next_keys, count, size, d, partials);
 }

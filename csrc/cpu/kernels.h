@@ -21,6 +21,12 @@ INLINE void run_one(const Op& op, Team& team) {
   if constexpr (kIndex + 1 < std::variant_size_v<Op>) run_one<kIndex + 1>(op, team);
 }
 
+// A step's weights push everything else out of the caches, and the leader would wait for these while the rest idle.
+INLINE void prefetch_for(const Op& op) {
+  prefetch(reinterpret_cast<const char*>(&op + 1), sizeof(Op));
+  if (const auto* quant = std::get_if<RmsQuant>(&op)) prefetch(quant->mixing.multiplier, quant->x.columns);
+}
+
 inline void run_all(std::span<const Op> ops, Team& team) {
   for (size_t index = 0, next_product = 0; index < ops.size(); ++index) {
     if (next_product <= index) {
@@ -28,6 +34,7 @@ inline void run_all(std::span<const Op> ops, Team& team) {
       while (next_product < ops.size() && !std::holds_alternative<Matmul>(ops[next_product])) ++next_product;
       announce(next_product < ops.size() ? std::get_if<Matmul>(&ops[next_product]) : nullptr, team);
     }
+    if (index + 1 < ops.size()) prefetch_for(ops[index + 1]);
     team.scratch.release();
     run_one(ops[index], team);
   }

@@ -9,37 +9,41 @@ constexpr int kPanelOutputs = kPanelTiles * kTileRows;
 constexpr int kStrips = kPanelOutputs / kLanes;       // Vectors across a panel.
 constexpr int kBlockRows = kRegisters / 2 / kStrips;  // Their sums fill half the registers.
 
-inline int tile_lines(const Matrix& weight) {
-  const int per_word = weight.format == Format::codebook4 ? 8 : weight.format == Format::bf16 ? 2 : 4;
-  return round_up(weight.columns, kTileColumns) / per_word;
-}
+// The integer products go through a row in steps of 32 columns, which are 8 words of activations.
+constexpr int kStepWords = kGroupColumns / 4;
+
+constexpr int step_lines(Format format) { return format == Format::codebook4 ? 4 : format == Format::bf16 ? 16 : 8; }
+
+inline int count_steps(const Matrix& weight) { return round_up(weight.columns, kTileColumns) / kGroupColumns; }
 
 inline const std::byte* tile_data(const Matrix& weight, int tile) {
-  return static_cast<const std::byte*>(weight.data) + int64_t{tile} * tile_lines(weight) * kLineBytes;
+  const int lines = count_steps(weight) * step_lines(weight.format);
+  return static_cast<const std::byte*>(weight.data) + int64_t{tile} * lines * kLineBytes;
 }
 
 struct Panel {
   int tiles[kPanelTiles];  // Past `count`, the last one again.
   int count;
-  int lines;
+  int steps;
   const std::byte* strips[kStrips];
   const std::byte* ahead;  // What to prefetch while reading this panel.
 
   INLINE int first_output(int strip) const {
     return tiles[strip * kLanes / kTileRows] * kTileRows + strip * kLanes % kTileRows;
   }
-  INLINE Ints read(int strip, int line) const { return load<Ints>(strips[strip] + line * kLineBytes); }
+  INLINE Ints read(int strip, int64_t line) const { return load<Ints>(strips[strip] + line * kLineBytes); }
 
-  INLINE void prefetch(int line) const {
-    UNROLL for (int tile = 0; tile < kPanelTiles; ++tile) {
-      __builtin_prefetch(ahead + (line * kPanelTiles + tile) * kLineBytes, 0, 2);
+  template <int kLines>
+  INLINE void prefetch(int64_t step) const {
+    UNROLL for (int line = 0; line < kLines * kPanelTiles; ++line) {
+      __builtin_prefetch(ahead + (step * kLines * kPanelTiles + line) * kLineBytes, 0, 2);
     }
   }
 };
 
-// A decoder turns a vector of stored words into kParts vectors of the weights that dot() takes.
+// A decoder gives the weights that dot() multiplies by one word of a step. It fetches kFetchedLines ahead each step.
 struct NibbleDecoder {
-  static constexpr int kParts = 2;
+  static constexpr int kFetchedLines = step_lines(Format::codebook4);
   Ints table;
 
   explicit NibbleDecoder(const Matrix& weight) {
@@ -48,54 +52,63 @@ struct NibbleDecoder {
     for (int code = 0; code < 16; ++code) levels[code] = uint8_t(weight.codebook[code] + offset);
     table = repeat_16_bytes(levels);
   }
-  INLINE Ints operator()(Ints words, int part) const { return lookup(table, (words >> (4 * part)) & 0x0F0F0F0F); }
+  INLINE Ints operator()(const Panel& panel, int strip, int64_t step, int word) const {
+    return lookup(table, panel.read(strip, step * kFetchedLines + word / 2) >> word % 2 * 4 & 0x0F0F0F0F);
+  }
 };
 
 struct ByteDecoder {
-  static constexpr int kParts = 1;
-  INLINE Ints operator()(Ints words, int) const { return kSignedWeights ? words : words ^ int32_t(0x80808080); }
+  static constexpr int kFetchedLines = kStepWords;
+  INLINE Ints operator()(const Panel& panel, int strip, int64_t step, int word) const {
+    return panel.read(strip, step * kStepWords + word) ^ int32_t(kSignedWeights ? 0 : 0x80808080);
+  }
 };
 
 // For a panel that decode_panel() has made.
 struct NoDecoder {
-  static constexpr int kParts = 1;
-  INLINE Ints operator()(Ints words, int) const { return words; }
+  static constexpr int kFetchedLines = 0;
+  INLINE Ints operator()(const Panel& panel, int strip, int64_t step, int word) const {
+    return panel.read(strip, step * kStepWords + word);
+  }
 };
 
 // Decodes a panel once for all the rows of a prompt, into `lines` of a tile's layout.
-INLINE Panel decode_panel(const Panel& panel, const NibbleDecoder& decode, std::byte* lines) {
+template <typename Decoder>
+INLINE Panel decode_panel(const Panel& panel, const Decoder& decode, std::byte* lines) {
   Panel decoded = panel;
-  decoded.lines = NibbleDecoder::kParts * panel.lines;
   std::byte* strips[kStrips];
   for (int strip = 0; strip < kStrips; ++strip) {
     const int offset = 4 * strip * kLanes;
     decoded.strips[strip] = strips[strip] =
-        lines + offset / kLineBytes * decoded.lines * kLineBytes + offset % kLineBytes;
+        lines + offset / kLineBytes * panel.steps * kStepWords * kLineBytes + offset % kLineBytes;
   }
-  for (int line = 0; line < panel.lines; ++line) {
-    panel.prefetch(line);
-    UNROLL for (int strip = 0; strip < kStrips; ++strip) {
-      UNROLL for (int part = 0; part < NibbleDecoder::kParts; ++part) {
-        store(strips[strip] + (2 * line + part) * kLineBytes, decode(panel.read(strip, line), part));
+  for (int step = 0; step < panel.steps; ++step) {
+    panel.prefetch<Decoder::kFetchedLines>(step);
+    UNROLL for (int word = 0; word < kStepWords; ++word) {
+      UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+        store(strips[strip] + (step * kStepWords + word) * kLineBytes, decode(panel, strip, step, word));
       }
     }
   }
   return decoded;
 }
 
-template <int kRows, typename Decoder>
-INLINE void accumulate(const Panel& panel, const Decoder& decode, const Operand* x, int begin, int end,
+// Adds one step to the sums, kRun words at a time; see operands.h.
+template <int kRun, int kRows, typename Decoder>
+INLINE void accumulate(const Panel& panel, const Decoder& decode, const Operand* x, int64_t step,
                        Ints (&sums)[kRows][kStrips]) {
-  for (int line = begin; line < end; ++line) {
-    if constexpr (!std::is_same_v<Decoder, NoDecoder>) panel.prefetch(line);
-    UNROLL for (int part = 0; part < Decoder::kParts; ++part) {
-      Ints weights[kStrips];
-      UNROLL for (int strip = 0; strip < kStrips; ++strip) weights[strip] = decode(panel.read(strip, line), part);
-      UNROLL for (int row = 0; row < kRows; ++row) {
-        const Ints word = splat(x[row].words[line * Decoder::kParts + part]);
-        UNROLL for (int strip = 0; strip < kStrips; ++strip) {
-          sums[row][strip] = dot(sums[row][strip], weights[strip], word);
-        }
+  panel.prefetch<Decoder::kFetchedLines>(step);
+  UNROLL for (int first = 0; first < kStepWords; first += kRun) {
+    Ints weights[kStrips][kRun];
+    UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+      UNROLL for (int i = 0; i < kRun; ++i) weights[strip][i] = decode(panel, strip, step, first + i);
+    }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      Ints words[kRun];
+      UNROLL for (int i = 0; i < kRun; ++i) words[i] = splat(x[row].words[step * kStepWords + first + i]);
+      UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+        if constexpr (kRun == 1) sums[row][strip] = dot(sums[row][strip], weights[strip][0], words[0]);
+        else sums[row][strip] = dot(sums[row][strip], weights[strip], words);
       }
     }
   }
@@ -103,21 +116,24 @@ INLINE void accumulate(const Panel& panel, const Decoder& decode, const Operand*
 
 template <typename Decoder>
 INLINE Ints spill_product(const Panel& panel, const Decoder& decode, int strip, Spill spill) {
-  const Ints weights = decode(panel.read(strip, spill.word / Decoder::kParts), spill.word % Decoder::kParts);
-  return dot(Ints{}, weights, splat(spill.bytes));
+  return dot(Ints{}, decode(panel, strip, spill.word / kStepWords, spill.word % kStepWords), splat(spill.bytes));
 }
 
-// A product gives the unscaled sums of kRows rows, from first_row on, with one panel.
-template <typename Decoder>
+// A product gives the unscaled sums of kRows rows, from first_row on, with one panel. kRows is at most kMostRows.
+template <typename Decoder, int kRun = 1>
 struct IntegerProduct {
+  // With long runs the registers hold weights, and the sums are added to so seldom that they can lie in memory.
+  static constexpr int kMostRows = kRun > 1 ? kMaxDecodeRows : kBlockRows;
   Decoder decode;
   const Operand* operands;
+
+  IntegerProduct<NoDecoder, kRun> without_decoder() const { return {{}, operands}; }
 
   template <int kRows>
   void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
     const Operand* x = operands + first_row;
     Ints sums[kRows][kStrips] = {};
-    accumulate(panel, decode, x, 0, panel.lines, sums);
+    for (int step = 0; step < panel.steps; ++step) accumulate<kRun>(panel, decode, x, step, sums);
     UNROLL for (int row = 0; row < kRows; ++row) {
       for (const Spill spill : x[row].spills) {
         UNROLL for (int strip = 0; strip < kStrips; ++strip) {
@@ -132,12 +148,12 @@ struct IntegerProduct {
 };
 
 struct GroupProduct {
-  static constexpr int kGroupLines = kGroupColumns / 4;
+  static constexpr int kMostRows = kBlockRows;
   const uint16_t* group_scales;
   const Operand* operands;
 
   INLINE Reals scales(const Panel& panel, int strip, int group) const {
-    const int64_t first_group = int64_t{panel.tiles[strip * kLanes / kTileRows]} * (panel.lines / kGroupLines);
+    const int64_t first_group = int64_t{panel.tiles[strip * kLanes / kTileRows]} * panel.steps;
     return load_reals(group_scales + (first_group + group) * kTileRows + strip * kLanes % kTileRows);
   }
 
@@ -145,9 +161,9 @@ struct GroupProduct {
   void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
     const Operand* x = operands + first_row;
     std::fill_n(out[0], kRows * kStrips, Reals{});
-    for (int group = 0; group < panel.lines / kGroupLines; ++group) {
+    for (int group = 0; group < panel.steps; ++group) {
       Ints sums[kRows][kStrips] = {};
-      accumulate(panel, ByteDecoder{}, x, group * kGroupLines, (group + 1) * kGroupLines, sums);
+      accumulate<1>(panel, ByteDecoder{}, x, group, sums);
       UNROLL for (int strip = 0; strip < kStrips; ++strip) {
         const Reals scale = scales(panel, strip, group);
         UNROLL for (int row = 0; row < kRows; ++row) {
@@ -159,7 +175,7 @@ struct GroupProduct {
       for (const Spill spill : x[row].spills) {
         for (int strip = 0; strip < kStrips; ++strip) {
           const Reals product = to_reals(spill_product(panel, ByteDecoder{}, strip, spill));
-          out[row][strip] = fma(product, scales(panel, strip, spill.word / kGroupLines), out[row][strip]);
+          out[row][strip] = fma(product, scales(panel, strip, spill.word / kStepWords), out[row][strip]);
         }
       }
     }
@@ -167,13 +183,14 @@ struct GroupProduct {
 };
 
 struct FloatProduct {
+  static constexpr int kMostRows = kBlockRows;
   const float* const* operands;
 
   template <int kRows>
   void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
     Reals sums[kRows][kStrips] = {};
-    for (int line = 0; line < panel.lines; ++line) {
-      panel.prefetch(line);
+    for (int line = 0; line < panel.steps * step_lines(Format::bf16); ++line) {
+      panel.prefetch<1>(line);
       UNROLL for (int strip = 0; strip < kStrips; ++strip) {
         const Ints pairs = panel.read(strip, line);
         const Reals even = Reals(pairs << 16), odd = Reals(pairs & ~0xFFFF);
@@ -232,7 +249,7 @@ INLINE void finish(const Matmul& op, const Panel& panel, float x_scale, int row,
   }
 }
 
-template <int kRows = kBlockRows, typename Product>
+template <int kRows, typename Product>
 INLINE void sum_block(const Product& product, const Panel& panel, int first_row, int rows, Reals (*sums)[kStrips]) {
   if (rows == kRows) return product.template sum<kRows>(panel, first_row, sums);
   if constexpr (kRows > 1) sum_block<kRows - 1>(product, panel, first_row, rows, sums);
@@ -250,7 +267,7 @@ inline int next_wanted_tile(const Matmul& op, int tile, int end) {
 
 // Takes the next wanted tiles out of `remaining`.
 inline Panel take_panel(const Matmul& op, Span& remaining) {
-  Panel panel{.count = 0, .lines = tile_lines(op.weight)};
+  Panel panel{.count = 0, .steps = count_steps(op.weight)};
   for (int i = 0; i < kPanelTiles; ++i) {
     if (remaining.begin < remaining.end) {
       panel.tiles[panel.count++] = remaining.begin;
@@ -272,17 +289,17 @@ inline int panel_count(const Matrix& weight) { return ceil_div(weight.rows, kPan
 // Multiplies some rows by a panel. `write(row, sums)` gets each one's unscaled results.
 template <typename Product, typename Write>
 INLINE void multiply_panel(const Product& product, const Panel& panel, Span rows, std::byte* spare, Write write) {
-  // With 8 rows in a block, decoding in place costs so little that this was measured to gain nothing.
-  if constexpr (kBlockRows < 8 && std::is_same_v<Product, IntegerProduct<NibbleDecoder>>) {
-    if (rows.end - rows.begin > 2 * kBlockRows) {
-      const Panel decoded = decode_panel(panel, product.decode, spare);
-      return multiply_panel(IntegerProduct<NoDecoder>{{}, product.operands}, decoded, rows, spare, write);
+  constexpr int kMostRows = Product::kMostRows;
+  // With AVX-512, decoding in place costs so little that this was measured to gain nothing.
+  if constexpr (kLanes < 16 && requires { product.decode.table; }) {
+    if (rows.end - rows.begin > 2 * kMostRows) {
+      return multiply_panel(product.without_decoder(), decode_panel(panel, product.decode, spare), rows, spare, write);
     }
   }
-  for (int first = rows.begin; first < rows.end; first += kBlockRows) {
-    const int count = std::min(kBlockRows, rows.end - first);
-    Reals sums[kBlockRows][kStrips];
-    sum_block(product, panel, first, count, sums);
+  for (int first = rows.begin; first < rows.end; first += kMostRows) {
+    const int count = std::min(kMostRows, rows.end - first);
+    Reals sums[kMostRows][kStrips];
+    sum_block<kMostRows>(product, panel, first, count, sums);
     for (int row = 0; row < count; ++row) write(first + row, sums[row]);
   }
 }
@@ -307,6 +324,12 @@ template <typename Product>
   }
 }
 
+template <typename Decoder, typename Use>
+INLINE void use_codebook_product(const Matrix& weight, const Operand* operands, Use use) {
+  if (weight_range(weight).allows_long_runs()) use(IntegerProduct<Decoder, kLongRun>{Decoder(weight), operands});
+  else use(IntegerProduct<Decoder>{Decoder(weight), operands});
+}
+
 // Calls use() with the product for the weight's format.
 template <typename Use>
 INLINE void with_product(const Activations& x, const Matrix& weight, Scratch& scratch, Use use) {
@@ -319,7 +342,7 @@ INLINE void with_product(const Activations& x, const Matrix& weight, Scratch& sc
   const Operand* operands = prepare_operands(x, weight, scratch);
   if (weight.format == Format::int8_groups) return use(GroupProduct{weight.group_scales, operands});
   if (weight.format == Format::int8) return use(IntegerProduct<ByteDecoder>{{}, operands});
-  use(IntegerProduct<NibbleDecoder>{NibbleDecoder(weight), operands});
+  use_codebook_product<NibbleDecoder>(weight, operands, use);
 }
 
 inline int grain_of_panels(int panels, const Team& team) { return std::max(1, panels / (16 * team.threads())); }

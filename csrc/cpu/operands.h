@@ -5,6 +5,11 @@
 // sign onto x, at a third more work for every product. But rotated activations are Gaussian, so only about
 // one word in two hundred is large enough to saturate. Such a word is halved here, and its other half, a
 // spill, is multiplied after the main loop. The sums stay exact whatever the input.
+//
+// Widening those 16-bit sums takes a second multiplication. A codebook of small levels leaves room to add up a run of
+// words first, and to widen once. From a run that could overflow, whole words are spilled until it cannot.
+
+constexpr int kLongRun = kDotSaturates ? 4 : 1;
 
 struct Spill {
   int32_t word, bytes;
@@ -19,6 +24,9 @@ struct Operand {
 // Decoded weights are level + offset, at most `largest`. ARM's product is signed, and needs no offset.
 struct WeightRange {
   int offset, largest;
+
+  // Then any word can be spilled whole.
+  bool allows_long_runs() const { return kLongRun > 1 && largest <= 127; }
 };
 
 inline WeightRange weight_range(const Matrix& weight) {
@@ -42,11 +50,41 @@ INLINE Spill halve(int32_t* words, int index) {
   return {index, load<int32_t>(rest)};
 }
 
+// The next two change the words of one vector, so that no 16-bit sum of their bytes times weights of at most 1 could
+// pass `limit`. They append what they take out to `spills`, and return its new end.
+INLINE Spill* spill_from_words(int32_t* words, int first, int16_t limit, Spill* spills) {
+  const Shorts bytes = load<Shorts>(words + first), pair_sums = (bytes << 8 >> 8) + (bytes >> 8);
+  const Ints unsafe = Ints((pair_sums < 0 ? -pair_sums : pair_sums) > limit);
+  if (!any(unsafe)) return spills;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (unsafe[lane]) *spills++ = halve(words, first + lane);
+  }
+  return spills;
+}
+
+INLINE Shorts sums_of_runs(Shorts v) {
+  v += Shorts(swap_lanes<1>(Ints(v), kEachLane));
+  return v + Shorts(swap_lanes<2>(Ints(v), kEachLane));
+}
+
+INLINE Spill* spill_from_runs(int32_t* words, int first, int16_t limit, Spill* spills) {
+  for (int taken = 0;; ++taken) {
+    const Shorts bytes = load<Shorts>(words + first), even = bytes << 8 >> 8, odd = bytes >> 8;
+    const Shorts positive = sums_of_runs((even > 0 ? even : 0) + (odd > 0 ? odd : 0));
+    const Shorts negative = positive - sums_of_runs(even + odd);
+    const Ints unsafe = Ints((positive > negative ? positive : negative) > limit);
+    if (!any(unsafe)) return spills;
+    for (int lane = taken; lane < kLanes; lane += kLongRun) {
+      if (unsafe[lane]) *spills++ = {first + lane, std::exchange(words[first + lane], 0)};
+    }
+  }
+}
+
 inline const Operand* prepare_operands(const Activations& x, const Matrix& weight, Scratch& scratch) {
   static constexpr uint8_t kEvenThenOdd[16] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
   const Ints nibble_order = repeat_16_bytes(kEvenThenOdd);
-  const auto [offset, largest] = weight_range(weight);
-  const auto safe_pair_sum = int16_t(INT16_MAX / largest);
+  const WeightRange range = weight_range(weight);
+  const auto limit = int16_t(INT16_MAX / range.largest);
   const int width = round_up(x.columns, kTileColumns), word_count = width / 4;
   const int sum_count = weight.format == Format::int8_groups ? width / kGroupColumns : 1;
 
@@ -63,18 +101,13 @@ inline const Operand* prepare_operands(const Activations& x, const Matrix& weigh
       if (weight.format == Format::codebook4) bytes = lookup(bytes, nibble_order);
       store(words + word, bytes);
       total = dot(total, splat(0x01010101), bytes);
-      if constexpr (kDotSaturates) {
-        const Shorts pair_sums = (Shorts(bytes) << 8 >> 8) + (Shorts(bytes) >> 8);
-        const Ints unsafe = Ints((pair_sums < 0 ? -pair_sums : pair_sums) > safe_pair_sum);
-        if (!any(unsafe)) continue;
-        for (int lane = 0; lane < kLanes; ++lane) {
-          if (unsafe[lane]) *spills++ = halve(words, word + lane);
-        }
-      }
+      if (range.allows_long_runs()) spills = spill_from_runs(words, word, limit, spills);
+      else if (kDotSaturates) spills = spill_from_words(words, word, limit, spills);
     }
-    sums[0] = offset * sum_lanes(total);
+    sums[0] = range.offset * sum_lanes(total);
     for (int group = 0; weight.format == Format::int8_groups && group < sum_count; ++group) {
-      sums[group] = offset * std::accumulate(values + group * kGroupColumns, values + (group + 1) * kGroupColumns, 0);
+      const int8_t* begin = values + group * kGroupColumns;
+      sums[group] = range.offset * std::accumulate(begin, begin + kGroupColumns, 0);
     }
     operands[row] = {words, {first_spill, spills}, sums};
   }

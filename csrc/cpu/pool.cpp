@@ -208,8 +208,9 @@ Span Worker::claim() {
     for (uint64_t seen = claimed.load(kRelaxed);;) {
       const int taken = seen >> kSerialShift == serial_ ? int(seen) : 0, begin = first + taken;
       if (begin >= end) break;
-      if (claimed.compare_exchange_weak(seen, uint64_t{serial_} << kSerialShift | (taken + grain), kRelaxed)) {
-        return {begin, std::min(begin + grain, end)};
+      const int size = std::max(grain, (end - begin) / 2);
+      if (claimed.compare_exchange_weak(seen, uint64_t{serial_} << kSerialShift | (taken + size), kRelaxed)) {
+        return {begin, std::min(begin + size, end)};
       }
     }
   }

@@ -58,8 +58,8 @@ class alignas(64) Worker {
 
   Scratch scratch;  // Lasts until it leaves.
 
-  // Hands out items a grain at a time: the thread's own share first and in order, since that is what
-  // it prefetches, then what the others have left. Empty at the end.
+  // Hands out half of what is left of a share, down to a grain: the thread's own share first and in order, since that
+  // is what it prefetches, then what the others have left. Empty at the end.
   Span claim();
 
  private:

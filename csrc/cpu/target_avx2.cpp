@@ -7,11 +7,12 @@ namespace {
 
 #include "lanes_avx2.h"
 
-constexpr bool kDotSaturates = true;
-INLINE Ints dot(Ints sums, Ints weights, Ints x) {
-  return sums + Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)), _mm256_set1_epi16(1)));
+INLINE Shorts multiply_pairs(Ints weights, Ints x) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
 }
+INLINE Ints add_pairs(Shorts pairs) { return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1))); }
 
+#include "saturating_dot.h"
 #include "kernels.h"
 
 }  // namespace

@@ -7,11 +7,12 @@ namespace {
 
 #include "lanes_avx512.h"
 
-constexpr bool kDotSaturates = true;
-INLINE Ints dot(Ints sums, Ints weights, Ints x) {
-  return sums + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(weights), __m512i(x)), _mm512_set1_epi16(1)));
+INLINE Shorts multiply_pairs(Ints weights, Ints x) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(x)));
 }
+INLINE Ints add_pairs(Shorts pairs) { return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1))); }
 
+#include "saturating_dot.h"
 #include "kernels.h"
 
 }  // namespace

@@ -51,9 +51,18 @@ INLINE Vector swap_lanes(Vector v, std::integer_sequence<int, kLane...>) {
   return shuffle<(kLane ^ kStride)...>(v, v);
 }
 
+// Adds neighbouring lanes. Each four lanes of the result hold two sums from those of a, and then two from those of b,
+// because x86 shuffles quickly only within such a quad.
 template <int... kLane>
-INLINE Reals pair_sums(Reals a, Reals b, std::integer_sequence<int, kLane...>) {
-  return shuffle<(2 * kLane)...>(a, b) + shuffle<(2 * kLane + 1)...>(a, b);
+INLINE Reals add_neighbours(Reals a, Reals b, std::integer_sequence<int, kLane...>) {
+  return shuffle<(kLane / 4 * 4 + kLane % 4 / 2 * kLanes + kLane % 2 * 2)...>(a, b) +
+         shuffle<(kLane / 4 * 4 + kLane % 4 / 2 * kLanes + kLane % 2 * 2 + 1)...>(a, b);
+}
+
+// Adds neighbouring quads: those of a, and then those of b.
+template <int... kLane>
+INLINE Reals add_quads(Reals a, Reals b, std::integer_sequence<int, kLane...>) {
+  return shuffle<(kLane / 4 * 8 + kLane % 4)...>(a, b) + shuffle<(kLane / 4 * 8 + kLane % 4 + 4)...>(a, b);
 }
 
 // (a0 a1, b0 b1) becomes (a0 b0, a1 b1), where each is half a vector.
@@ -71,7 +80,8 @@ INLINE Reals sum_each(const Reals* vectors) {
   if constexpr (kCount == 1) {
     return vectors[0];
   } else {
-    return pair_sums(sum_each<kCount / 2>(vectors), sum_each<kCount / 2>(vectors + kCount / 2), kEachLane);
+    const Reals first = sum_each<kCount / 2>(vectors), second = sum_each<kCount / 2>(vectors + kCount / 2);
+    return kCount <= 4 ? add_neighbours(first, second, kEachLane) : add_quads(first, second, kEachLane);
   }
 }
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from orbitquant.checkpoint import ACTIVATIONS, Checkpoint, Linear
+from orbitquant.codebook import Codebook
 from orbitquant.errors import InputError
 from orbitquant.rotation import Rotation
 from orbitquant.rounding import round_to_codebook, round_to_int8
@@ -27,6 +28,10 @@ class NearestRounding(Checkpoint):
         if width not in self._bases:
             self._bases[width] = Basis(Rotation.draw(width))
         return self._bases[width] if channel_scales is None else Basis(self._bases[width].rotation, channel_scales)
+
+    def _find_codebook(self, width: int, bits: int) -> Codebook:
+        codebook = super()._find_codebook(width, bits)
+        return codebook if self.recipe == "w4a4" else codebook.on_small_levels()  # That recipe is the paper's.
 
     def matrix(self, linear: Linear) -> Tensor:
         matrix = self.source.weight(linear).data.to(self.device)

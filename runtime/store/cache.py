@@ -13,7 +13,7 @@ from orbitquant.runtime.store.opening import open_repositories
 from orbitquant.runtime.store.repository import check_utf8, find_repository
 
 # Raise it whenever a recipe and a calibration come to give better weights, so that older copies are made again.
-QUANTIZER_VERSION = 1
+QUANTIZER_VERSION = 2
 
 
 def find_copy(digests: dict[str, str], recipe: str, calibration: str) -> Path | None:

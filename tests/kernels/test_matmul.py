@@ -49,6 +49,21 @@ def test_any_signed_codebook(backend, levels, rows):
     assert torch.equal(result, expected)
 
 
+@given(largest=st.integers(1, 64), rows=st.sampled_from([1, 3, 8, 21]), loud_share=st.sampled_from([0, 0.1, 0.5, 1]))
+def test_small_levels_give_exact_sums_however_loud_the_input(backend, largest, rows, loud_share):
+    """A CPU without VNNI adds up runs of such products in 16 bits."""
+
+    def build(backend):
+        codebook = integer_codebook([-largest, largest] + [largest - 1] * 14)
+        weight, x = random_weight(Format.CODEBOOK4, 32, 192, codebook), torch.randn(rows, 192) * 30
+        x = torch.where(torch.rand(rows, 192) < loud_share, 127 * torch.randn(rows, 1).sign(), x).clamp(-127, 127)
+        x, out = activations(x.to(torch.int8), torch.ones(rows), backend.device), torch.empty(rows, 32)
+        return [Matmul(x, backend.matrix(weight), out := out.to(backend.device))], [out]
+
+    rows = rows if backend.name == "cpu" else min(rows, 8)
+    assert torch.equal(*run_beside_oracle(backend, build)[0])
+
+
 @pytest.mark.parametrize("format", EXACT_FORMATS)
 @pytest.mark.parametrize("rows", [1, 4])
 def test_extreme_values_neither_saturate_nor_overflow(backend, format, rows):
