@@ -17,7 +17,7 @@ def read_table(page: str, first_column: str) -> tuple[list[str], dict[str, list[
 
 
 def color(name: str) -> str:
-    return PEER if name.startswith("llama.cpp") else OURS
+    return PEER if "llama.cpp" in name else OURS
 
 
 def plot_quality() -> None:
@@ -37,7 +37,7 @@ def plot_quality() -> None:
 
 def plot_speed() -> None:
     models, rows = read_table("performance.md", "Decode, tokens/s")
-    rates = {name: cells for name, cells in rows.items() if name.startswith(("orbitquant", "llama.cpp"))}
+    rates = {name: cells for name, cells in rows.items() if name.startswith(("orbitquant", "ik_llama.cpp"))}
     figure, panels = plt.subplots(1, len(models), figsize=(11, 2.4), sharey=True, layout="constrained")
     for column, (model, panel) in enumerate(zip(models, panels, strict=True)):
         bars = panel.barh(list(rates), [float(cells[column]) for cells in rates.values()], color=[*map(color, rates)])
