@@ -18,6 +18,7 @@ from orbitquant.runtime.families import describe
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.load import load_text_model
 from orbitquant.runtime.network.projection import Loader
+from orbitquant.runtime.quantize.widths import choose_wide
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.placed_model import PlacedModel
 from orbitquant.runtime.store.placement import place
@@ -59,9 +60,10 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 class RandomCheckpoint(Checkpoint):
-    def __init__(self, architecture: Architecture, recipe: str) -> None:
+    def __init__(self, architecture: Architecture, recipe: str, bits: float) -> None:
         super().__init__(TensorFiles([]))
         self.recipe, self.activations = recipe, ACTIVATIONS[recipe]
+        self._wide = choose_wide(architecture.layers, bits, costs={})
         self._shapes, self._tables = architecture.shapes(), architecture.tables
         self._bases = {width: Basis(Rotation.draw(width)) for width in {m.inputs for m in architecture.linears()}}
 
@@ -74,8 +76,9 @@ class RandomCheckpoint(Checkpoint):
             return Weight.dense(levels.bfloat16().mul_(width**-0.5 / 74))
         if linear in self._tables:
             return Weight(levels, width, torch.full((rows,), width**-0.5 / 74), None, self._bases[width])
-        codes = levels.view(torch.uint8)[:, : width // 2]
-        return Weight(codes, width, torch.full((rows,), 0.5), self.codebook(width, 4), self._bases[width])
+        bits = 5 if linear in self._wide else 4
+        codes = levels.view(torch.uint8)[:, : width * bits // 8]
+        return Weight(codes, width, torch.full((rows,), 0.5), self.codebook(width, bits), self._bases[width])
 
     def _find_codebook(self, width: int, bits: int) -> Codebook:
         return super()._find_codebook(width, bits).on_small_levels()
@@ -97,17 +100,21 @@ def add_cases_flag(flags: argparse.ArgumentParser) -> None:
 
 
 def settings(name: str) -> dict[str, Any]:
-    return SHAPES[name] if name in SHAPES else open_folder(name).settings
+    return SHAPES.get(name.partition("@")[0]) or open_folder(name).settings
 
 
 def load(name: str, options: LoadOptions) -> TextModel:
-    """`name` is one of SHAPES, a folder or a hub id. It does not speculate, so that a step is a token."""
+    """`name` is one of SHAPES, a folder or a hub id. It does not speculate, so that a step is a token.
+
+    A shape has 4 bits, or with a name like llama-3.2-1b@4.5 that mean width.
+    """
     options = replace(options, speculation=False)
-    if name not in SHAPES:
+    shape, _, bits = name.partition("@")
+    if shape not in SHAPES:
         return load_text_model(name, options)
-    architecture = describe(SHAPES[name])
-    checkpoint = RandomCheckpoint(architecture, options.recipe or "w4a8")
-    folder = ModelFolder(name, Path(__file__).parent, SHAPES[name], architecture, checkpoint, Repository(name, ()))
+    architecture = describe(SHAPES[shape])
+    checkpoint = RandomCheckpoint(architecture, options.recipe or "w4a8", float(bits or 4))
+    folder = ModelFolder(name, Path(__file__).parent, SHAPES[shape], architecture, checkpoint, Repository(name, ()))
     loader = Loader(checkpoint, place(options, []).backend, checkpoint.activations, options.fuse_rms_quant)
     model = TextModel(PlacedModel(name, folder, loader, options, ()))
     model.warm_up()

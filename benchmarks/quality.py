@@ -1,4 +1,4 @@
-"""What quantizing costs: time, memory, size and KL divergence; and what the INT8 cache and the selected head add."""
+"""What quantizing costs: time, memory, size, KL divergence and speed; and what the INT8 cache and selected head add."""
 
 import argparse
 import tempfile
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from benchmarks import harness
+from benchmarks import contenders, harness, models
 from orbitquant.files import read_text
 from orbitquant.runtime.cli.quantize import quantize
 from orbitquant.runtime.load import load_model
@@ -20,9 +20,12 @@ from orbitquant.runtime.verify.receipt import WINDOW_TOKENS, text_windows
 _PROMPT_TOKENS, _GREEDY_TOKENS = 16, 100  # Short runs from many prompts, since long greedy text repeats itself.
 
 
-def measure_quantizing(target: Path, recipe: str, calibration: str, arguments: argparse.Namespace) -> harness.Row:
-    began = time.perf_counter()
-    quantize(arguments.model, target, recipe, calibration, device=arguments.device, threads=arguments.threads)
+def measure_quantizing(target: Path, way: str, arguments: argparse.Namespace) -> harness.Row:
+    began, (recipe, calibration, *width) = time.perf_counter(), way.split(":")
+    bits = float(width[0]) if width else None
+    quantize(
+        arguments.model, target, recipe, calibration, device=arguments.device, threads=arguments.threads, bits=bits
+    )
     return {
         "seconds": time.perf_counter() - began,
         "peak, GB": harness.resident_bytes("VmHWM") / 1e9,
@@ -57,8 +60,9 @@ def main(argv: list[str] | None = None) -> None:
     flags = harness.parser(__doc__)
     flags.add_argument("--model", default=DEFAULT_MODEL, help="an unquantized model's folder or hub id")
     flags.add_argument("--text", type=Path, required=True, help="its first 2048 tokens are measured")
-    flags.add_argument("--ways", nargs="+", default=["w4a8:quick", "w4a8:full"], help="each as RECIPE:CALIBRATION")
+    flags.add_argument("--ways", nargs="+", default=["w4a8:quick", "w4a8:full"], help="RECIPE:CALIBRATION[:BITS]")
     flags.add_argument("--head-steps", type=int, default=10_000, help="greedy steps on the last way; 0 skips them")
+    flags.add_argument("--new", type=int, default=64, help="decode steps in a timed turn")
     flags.add_argument("--keep", type=Path, help="an existing folder in which to leave the quantized models")
     arguments = flags.parse_args(argv)
     backend = harness.native_backend(arguments)
@@ -70,15 +74,16 @@ def main(argv: list[str] | None = None) -> None:
     references = [source.logits(ids, prefill=len(ids)) for ids in windows]
     del source
     with tempfile.TemporaryDirectory() as scratch:
-        rows = []
+        rows, field = [], {}
         for way in arguments.ways:
-            recipe, calibration = way.split(":")
-            folder = (arguments.keep or Path(scratch)) / f"{recipe}-{calibration}"
-            cost = harness.in_fresh_process(measure_quantizing, folder, recipe, calibration, arguments)
+            folder = (arguments.keep or Path(scratch)) / way.replace(":", "-")
+            cost = harness.in_fresh_process(measure_quantizing, folder, way, arguments)
             int8, bf16 = (score(folder, replace(options, kv=kv), windows, references) for kv in ("int8", "bf16"))
             quality = {"KL": int8.mean_kl, "cache's part": int8.mean_kl - bf16.mean_kl, "top-1": int8.top1_agreement}
             rows.append({"way": way, **cost, **quality})
-        report.table("Quality", rows)
+            field[way] = contenders.ours(models.load(str(folder), options), _PROMPT_TOKENS, arguments.new)
+        speeds = harness.interleaved(field, arguments.runs)
+        report.table("Quality", [row | {"decode/s": speeds[row["way"]]["decode/s"]} for row in rows])
         if arguments.head_steps:
             text = [token for ids in windows for token in ids]
             report.table("Selected head", [compare_heads(folder, options, text, arguments.head_steps)])

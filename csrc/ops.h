@@ -55,7 +55,12 @@ struct Row {
   int32_t guesses;  // How many of the tokens up to its own are only guessed; see Scoring.
 };
 
-enum class Format : int32_t { codebook4, int8, int8_groups, bf16 };
+enum class Format : int32_t { codebook4, int8, int8_groups, bf16, codebook5 };
+
+// A weight of these formats has a nibble, which picks one of 16 levels. With codebook5 it has a sign bit as well.
+ORBITQUANT_SHARED constexpr bool has_codebook(Format format) {
+  return format == Format::codebook4 || format == Format::codebook5;
+}
 
 // weight[n, k] = scales[n] * level[n, k], times group_scales[n / 16, k / 32, n % 16] if present.
 // The levels lie tile by tile, in the back end's own order (kernels/layouts.py).
@@ -65,7 +70,7 @@ struct Matrix {
   const uint16_t* group_scales;  // BF16; only for int8_groups
   Format format;
   int32_t rows, columns;  // Before padding.
-  int8_t codebook[16];    // The level of each code, in -127..127; only for codebook4.
+  int8_t codebook[16];    // The level of each nibble: in -127..127 for codebook4, and in 1..127 for codebook5.
 };
 
 // Rows ready for a product: x[m, k] = scales[m] * values[m, k], zero from `columns` to the stride.

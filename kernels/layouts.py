@@ -2,11 +2,15 @@
 
 A layout only moves whole 32-bit words (8 codes, 4 INT8 or 2 BF16 weights) within a tile of 16 rows,
 so repacking is one strided copy, and a range of tiles is a matrix too.
+
+The signs of 5-bit codes follow their nibbles, chunk by chunk. A word of signs serves four words of nibbles that one
+lane reads: bit 4n + j negates nibble n of word j.
 """
 
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 TILE_ROWS = 16
@@ -20,6 +24,7 @@ class Layout:
     row_axes: tuple[int, ...]
     word_axes: tuple[int, ...]  # The first is -1, which is inferred from the matrix's width.
     order: tuple[int, ...]
+    sign_chunk: tuple[int, int, int]  # A chunk's shape in words. Those that share a word of signs lie along its middle.
 
     def tile(self, words: Tensor) -> Tensor:
         """A view of int32 [N, W] whose elements are in this layout's order."""
@@ -34,10 +39,23 @@ class Layout:
         rows = stored.permute(0, *(self.order.index(axis) + 1 for axis in range(len(sizes))))
         return rows.contiguous().view(-1, width)
 
+    def join_signs(self, nibbles: Tensor, flags: Tensor) -> Tensor:
+        """Both are int32 [tiles, words] in this layout. A nibble of `flags` is 1 where the weight is negative."""
+        first, second, third, fourth = flags.unflatten(1, (-1, *self.sign_chunk)).unbind(3)
+        signs = first | second << 1 | third << 2 | fourth << 3
+        return torch.cat([nibbles.unflatten(1, (signs.shape[1], -1)), signs.flatten(2)], dim=2).flatten(1)
+
+    def split_signs(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
+        """Undoes `join_signs`."""
+        outer, _, inner = self.sign_chunk
+        nibbles, signs = tiles.unflatten(1, (-1, 5 * outer * inner)).split([4 * outer * inner, outer * inner], dim=2)
+        flags = [signs.unflatten(2, (outer, inner)) >> word & 0x11111111 for word in range(4)]
+        return nibbles.flatten(1), torch.stack(flags, dim=3).flatten(1)
+
 
 # [word][row]: each INT32 lane of a vector is one output, so no horizontal sum is needed.
-CPU_LAYOUT = Layout(row_axes=(16,), word_axes=(-1,), order=(1, 0))
+CPU_LAYOUT = Layout(row_axes=(16,), word_axes=(-1,), order=(1, 0), sign_chunk=(1, 4, 16))
 
 # [chunk of 8 words][g][t][row g or g + 8][2 words]: lane 4g + t of a warp loads its share of an mma's
 # A operand in 16 bytes, and the warp reads 512 contiguous ones.
-CUDA_LAYOUT = Layout(row_axes=(2, 8), word_axes=(-1, 4, 2), order=(2, 1, 3, 0, 4))
+CUDA_LAYOUT = Layout(row_axes=(2, 8), word_axes=(-1, 4, 2), order=(2, 1, 3, 0, 4), sign_chunk=(32, 4, 1))

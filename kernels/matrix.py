@@ -21,10 +21,16 @@ class Format(IntEnum):
     INT8 = 1
     INT8_GROUPS = 2
     BF16 = 3
+    CODEBOOK5 = 4
+
+    @property
+    def has_codebook(self) -> bool:
+        return self in (Format.CODEBOOK4, Format.CODEBOOK5)
 
 
 _ELEMENT_TYPES = {
     Format.CODEBOOK4: torch.uint8,
+    Format.CODEBOOK5: torch.uint8,
     Format.INT8: torch.int8,
     Format.INT8_GROUPS: torch.int8,
     Format.BF16: torch.bfloat16,
@@ -41,7 +47,7 @@ class Matrix:
     format: Format
     rows: int
     columns: int
-    codebook: tuple[int, ...]
+    codebook: tuple[int, ...]  # The level of each nibble.
     layout: Layout | None
 
     @classmethod
@@ -49,8 +55,11 @@ class Matrix:
         """Repacks a weight for the native kernels, into the int32 words that `allocate` returns."""
         format, levels, scales = _integer_form(weight)
         padded_columns = round_up(weight.columns, TILE_COLUMNS)
-        elements = padded_columns // 2 if format is Format.CODEBOOK4 else padded_columns
+        elements = padded_columns // 2 if format.has_codebook else padded_columns
         tiles = layout.tile(_pad_to_tiles(levels.to(_ELEMENT_TYPES[format]), elements).view(torch.int32))
+        if format is Format.CODEBOOK5:
+            flags = layout.tile(_sign_flags(_pad_to_tiles(weight.signs(), padded_columns // 8)))
+            tiles = layout.join_signs(tiles.flatten(1), flags.flatten(1))
         data = allocate(tiles.numel()).view(tiles.shape).copy_(tiles).flatten(1)
 
         group_scales = None
@@ -58,7 +67,7 @@ class Matrix:
             assert weight.scales is not None
             groups = _pad_to_tiles(weight.scales, padded_columns // GROUP_COLUMNS)
             group_scales = groups.unflatten(0, (-1, TILE_ROWS)).transpose(1, 2).contiguous().to(data.device)
-        codebook = tuple(weight.codebook.surrogate[0].tolist()) if weight.codebook and weight.in_nibbles else ()
+        codebook = tuple(weight.codebook.surrogate[0][-16:].tolist()) if weight.codebook and format.has_codebook else ()
         scales = pad(scales, (0, -weight.rows % TILE_ROWS)).to(data.device)
         return cls(data, scales, group_scales, format, weight.rows, weight.columns, codebook, layout)
 
@@ -72,7 +81,7 @@ class Matrix:
         format, levels, scales = _integer_form(weight)
         if format is Format.INT8_GROUPS or (exact and weight.codebook):
             levels, scales = weight.dequantize(), torch.ones_like(scales)
-        elif weight.codebook and format is Format.CODEBOOK4:
+        elif weight.codebook and format.has_codebook:
             levels = weight.codebook.surrogate[0].to(device)[weight.codes().int()]
         data = _pad_to_tiles(levels.to(dtype), weight.columns)
         return cls(
@@ -95,10 +104,14 @@ class Matrix:
         """The levels [padded rows, K] with any group scales applied, in the dtype that torch multiplies them in."""
         if self.layout is None:
             return self.data
-        levels = self.layout.untile(self.data).view(_ELEMENT_TYPES[self.format])
-        if self.format is Format.CODEBOOK4:
+        tiles, flags = self.layout.split_signs(self.data) if self.format is Format.CODEBOOK5 else (self.data, None)
+        levels = self.layout.untile(tiles).view(_ELEMENT_TYPES[self.format])
+        if self.format.has_codebook:
             table = torch.tensor(self.codebook, dtype=torch.int8, device=self.device)
             levels = table[unpack(levels, 4, self.columns).int()]
+        if flags is not None:
+            negative = unpack(self.layout.untile(flags).view(torch.uint8), 4, self.columns).bool()
+            levels = torch.where(negative, -levels, levels)
         levels = levels[:, : self.columns]
         if self.group_scales is not None:
             levels = levels * spread_scales(self.group_scales.transpose(1, 2).flatten(0, 1), self.columns)
@@ -126,9 +139,17 @@ def _integer_form(weight: Weight) -> tuple[Format, Tensor, Tensor]:
         return Format.INT8, weight.data, weight.scales.float()
     levels, level_scale = weight.codebook.surrogate
     scales = weight.scales.float() * level_scale
-    if weight.in_nibbles:
-        return Format.CODEBOOK4, weight.data, scales
+    if weight.codebook.bits <= 5:
+        return Format.CODEBOOK5 if weight.codebook.bits == 5 else Format.CODEBOOK4, weight.nibbles(), scales
     return Format.INT8, levels.to(weight.data.device)[weight.data.int()], scales
+
+
+def _sign_flags(signs: Tensor) -> Tensor:
+    """Spreads the bits of each byte over the nibbles of an int32."""
+    words = signs.int()
+    for shift, mask in ((12, 0x000F000F), (6, 0x03030303), (3, 0x11111111)):
+        words = (words | words << shift) & mask
+    return words
 
 
 def _pad_to_tiles(table: Tensor, columns: int) -> Tensor:

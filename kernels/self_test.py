@@ -159,7 +159,7 @@ def step_mismatch(backend: Backend, *, graph: bool = True) -> str | None:
 
 def gemm_mismatch(backend: CudaBackend) -> str | None:
     """Multiplies many rows by each quantized format. The sums are exact, so the tolerance is float32's."""
-    for format in (Format.CODEBOOK4, Format.INT8, Format.INT8_GROUPS):
+    for format in (Format.CODEBOOK4, Format.CODEBOOK5, Format.INT8, Format.INT8_GROUPS):
         for gated in (False, True):
             result, expected = (_Inputs(each).many_rows(format, gated) for each in (backend, _ORACLE))
             backend.launch_gemm(result)
@@ -186,9 +186,10 @@ class _Inputs:
         levels = torch.randint(-127, 128, (rows, columns), dtype=torch.int8, generator=self.generator)
         scales = torch.full((rows, columns // GROUP_COLUMNS), columns**-0.5 / 150)
         match format:
-            case Format.CODEBOOK4:
-                codes = levels.view(torch.uint8)[:, : columns // 2]  # Any byte is a valid pair of codes.
-                weight = Weight(codes, columns, torch.full((rows,), 0.4), Codebook.solve(columns))
+            case Format.CODEBOOK4 | Format.CODEBOOK5:
+                bits = 5 if format is Format.CODEBOOK5 else 4
+                codes = levels.view(torch.uint8)[:, : columns * bits // 8]  # Any bytes are valid codes.
+                weight = Weight(codes, columns, torch.full((rows,), 0.4), Codebook.solve(columns, bits))
             case Format.INT8:
                 weight = Weight(levels, columns, scales[:, 0])
             case Format.INT8_GROUPS:
@@ -259,6 +260,7 @@ class _Step(_Inputs):
         yield from self.layer(Format.CODEBOOK4, torch.int8, 1, AttentionLayout.ORDERED)
         yield Normalize(self.normal(self.count, _WIDTH), Norm.RMS, 1e-6, self.normal(_WIDTH), None, self.residual, True)
         yield from self.layer(Format.INT8_GROUPS, torch.bfloat16, 2, AttentionLayout.ORDERED)
+        yield from self.layer(Format.CODEBOOK5, torch.int8, 2, AttentionLayout.ORDERED)
         yield from self.layer(Format.BF16, torch.int8, 2, AttentionLayout.SUBWARP)
         yield from self.experts()
         yield from self.recurrence()

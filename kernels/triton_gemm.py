@@ -29,7 +29,8 @@ _TOKENS_PER_STORE = tl.constexpr(16)
 
 _TILE_ROWS, _TILE_COLUMNS = tl.constexpr(TILE_ROWS), tl.constexpr(TILE_COLUMNS)
 _GROUP_COLUMNS = tl.constexpr(GROUP_COLUMNS)
-_CODEBOOK4, _INT8_GROUPS = tl.constexpr(Format.CODEBOOK4.value), tl.constexpr(Format.INT8_GROUPS.value)
+_CODEBOOK4, _CODEBOOK5 = tl.constexpr(Format.CODEBOOK4.value), tl.constexpr(Format.CODEBOOK5.value)
+_INT8_GROUPS = tl.constexpr(Format.INT8_GROUPS.value)
 _NONE, _SILU, _GELU = (tl.constexpr(kind.value) for kind in (Activation.NONE, Activation.SILU, Activation.GELU))
 _STORE, _ADD = tl.constexpr(Combine.STORE.value), tl.constexpr(Combine.ADD.value)
 
@@ -55,12 +56,56 @@ LOOK_UP_PTX = tl.constexpr("""{
 }""")
 _LOOK_UP_CONSTRAINTS = tl.constexpr("=r,=r" + ",r" * 17)
 
+# The same for 5 bits, with four bytes of signs in $19, and in $20 and $21 the bits of them that are these codes'. No
+# magnitude has a sign, so the wrong half of the table gives 0. None is 0, so negating one carries into no other byte.
+SIGNED_LOOK_UP_PTX = tl.constexpr("""{
+    .reg .b32 even, odd, entries, flipped, low, high, mask, first, second;
+    and.b32 even, $19, $20;
+    add.s32 even, even, 0x7F7F7F7F;
+    and.b32 odd, $19, $21;
+    add.s32 odd, odd, 0x7F7F7F7F;
+    xor.b32 flipped, $2, 0x88888888;
+    prmt.b32 low, $3, $7, $2;
+    prmt.b32 high, $11, $15, flipped;
+    prmt.b32 mask, even, odd, 0xD9C8;
+    or.b32 first, low, high;
+    xor.b32 first, first, mask;
+    and.b32 mask, mask, 0x01010101;
+    add.s32 first, first, mask;
+    shr.b32 entries, $2, 16;
+    shr.b32 flipped, flipped, 16;
+    prmt.b32 low, $3, $7, entries;
+    prmt.b32 high, $11, $15, flipped;
+    prmt.b32 mask, even, odd, 0xFBEA;
+    or.b32 second, low, high;
+    xor.b32 second, second, mask;
+    and.b32 mask, mask, 0x01010101;
+    add.s32 second, second, mask;
+    prmt.b32 $0, first, second, 0x6420;
+    prmt.b32 $1, first, second, 0x7531;
+}""")
+_SIGNED_LOOK_UP_CONSTRAINTS = tl.constexpr("=r,=r" + ",r" * 20)
+
 
 @triton.jit
 def _look_up(codes: tl.tensor, table: tl.tuple) -> tl.tensor:
     """Decodes packed codes, uint8 [N, K / 2], to int8 levels [N, K], low nibble first."""
     even, odd = tl.inline_asm_elementwise(
         LOOK_UP_PTX, _LOOK_UP_CONSTRAINTS, [codes, table[0], table[1], table[2], table[3]], (tl.int8, tl.int8), True, 4
+    )
+    return tl.join(even, odd).reshape(BLOCK, _TILE_COLUMNS)
+
+
+@triton.jit
+def _look_up_signed(codes: tl.tensor, table: tl.tuple, signs: tl.tensor, sign_bits: tl.tensor) -> tl.tensor:
+    """The same with a byte of `signs` for each byte of codes, in which `sign_bits` marks the low nibble's."""
+    even, odd = tl.inline_asm_elementwise(
+        SIGNED_LOOK_UP_PTX,
+        _SIGNED_LOOK_UP_CONSTRAINTS,
+        [codes, table[0], table[1], table[2], table[3], signs, sign_bits.to(tl.uint8), (sign_bits << 4).to(tl.uint8)],
+        (tl.int8, tl.int8),
+        True,
+        4,
     )
     return tl.join(even, odd).reshape(BLOCK, _TILE_COLUMNS)
 
@@ -84,18 +129,28 @@ def _sum_products(
 ) -> tl.tensor:
     """A block's dot products, float32 [weight rows, tokens]. `tokens` points at each token's first value."""
     COLUMNS: tl.constexpr = _GROUP_COLUMNS if FORMAT == _INT8_GROUPS else _TILE_COLUMNS
-    BYTES: tl.constexpr = COLUMNS // 2 if FORMAT == _CODEBOOK4 else COLUMNS
+    BYTES: tl.constexpr = COLUMNS // 2 if (FORMAT == _CODEBOOK4) | (FORMAT == _CODEBOOK5) else COLUMNS
+    STEP_BYTES: tl.constexpr = _TILE_ROWS * (BYTES + (COLUMNS // 8 if FORMAT == _CODEBOOK5 else 0))
     steps = width // COLUMNS
     first_step = (row // _TILE_ROWS).to(tl.int64) * steps
-    first_byte = first_step * (_TILE_ROWS * BYTES) + row % 8 * 64 + row % _TILE_ROWS // 8 * 8
+    first_byte = first_step * STEP_BYTES + row % 8 * 64 + row % _TILE_ROWS // 8 * 8
     weights = levels + (first_byte[:, None] + _byte_offsets(BYTES)[None, :])
     inputs = tokens[None, :] + tl.arange(0, COLUMNS)[:, None]
+    if FORMAT == _CODEBOOK5:
+        byte = tl.arange(0, BYTES)
+        sign_offsets = tl.max_contiguous(tl.multiple_of(byte // 8 * 4 + byte % 4, 4), 4)
+        signs = levels + (
+            (first_step * STEP_BYTES + _TILE_ROWS * BYTES + row % 8 * 16)[:, None] + sign_offsets[None, :]
+        )
+        sign_bits = 1 << ((row % _TILE_ROWS // 8 * 2)[:, None] + (byte % 8 // 4)[None, :])
 
     sums = tl.full((BLOCK, BLOCK), 0, tl.float32 if FORMAT == _INT8_GROUPS else tl.int32)
     for step in range(steps):
-        left, right = tl.load(weights + step * (_TILE_ROWS * BYTES)), tl.load(inputs + step * COLUMNS)
+        left, right = tl.load(weights + step * STEP_BYTES), tl.load(inputs + step * COLUMNS)
         if FORMAT == _CODEBOOK4:
             left = _look_up(left, table)
+        if FORMAT == _CODEBOOK5:
+            left = _look_up_signed(left, table, tl.load(signs + step * STEP_BYTES), sign_bits)
         if FORMAT == _INT8_GROUPS:
             scales = tl.load(group_scales + (first_step + step) * _TILE_ROWS + row % _TILE_ROWS).to(tl.float32)
             sums = tl.fma(tl.dot(left, right, out_dtype=tl.int32).to(tl.float32), scales[:, None], sums)

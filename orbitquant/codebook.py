@@ -32,6 +32,10 @@ class Codebook:
     def of(cls, centroids: Doubles) -> "Codebook":
         return cls(torch.from_numpy(centroids).float(), torch.from_numpy(_midpoints(centroids)).float())
 
+    @classmethod
+    def symmetric(cls, magnitudes: Tensor) -> "Codebook":
+        return cls.of(torch.cat([-magnitudes.flip(0), magnitudes]).double().numpy())
+
     def on_small_levels(self) -> "Codebook":
         """The nearest codebook whose centroids are small whole multiples of one step, so that its surrogate is exact."""
         levels, step = _fit_levels(self.centroids.double().numpy(), _LARGEST_SMALL_LEVEL, np.linspace(1, 1.5, 1001))

@@ -1,79 +1,111 @@
 """Rounding with error feedback (GPTQ): given a layer's inputs, later columns make up for earlier ones' errors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from orbitquant.codebook import Codebook
-from orbitquant.packing import pack
+from orbitquant.rotation import butterflies
 from orbitquant.weights import Basis, Weight
 
-_DAMPING = 0.03
-# The scales to try, as multiples of a row's norm. Feedback spreads the values, so most rows do best above 1.
-_SCALE_FACTORS = (0.97, 1.04, 1.12)
-_BLOCK_COLUMNS = 128
+_DAMPING = 0.01
+# Errors are passed on by matrix products between blocks of the first size, then of the second, and then one by one.
+_BLOCK_COLUMNS = (128, 16, 1)
 _LEAST_NORM = 1e-30
 
 
-def hessian_of(inputs: Iterable[Tensor]) -> Tensor:
-    """X^T X [K, K] over all the inputs [tokens, K]. It is symmetric, so only its lower blocks are multiplied."""
-    lower = torch.empty(0)
-    for x in inputs:
-        lower = lower if len(lower) else x.new_zeros(x.shape[1], x.shape[1])
-        step = max(_BLOCK_COLUMNS, x.shape[1] // 8)
-        for begin in range(0, x.shape[1], step):
-            rows, columns = slice(begin, begin + step), slice(begin + step)
-            lower[rows, columns].addmm_(x[:, rows].T, x[:, columns])
-    return lower.tril_().add_(lower.tril(-1).T)
+@dataclass(frozen=True)
+class Feedback:
+    """How much work is spent, and how far the inputs are trusted."""
+
+    # The Hessian H becomes (1 - pull) H + pull diag(H) before it is rotated. Otherwise errors would be pushed into
+    # all the directions that a short text happens to leave out.
+    pull: float
+    group_columns: int  # A column makes up for errors only within its group, which has at most so many.
+    # The scales to try, as multiples of a row's norm. Feedback spreads the values, so most rows do best above 1.
+    scale_factors: tuple[float, ...]
 
 
-def round_with_feedback(matrix: Tensor, hessian: Tensor, basis: Basis, codebook: Codebook) -> Weight:
-    """Quantizes W [N, K] to 4 bits with error feedback, given the Hessian of its inputs.
+def round_with_feedback(
+    matrix: Tensor, inputs: Sequence[Tensor], energies: Tensor, basis: Basis, codebook: Codebook, feedback: Feedback
+) -> Weight:
+    """Quantizes W [N, K], given its inputs [tokens, K] and the diagonal [K] that their Hessian is pulled toward.
 
-    Each row tries several scales, and keeps the one with the least output error on those inputs.
+    Each row keeps the scale with the least output error on those inputs.
     """
-    order, factor = _factored(basis.inputs(basis.inputs(hessian).T))
     rotated = basis.weights(matrix)
-    columns, norms = rotated.T[order], rotated.norm(dim=1)
+    groups = [(begin, *_factored(hessian)) for begin, hessian in _hessians(inputs, energies, basis, feedback)]
+    columns, norms = rotated.T.contiguous(), rotated.norm(dim=1)
+    del rotated
     best_codes = torch.zeros_like(columns, dtype=torch.uint8)
     best_scales, least_errors = torch.zeros_like(norms), torch.full_like(norms, torch.inf)
-    for scale_factor in _SCALE_FACTORS:
+    for scale_factor in feedback.scale_factors:
         scales = (norms * scale_factor).bfloat16().float()
-        codes, errors = _round_columns(columns / scales.clamp_min(_LEAST_NORM), factor, codebook)
-        better = (errors := errors * scale_factor**2) < least_errors
-        best_codes = torch.where(better, codes, best_codes)
+        codes, errors = torch.empty_like(best_codes), torch.zeros_like(norms)
+        for begin, order, factor in groups:
+            own = columns.index_select(0, begin + order).div_(scales.clamp_min(_LEAST_NORM))
+            codes[begin + order], own_errors = _round_columns(own, factor, codebook)
+            errors += own_errors * scale_factor**2
+        better = errors < least_errors
+        best_codes = codes if better.all() else torch.where(better, codes, best_codes)
         best_scales, least_errors = torch.where(better, scales, best_scales), errors.minimum(least_errors)
-    return Weight(pack(best_codes[order.argsort()].T, 4), matrix.shape[1], best_scales.bfloat16(), codebook, basis)
+    return Weight.coded(best_codes.T.contiguous(), best_scales.bfloat16(), codebook, basis)
+
+
+def _hessians(
+    inputs: Sequence[Tensor], energies: Tensor, basis: Basis, feedback: Feedback
+) -> Iterator[tuple[int, Tensor]]:
+    """Each group's first column and the pulled Hessian of its rotated inputs, with a mean diagonal near 1."""
+    rotation, device = basis.rotation, energies.device
+    if basis.channel_scales is not None:
+        energies = energies / basis.channel_scales.to(device).square()
+    mean = float(energies.mean().clamp_min(_LEAST_NORM))
+    # Within a block of the rotation, a diagonal matrix turns into one whose entry (i, j) depends only on i xor j: it
+    # is the diagonal's own transform there. Between blocks, i xor j is too large, and finds the padding.
+    spectrum = butterflies(energies[rotation.permutation.to(device)][None] / mean, rotation.block)
+    spectrum = pad(spectrum.view(-1, rotation.block) * (feedback.pull / rotation.block), (0, 1))
+    rotated = [basis.inputs(x) for x in inputs if len(x)]
+    for group in torch.arange(len(energies), device=device).chunk(-(-len(energies) // feedback.group_columns)):
+        begin = int(group[0])
+        hessian = spectrum[group // rotation.block].gather(1, (group[:, None] ^ group).clamp_max_(rotation.block))
+        for x in rotated:
+            own = x[:, begin : begin + len(group)]
+            hessian.addmm_(own.T, own, alpha=(1 - feedback.pull) / mean)
+        yield begin, hessian
 
 
 def _factored(hessian: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the columns by falling input energy, and in that order the upper triangular U with U U^T = damped H."""
+    """Returns the columns by falling input energy, and in that order the lower triangular L with L^T L = damped H."""
     # Cholesky gives each column in terms of those before it, and rounding needs those after: so factor in reverse.
     rising = hessian.diagonal().argsort(stable=True)
-    hessian = hessian[rising[:, None], rising].div_(hessian.diagonal().mean().clamp_min(_LEAST_NORM))
-    hessian.diagonal().add_(_DAMPING)
-    return rising.flip(0), torch.linalg.cholesky(hessian).flip(0, 1)
+    hessian = hessian.index_select(0, rising).index_select(1, rising)
+    hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean().clamp_min(1))
+    return rising.flip(0), torch.linalg.cholesky(hessian).T.flip(0, 1)
 
 
 def _round_columns(columns: Tensor, factor: Tensor, codebook: Codebook) -> tuple[Tensor, Tensor]:
     """Rounds the weights `columns` [K, N], overwriting them. Returns the codes [K, N] and each row's output error.
 
-    With H = U U^T and U upper triangular, the error is the sum over j of (sum over i <= j of U_ij e_i)^2. Column j
+    With H = L^T L and L lower triangular, the error is the sum over j of (sum over i <= j of L_ji e_i)^2. Column j
     takes the code that makes term j smallest, given the errors e before it.
     """
-    centroids, boundaries = codebook.centroids.to(columns.device), codebook.boundaries.to(columns.device)
-    codes = torch.empty_like(columns, dtype=torch.int32)
-    errors, total = columns, torch.zeros_like(columns[0])
-    for begin in range(0, len(columns), _BLOCK_COLUMNS):
-        block = slice(begin, begin + _BLOCK_COLUMNS)
-        pivots = factor.diagonal()[block, None]
-        feedback = factor[: block.stop, block].T / pivots
-        targets = torch.addmm(columns[block], feedback[:, :begin], errors[:begin])
-        for offset, target in enumerate(targets):
-            column = begin + offset
-            target.addmv_(errors[begin:column].T, feedback[offset, begin:column])
-            torch.bucketize(target, boundaries, out_int32=True, out=codes[column])
-            errors[column] -= centroids.index_select(0, codes[column])
-        total += ((targets - centroids[codes[block]]) * pivots).square().sum(dim=0)
-    return codes.to(torch.uint8), total
+    pivots, centroids = factor.diagonal(), codebook.centroids.to(columns.device)
+    feedback, boundaries = factor / pivots[:, None], codebook.boundaries.to(columns.device)
+    targets, errors, codes = columns.clone(), columns, torch.empty_like(columns, dtype=torch.int32)
+
+    def round_range(first: int, end: int, sizes: Sequence[int]) -> None:
+        for begin in range(first, end, sizes[0]):
+            if sizes[0] == 1:
+                target = targets[begin].addmv_(errors[first:begin].T, feedback[begin, first:begin])
+                torch.bucketize(target, boundaries, out_int32=True, out=codes[begin])
+                errors[begin] -= centroids.index_select(0, codes[begin])
+            else:
+                block = slice(begin, min(begin + sizes[0], end))
+                targets[block].addmm_(feedback[block, first:begin], errors[first:begin])
+                round_range(begin, block.stop, sizes[1:])
+
+    round_range(0, len(columns), _BLOCK_COLUMNS)
+    return codes.to(torch.uint8), pivots.square() @ targets.sub_(centroids[codes]).square_()

@@ -19,7 +19,7 @@ from orbitquant.rotation import Rotation
 from orbitquant.tensor_files import TensorFiles, files_within
 from orbitquant.weights import GROUP_COLUMNS, Basis, Weight
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It only adds to version 1, so one reader serves both.
 MANIFEST = "orbitquant-runtime.json"
 STORED_RECIPES = ("w4a8", "w4a4", "w8")
 _SHARD_BYTES = 512 << 20
@@ -31,9 +31,9 @@ class DamagedCheckpoint(InputError):
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+    if (version := manifest.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{folder} has format version {version!r}, and this release reads version {FORMAT_VERSION}. "
+            f"{folder} has format version {version!r}, and this release reads versions up to {FORMAT_VERSION}. "
             "Upgrade orbitquant-runtime."
         )
     files, recipe = manifest.get("files"), manifest.get("recipe")
@@ -74,7 +74,14 @@ class QuantizedCheckpoint(Checkpoint):
         ]
         if f"{name}.channel_scales" in files:
             names.append(files.require(f"{name}.channel_scales", (width,)))
-        if files.header(f"{name}.codes")[0] == "U8":
+        if self._code_bits(linear) == 5:
+            return [
+                *names,
+                f"{name}.codes",
+                files.require(f"{name}.scales", (rows,)),
+                files.require(f"codebook.{width}.magnitudes", (16,), ("F32",)),
+            ]
+        if self._code_bits(linear) == 4:
             return [
                 *names,
                 files.require(f"{name}.codes", (rows, (width + 1) // 2), ("U8",)),
@@ -92,8 +99,13 @@ class QuantizedCheckpoint(Checkpoint):
         if not self.is_quantized(linear):
             return super().weight(linear)
         codes, width = self.files.mapped(f"{linear.name}.codes"), linear.inputs
-        codebook = self.codebook(width, 4) if codes.dtype == torch.uint8 else None
+        codebook = self.codebook(width, bits) if (bits := self._code_bits(linear)) < 8 else None
         return Weight(codes, width, self.files[f"{linear.name}.scales"], codebook, self._basis(linear))
+
+    def _code_bits(self, linear: Linear) -> int:
+        dtype, shape = self.files.header(f"{linear.name}.codes")
+        with_signs = linear.outputs, (linear.inputs + 1) // 2 + (linear.inputs + 7) // 8
+        return 8 if dtype != "U8" else 5 if tuple(shape) == with_signs else 4
 
     def _basis(self, linear: Linear) -> Basis:
         """A module's basis. Modules with equal bases get the same object, so that they share a prepared input."""
@@ -114,6 +126,11 @@ class QuantizedCheckpoint(Checkpoint):
         return self._rotations[width]
 
     def _find_codebook(self, width: int, bits: int) -> Codebook:
+        if bits == 5:
+            codebook = Codebook.symmetric(self.files[f"codebook.{width}.magnitudes"])
+            if not (codebook.centroids.isfinite().all() and codebook.surrogate[0][16:].min() > 0):
+                raise DamagedCheckpoint(f"the stored codebook of width {width} is invalid. Quantize the model again.")
+            return codebook
         if bits != 4 or f"codebook.{width}.centroids" not in self.files:
             return super()._find_codebook(width, bits)
         return Codebook(*(self.files[f"codebook.{width}.{part}"] for part in ("centroids", "boundaries")))
@@ -149,7 +166,9 @@ class CheckpointWriter:
         self.add_tensor(f"rotation.{width}.permutation", rotation.permutation.int())
         self.add_tensor(f"rotation.{width}.signs", rotation.signs.to(torch.int8))
         self.add_tensor(f"rotation.{width}.block", torch.tensor(rotation.block, dtype=torch.int32))
-        if weight.codebook:
+        if weight.codebook and weight.codebook.bits == 5:
+            self.add_tensor(f"codebook.{width}.magnitudes", weight.codebook.centroids[16:])
+        elif weight.codebook:
             self.add_tensor(f"codebook.{width}.centroids", weight.codebook.centroids)
             self.add_tensor(f"codebook.{width}.boundaries", weight.codebook.boundaries)
 

@@ -29,8 +29,7 @@ def round_to_codebook(matrix: Tensor, basis: Basis, codebook: Codebook) -> Weigh
         scaled = rows if basis.channel_scales is None else rows * basis.channel_scales.to(rows.device)
         norms = scaled.norm(dim=1, keepdim=True)
         codes = codebook.encode(basis.rotation(scaled) / norms.clamp_min(_LEAST_NORM))
-        data = pack(codes, 4) if codebook.bits <= 4 else codes
-        return Weight(data, rows.shape[1], norms[:, 0].bfloat16(), codebook, basis)
+        return Weight.coded(codes, norms[:, 0].bfloat16(), codebook, basis)
 
     return in_chunks(matrix, quantize)
 
@@ -51,13 +50,14 @@ def round_to_int8(matrix: Tensor, basis: Basis, *, grouped: bool = False) -> Wei
     return in_chunks(matrix, quantize)
 
 
-def channel_scales(energies: Tensor) -> Tensor:
+def channel_scales(energies: Tensor, power: float = 0.25) -> Tensor:
     """The channel scales c [K], from each input channel's sum of squares. They are exact in bfloat16.
 
-    Channels with large inputs get large scales, so their weights are rounded more finely.
+    Channels with large inputs get large scales, so their weights are rounded more finely. The default
+    power is the best one without error feedback.
     """
     relative = energies / energies.mean().clamp_min(_LEAST_SCALE)
-    return (relative.clamp_min(1e-4) ** 0.25).bfloat16().float().cpu()
+    return (relative.clamp_min(1e-4) ** power).bfloat16().float().cpu()
 
 
 def coarsen(weight: Weight) -> tuple[Weight, Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from orbitquant.codebook import Codebook
-from orbitquant.packing import unpack
+from orbitquant.packing import pack, unpack
 from orbitquant.rotation import Rotation
 
 GROUP_COLUMNS = 32
@@ -36,7 +36,8 @@ class Basis:
 class Weight:
     """W [N, K] = scales * levels, in `basis`. The type of `data` says what a level is.
 
-    uint8     an index into `codebook`; two to a byte if it has at most 16 entries
+    uint8     an index into `codebook`. Up to 4 bits, two share a byte, and above 5 each has its own. A codebook of 5
+              bits is symmetric: a row holds a nibble for each magnitude, and then a bit for each sign
     int8      the value itself, with a scale per row or per 32 columns
     floating  the unquantized weight, without scales
     """
@@ -51,20 +52,34 @@ class Weight:
     def dense(cls, matrix: Tensor) -> "Weight":
         return cls(matrix, matrix.shape[1])
 
+    @classmethod
+    def coded(cls, codes: Tensor, scales: Tensor, codebook: Codebook, basis: Basis | None = None) -> "Weight":
+        """Packs uint8 codes [N, K]."""
+        data = pack(codes, 4) if codebook.bits <= 4 else codes
+        if codebook.bits == 5:
+            negative = codes >> 4 ^ 1
+            data = torch.cat([pack(codes & 15 ^ negative * 15, 4), pack(negative, 1)], dim=1)
+        return cls(data, codes.shape[1], scales, codebook, basis)
+
     @property
     def rows(self) -> int:
         return len(self.data)
 
     @property
-    def in_nibbles(self) -> bool:
-        return self.codebook is not None and self.codebook.bits <= 4
-
-    @property
     def grouped(self) -> bool:
         return self.scales is not None and self.scales.ndim == 2
 
+    def nibbles(self) -> Tensor:
+        return self.data[:, : (self.columns + 1) // 2]
+
+    def signs(self) -> Tensor:
+        return self.data[:, (self.columns + 1) // 2 :]
+
     def codes(self) -> Tensor:
-        return unpack(self.data, 4, self.columns) if self.in_nibbles else self.data
+        if self.codebook is None or self.codebook.bits > 5:
+            return self.data
+        nibbles = unpack(self.nibbles(), 4, self.columns)
+        return nibbles if self.codebook.bits < 5 else nibbles + 16 ^ unpack(self.signs(), 1, self.columns) * 31
 
     def select(self, rows: slice | Tensor) -> "Weight":
         return replace(self, data=self.data[rows], scales=None if self.scales is None else self.scales[rows])

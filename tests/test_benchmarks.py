@@ -93,8 +93,10 @@ def test_switches(tables):
 
 def test_quality(tables, tiny, tmp_path):
     (text := tmp_path / "text.txt").write_text("A short text to measure on.")
-    found = tables(quality, "--model", tiny(tokenizer=True), "--text", text, "--ways", "w8:none", "--head-steps", 1)
-    assert 0 < found["Quality"][0]["KL"] < 0.05 and found["Selected head"][0]["runs that differ"] == 0
+    flags = "--ways", "w4a8:none:5", "w8:none", "--head-steps", 1, "--new", 2
+    found = tables(quality, "--model", tiny(tokenizer=True), "--text", text, *flags)
+    assert 0 < found["Quality"][1]["KL"] < min(0.05, found["Quality"][0]["KL"])
+    assert found["Selected head"][0]["runs that differ"] == 0
 
 
 def test_kernels(tables):

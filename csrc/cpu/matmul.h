@@ -12,7 +12,9 @@ constexpr int kBlockRows = kRegisters / 2 / kStrips;  // Their sums fill half th
 // The integer products go through a row in steps of 32 columns, which are 8 words of activations.
 constexpr int kStepWords = kGroupColumns / 4;
 
-constexpr int step_lines(Format format) { return format == Format::codebook4 ? 4 : format == Format::bf16 ? 16 : 8; }
+constexpr int step_lines(Format format) {
+  return format == Format::codebook4 ? 4 : format == Format::codebook5 ? 5 : format == Format::bf16 ? 16 : 8;
+}
 
 inline int count_steps(const Matrix& weight) { return round_up(weight.columns, kTileColumns) / kGroupColumns; }
 
@@ -42,18 +44,26 @@ struct Panel {
 };
 
 // A decoder gives the weights that dot() multiplies by one word of a step. It fetches kFetchedLines ahead each step.
-struct NibbleDecoder {
-  static constexpr int kFetchedLines = step_lines(Format::codebook4);
+template <Format kFormat>
+struct CodebookDecoder {
+  static constexpr int kFetchedLines = step_lines(kFormat);
   Ints table;
+  Bytes twice_offset;
 
-  explicit NibbleDecoder(const Matrix& weight) {
+  explicit CodebookDecoder(const Matrix& weight) {
     uint8_t levels[16];
     const int offset = weight_range(weight).offset;
     for (int code = 0; code < 16; ++code) levels[code] = uint8_t(weight.codebook[code] + offset);
-    table = repeat_16_bytes(levels);
+    table = repeat_16_bytes(levels), twice_offset = uint8_t(2 * offset) + Bytes{};
   }
+
   INLINE Ints operator()(const Panel& panel, int strip, int64_t step, int word) const {
-    return lookup(table, panel.read(strip, step * kFetchedLines + word / 2) >> word % 2 * 4 & 0x0F0F0F0F);
+    const int line = word / 2, nibble_shift = word % 2 * 4;
+    const Ints nibbles = panel.read(strip, step * kFetchedLines + line) >> nibble_shift & 0x0F0F0F0F;
+    const auto levels = Bytes(lookup(table, nibbles));
+    if constexpr (kFormat == Format::codebook4) return Ints(levels);
+    const auto signs = SignedBytes(panel.read(strip, step * kFetchedLines + 4) << (7 - nibble_shift - line));
+    return Ints(signs < 0 ? twice_offset - levels : levels);
   }
 };
 
@@ -324,8 +334,9 @@ template <typename Product>
   }
 }
 
-template <typename Decoder, typename Use>
+template <Format kFormat, typename Use>
 INLINE void use_codebook_product(const Matrix& weight, const Operand* operands, Use use) {
+  using Decoder = CodebookDecoder<kFormat>;
   if (weight_range(weight).allows_long_runs()) use(IntegerProduct<Decoder, kLongRun>{Decoder(weight), operands});
   else use(IntegerProduct<Decoder>{Decoder(weight), operands});
 }
@@ -342,7 +353,8 @@ INLINE void with_product(const Activations& x, const Matrix& weight, Scratch& sc
   const Operand* operands = prepare_operands(x, weight, scratch);
   if (weight.format == Format::int8_groups) return use(GroupProduct{weight.group_scales, operands});
   if (weight.format == Format::int8) return use(IntegerProduct<ByteDecoder>{{}, operands});
-  use_codebook_product<NibbleDecoder>(weight, operands, use);
+  if (weight.format == Format::codebook5) return use_codebook_product<Format::codebook5>(weight, operands, use);
+  use_codebook_product<Format::codebook4>(weight, operands, use);
 }
 
 inline int grain_of_panels(int panels, const Team& team) { return std::max(1, panels / (16 * team.threads())); }

@@ -16,7 +16,7 @@ struct Spill {
 };
 
 struct Operand {
-  const int32_t* words;  // For 4-bit weights, each two hold the even then the odd of 8 columns, as the nibbles do.
+  const int32_t* words;  // For a codebook, each two hold the even then the odd of 8 columns, as the nibbles do.
   std::span<const Spill> spills;
   const int32_t* offset_sums;  // What the weights' offset adds: in all, or to each group of 32 columns.
 };
@@ -31,8 +31,9 @@ struct WeightRange {
 
 inline WeightRange weight_range(const Matrix& weight) {
   if (kSignedWeights) return {0, 127};
-  if (weight.format != Format::codebook4) return {128, 255};
+  if (!has_codebook(weight.format)) return {128, 255};
   const auto [least, most] = std::minmax_element(weight.codebook, weight.codebook + 16);
+  if (weight.format == Format::codebook5) return {*most, 2 * *most};
   return {-*least, std::max(*most - *least, 1)};
 }
 
@@ -98,7 +99,7 @@ inline const Operand* prepare_operands(const Activations& x, const Matrix& weigh
     Ints total = {};
     for (int word = 0; word < word_count; word += kLanes) {
       Ints bytes = load<Ints>(values + 4 * word);
-      if (weight.format == Format::codebook4) bytes = lookup(bytes, nibble_order);
+      if (has_codebook(weight.format)) bytes = lookup(bytes, nibble_order);
       store(words + word, bytes);
       total = dot(total, splat(0x01010101), bytes);
       if (range.allows_long_runs()) spills = spill_from_runs(words, word, limit, spills);

@@ -3,6 +3,7 @@
 using Reals = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using SignedBytes = int8_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();

@@ -69,6 +69,17 @@ __device__ inline uint4 load_streaming(const uint4* source) {
 #endif
 }
 
+__device__ inline uint32_t load_streaming(const uint32_t* source) {
+#ifdef ORBITQUANT_EMULATED
+  emulator::require_aligned(source, 4);
+  return *source;
+#else
+  uint32_t word;
+  asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(word) : "l"(__cvta_generic_to_global(source)));
+  return word;
+#endif
+}
+
 // Starts a range on its way into L2, a line for each lane at a time. A whole warp calls it.
 // L2 is where all writes meet, so a prefetch cannot make a later read stale.
 __device__ inline void prefetch_lines(const void* begin, int bytes) {

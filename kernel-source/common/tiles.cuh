@@ -3,16 +3,21 @@
 // A tile of 16 rows is a run of steps. A step holds 32 bytes of each row and is what one warp reads
 // with one 16-byte load per lane: lane 4 * g + t gets bytes 8 * t to 8 * t + 7 of row g, then the
 // same of row g + 8. That is the shape multiply_tile() takes, whatever the format.
+// With codebook5, a word of signs for each lane follows.
 #pragma once
 
 #include "common/launch.cuh"
 
 namespace orbitquant::gpu {
 
-constexpr int kStepBytes = 512;
+constexpr int kLevelBytes = 512;  // Of a step.
+
+ORBITQUANT_SHARED constexpr int step_bytes(Format format) {
+  return format == Format::codebook5 ? kLevelBytes + 4 * kWarp : kLevelBytes;
+}
 
 ORBITQUANT_SHARED constexpr int step_columns(Format format) {
-  return format == Format::codebook4 ? 64 : format == Format::bf16 ? 16 : 32;
+  return has_codebook(format) ? 64 : format == Format::bf16 ? 16 : 32;
 }
 
 ORBITQUANT_SHARED int padded_columns(int columns) { return round_up(columns, kTileColumns); }
@@ -21,12 +26,12 @@ ORBITQUANT_SHARED int steps_per_tile(const Matrix& matrix) {
   return padded_columns(matrix.columns) / step_columns(matrix.format);
 }
 
-// Byte `offset` of a row, as it would be counted in a row-major matrix.
+// Byte `offset` of a row, as it would be counted in a row-major matrix. Not for codebook5.
 __device__ inline const uint8_t* find_byte(const Matrix& matrix, int row, int offset) {
   const int64_t step = int64_t{row / kTileRows} * steps_per_tile(matrix) + offset / 32;
   const int lane = 4 * (row % 8) + offset % 32 / 8;
   const int half = row % kTileRows / 8;
-  return static_cast<const uint8_t*>(matrix.data) + step * kStepBytes + 16 * lane + 8 * half + offset % 8;
+  return static_cast<const uint8_t*>(matrix.data) + step * kLevelBytes + 16 * lane + 8 * half + offset % 8;
 }
 
 }  // namespace orbitquant::gpu

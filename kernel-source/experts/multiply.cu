@@ -19,7 +19,8 @@ struct ExpertArgs {
 // `tile` counts through all experts. `x` is this lane's own token, as a table of one row.
 template <Format kFormat>
 __device__ auto multiply_steps(const ExpertArgs& args, int tile, const Activations& x) {
-  constexpr int kDepth = kFormat == Format::codebook4 || kFormat == Format::int8 ? 8 : 4;
+  constexpr int kDepth = has_codebook(kFormat) || kFormat == Format::int8 ? 8 : 4;
+  constexpr int kStride = step_bytes(kFormat) / sizeof(uint4);
   const Matrix& weight = args.op.product.weight;
   const int64_t origin = int64_t{tile} * args.steps;
   Product<kFormat> product;
@@ -32,7 +33,7 @@ __device__ auto multiply_steps(const ExpertArgs& args, int tile, const Activatio
     for (int i = 0; i < kDepth; ++i) {
       // A step past the end reads the last one again, and multiplies it by zeros.
       const int64_t step = origin + min(first + i, args.steps - 1);
-      steps[i].levels = load_streaming(static_cast<const uint4*>(weight.data) + step * kWarp + lane_index());
+      steps[i] = load_step<kFormat>(static_cast<const uint4*>(weight.data) + step * kStride + lane_index());
       if constexpr (kFormat == Format::int8_groups) {
         const uint16_t* scales = weight.group_scales + step * kTileRows + lane_index() / 4;
         steps[i].upper_scale = __ldg(scales), steps[i].lower_scale = __ldg(scales + 8);
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(kExpertWarps* kWarp)
   const int own_tile = blockIdx.x * kExpertWarps + warp_index();
   if (!group.count || own_tile >= op.tiles_per_expert()) return;
 
-  const int tile = group.expert * op.tiles_per_expert() + own_tile, tile_bytes = args.steps * kStepBytes;
+  const int tile = group.expert * op.tiles_per_expert() + own_tile, tile_bytes = args.steps * step_bytes(kFormat);
   prefetch_range(static_cast<const char*>(product.weight.data) + int64_t{tile} * tile_bytes, tile_bytes);
   const RowPair scales = read_pair(product.weight.scales, tile);
 #pragma unroll 1
@@ -80,6 +81,7 @@ namespace {
 auto choose_kernel(Format format) {
   switch (format) {
     case Format::codebook4: return multiply_experts<Format::codebook4>;
+    case Format::codebook5: return multiply_experts<Format::codebook5>;
     case Format::int8: return multiply_experts<Format::int8>;
     case Format::int8_groups: return multiply_experts<Format::int8_groups>;
     case Format::bf16: return multiply_experts<Format::bf16>;

@@ -46,7 +46,7 @@ class WeightStream {
   __device__ void open(int tile) {
     const Matrix& weight = args_.op.weight;
     const int64_t origin = int64_t{tile} * args_.steps + first_step();
-    levels_ = static_cast<const uint4*>(weight.data) + origin * kWarp + lane_index();
+    levels_ = static_cast<const uint4*>(weight.data) + origin * kStride + lane_index();
     if constexpr (kGrouped) scales_ = weight.group_scales + origin * kTileRows + lane_index() / 4;
     const int count = count_steps();
 #pragma unroll
@@ -61,7 +61,7 @@ class WeightStream {
     typename Product<kFormat>::Reader reader(x);
     reader.skip(first_step());
     for (int left = count_steps(); left > 0; left -= kDepth) {
-      levels_ += kDepth * kWarp;
+      levels_ += kDepth * kStride;
       if constexpr (kGrouped) scales_ += kDepth * kTileRows;
       prefetch(max(args_.prefetch_steps, kDepth), min(args_.prefetch_steps + kDepth, left - kDepth));
       // A step past the end multiplies by zeros. A branch would keep its input from being read early.
@@ -80,19 +80,20 @@ class WeightStream {
 
  private:
   static constexpr bool kGrouped = kFormat == Format::int8_groups;
-  // Four steps a warp are 32 KB a block, twice what hides an H100's latency (estimate). The float
-  // formats have registers for fewer.
-  static constexpr int kDepth = kFormat == Format::bf16 ? 2 : kGrouped ? 3 : 4;
+  static constexpr int kStride = step_bytes(kFormat) / sizeof(uint4);
+  // Four steps a warp are 32 KB a block, twice what hides an H100's latency (estimate). Formats with more
+  // than levels in a step have registers for fewer.
+  static constexpr int kDepth = kFormat == Format::bf16 ? 2 : kGrouped || kFormat == Format::codebook5 ? 3 : 4;
 
   __device__ int first_step() const { return min(place_in_team(args_) * args_.share, args_.steps); }
   __device__ int count_steps() const { return min(args_.share, args_.steps - first_step()); }
 
   __device__ void prefetch(int begin, int end) const {
-    if (begin < end) prefetch_range(levels_ - lane_index() + begin * kWarp, (end - begin) * kStepBytes);
+    if (begin < end) prefetch_range(levels_ - lane_index() + begin * kStride, (end - begin) * step_bytes(kFormat));
   }
 
   __device__ Step load(int step) const {
-    Step loaded{load_streaming(levels_ + step * kWarp), 0, 0};
+    Step loaded = load_step<kFormat>(levels_ + step * kStride);
     if constexpr (kGrouped) {
       loaded.upper_scale = __ldg(scales_ + step * kTileRows);
       loaded.lower_scale = __ldg(scales_ + step * kTileRows + 8);
@@ -201,6 +202,7 @@ template <bool kFused>
 auto choose_kernel(Format format) {
   switch (format) {
     case Format::codebook4: return gemv<Format::codebook4, kFused>;
+    case Format::codebook5: return gemv<Format::codebook5, kFused>;
     case Format::int8: return gemv<Format::int8, kFused>;
     case Format::int8_groups: return gemv<Format::int8_groups, kFused>;
     case Format::bf16: return gemv<Format::bf16, kFused>;
@@ -225,7 +227,7 @@ void plan_gemv(Plan& plan, const Matmul& op, const RmsQuant* fused) {
   const int tiles = count_tiles(op.weight), steps = steps_per_tile(op.weight), split = choose_split(tiles, steps);
   const int blocks = std::min(tiles, plan.device.multiprocessors * tuning.blocks_per_multiprocessor);
   const int64_t prefetch_bytes = int64_t{plan.device.l2_bytes} * tuning.prefetch_percent / 100;
-  const int prefetch_steps = prefetch_bytes / (blocks * kGemvWarps * kStepBytes);
+  const int prefetch_steps = prefetch_bytes / (blocks * kGemvWarps * step_bytes(op.weight.format));
   const GemvArgs args{
       .op = op,
       .quant = fused ? *fused : RmsQuant{},

@@ -33,6 +33,7 @@ class Codebook {
         added[code] = levels[8 + code] - (subtracted[code] < 0);
       }
     }
+    memcpy(magnitudes_, levels, sizeof(magnitudes_));
     memcpy(&added_, added, sizeof(added_));
     memcpy(&subtracted_, subtracted, sizeof(subtracted_));
   }
@@ -42,19 +43,40 @@ class Codebook {
     return {look_up(added_, codes ^ 0x88888888), look_up(subtracted_, codes)};
   }
 
+  // The same for codebook5, where bit 4 * n + kWord of `signs` negates nibble n. No magnitude has a sign, so the wrong
+  // half's table gives 0. With a mask of 0 or -1, the level is (magnitude ^ mask) - mask: 13 instructions in all.
+  template <int kWord>
+  __device__ Parts look_up(uint32_t codes, uint32_t signs) const {
+    const uint2 low = look_up(magnitudes_[0], codes), high = look_up(magnitudes_[1], codes ^ 0x88888888);
+    const uint32_t even = signs << (7 - kWord), odd = signs << (3 - kWord);  // Each in the top bits of its bytes.
+    const uint2 masks{permute_bytes(even, odd, 0xD9C8), permute_bytes(even, odd, 0xFBEA)};
+    return {{(low.x | high.x) ^ masks.x, (low.y | high.y) ^ masks.y}, masks};
+  }
+
  private:
   __device__ static uint2 look_up(uint2 table, uint32_t selectors) {
     return {permute_bytes(table.x, table.y, selectors), permute_bytes(table.x, table.y, selectors >> 16)};
   }
 
-  uint2 added_, subtracted_;
+  uint2 added_, subtracted_, magnitudes_[2];
 };
 
 // A lane's share of a step: x and y from the upper row, z and w from the lower.
 struct Step {
   uint4 levels;
   uint16_t upper_scale, lower_scale;  // Only for int8_groups.
+  uint32_t signs;                     // Only for codebook5.
 };
+
+// `levels` points at this lane's share.
+template <Format kFormat>
+__device__ Step load_step(const uint4* levels) {
+  Step step{load_streaming(levels), 0, 0, 0};
+  if constexpr (kFormat == Format::codebook5) {
+    step.signs = load_streaming(reinterpret_cast<const uint32_t*>(levels + kWarp) - 3 * lane_index());
+  }
+  return step;
+}
 
 // This lane's bytes of its token, step by step. A lane whose token the batch lacks reads the first
 // one's instead, and its sums are never used.
@@ -97,6 +119,17 @@ struct Product<Format::codebook4> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums.at[i] = added.at[i] - subtracted.at[i];
     return sums;
+  }
+};
+
+template <>
+struct Product<Format::codebook5> : Product<Format::codebook4> {
+  using Product<Format::codebook4>::add;
+
+  __device__ void add(const Codebook& codebook, Step step, uint4 token) {
+    const auto [x, y, z, w] = step.levels;
+    add(codebook.look_up<0>(x, step.signs), codebook.look_up<2>(z, step.signs), {token.x, token.y});
+    add(codebook.look_up<1>(y, step.signs), codebook.look_up<3>(w, step.signs), {token.z, token.w});
   }
 };
 

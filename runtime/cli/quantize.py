@@ -11,7 +11,7 @@ from orbitquant.files import read_passage
 from orbitquant.runtime.cli.flags import Device, ModelName, Threads, declared_flag
 from orbitquant.runtime.cli.output import note
 from orbitquant.runtime.support.checks import check_choice
-from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.support.options import DEFAULT_BITS, LoadOptions
 
 
 def quantize(
@@ -28,6 +28,9 @@ def quantize(
     adapter: Annotated[str | None, declared_flag(LoadOptions, "adapter")] = None,
     device: Device = "auto",
     threads: Threads = None,
+    bits: Annotated[
+        float | None, Option(help=f"The layers' mean width, from 4 to 5: {DEFAULT_BITS}, or 4 without calibration.")
+    ] = None,
 ) -> None:
     """Write a self-contained quantized copy of a model."""
     from orbitquant.quantized_format import MANIFEST, STORED_RECIPES, read_manifest
@@ -38,6 +41,10 @@ def quantize(
     from orbitquant.runtime.support.torch_state import long_torch_job
 
     check_choice("recipe", recipe, STORED_RECIPES)
+    if bits is not None and not 4 <= bits <= 5:
+        raise InputError(f"--bits is {bits:g}; it must be from 4 to 5. For 8 bits, use --recipe w8.")
+    if bits is not None and recipe == "w8":
+        raise InputError("--recipe w8 has 8 bits throughout. Drop it, or --bits.")
     options = LoadOptions(revision=revision, adapter=adapter, calibration=calibration, device=device, threads=threads)
     if calibration_file and calibration == "none":
         raise InputError("--calibration none reads no text. Drop it, or --calibration-file.")
@@ -45,7 +52,7 @@ def quantize(
     target = output.expanduser().resolve()
     check_output(target, overwrite=overwrite)
     source = open_folder(model, revision, adapter)
-    job = QuantizeJob(source, recipe, calibration, options, text)
+    job = QuantizeJob(source, recipe, calibration, options, text, bits)
     if source.makes_songs:
         from orbitquant.runtime.song.job import SongQuantizeJob
         from orbitquant.runtime.song.vae_folder import local_vae, open_vae
@@ -53,7 +60,7 @@ def quantize(
         if text is not None:
             raise InputError("a song model is calibrated on its own songs. Leave out --calibration-file.")
         packed = open_vae(source, vae) if vae or local_vae(source) else None
-        job = SongQuantizeJob(source, recipe, calibration, options, vae=packed)
+        job = SongQuantizeJob(source, recipe, calibration, options, bits=bits, vae=packed)
     elif vae is not None:
         refuse_songs(source.name)
     with long_torch_job(threads):

@@ -1,14 +1,15 @@
 """Quantizes a model a layer at a time, while sample sequences pass through it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from orbitquant.checkpoint import ACTIVATIONS, Linear
-from orbitquant.error_feedback import hessian_of, round_with_feedback
+from orbitquant.error_feedback import round_with_feedback
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.cache import Cache
 from orbitquant.rounding import channel_scales
@@ -26,8 +27,10 @@ from orbitquant.runtime.quantize.float_layer import (
     normalized,
     run_observed,
 )
+from orbitquant.runtime.quantize.methods import Method
 from orbitquant.runtime.quantize.nearest import NearestRounding
-from orbitquant.runtime.quantize.sensitivity import Sensitivity
+from orbitquant.runtime.quantize.sensitivity import Sensitivity, head_gradients, measure_sensitivity
+from orbitquant.runtime.quantize.widths import choose_wide
 from orbitquant.weights import Weight
 
 Weights = dict[Linear, Weight]
@@ -57,11 +60,11 @@ class _CausalMixing:
 
 
 class Calibration:
-    def __init__(self, architecture: Architecture, nearest: NearestRounding, *, feedback: bool) -> None:
-        """With `feedback`, layers are rounded with error feedback. Without, inputs only choose channel scales."""
-        self._architecture, self._nearest, self._feedback = architecture, nearest, feedback
+    def __init__(self, architecture: Architecture, nearest: NearestRounding, method: Method, bits: float) -> None:
+        self._architecture, self._nearest, self._method, self._bits = architecture, nearest, method, bits
+        self._feedback = nearest.recipe != "w8"  # It gains nothing at 8 bits.
         self.loader = Loader(nearest.source, TorchBackend(nearest.device, torch.float32), ACTIVATIONS["none"])
-        self.sensitivity = Sensitivity()  # Until it is measured, all tokens and matrices count alike.
+        self._sensitivity = Sensitivity()  # Until it is measured, all tokens count alike.
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> list[CalibrationSequence]:
         architecture, loader, device = self._architecture, self.loader, self._nearest.device
@@ -88,13 +91,36 @@ class Calibration:
         for ids in sequences:
             yield table.select(torch.tensor(ids)), PromptSpan(0, 0).rows(range(len(ids))).to(self._nearest.device)
 
+    def choose_widths(
+        self,
+        layers: Sequence[LayerSpec],
+        samples: Sequence[CalibrationSequence],
+        advance: Callable[[int], None],
+        final_gradients: Callable[[Sequence[Tensor]], list[Tensor]] | None = None,
+        *,
+        weigh_tokens: bool = False,
+    ) -> None:
+        """Gives 5 bits to the costliest matrices of these layers. `advance` is called twice for each layer.
+
+        The samples must be freshly embedded. With `weigh_tokens`, they are also the ones that will be calibrated on.
+        """
+        sensitivity = Sensitivity()
+        if self._feedback and (weigh_tokens or 4 < self._bits < 5):
+            final_gradients = final_gradients or partial(head_gradients, self._architecture, self.loader)
+            sensitivity = measure_sensitivity(layers, self.loader, samples, final_gradients, advance)
+        else:
+            advance(2 * len(layers))
+        self._nearest.wide |= choose_wide(layers, self._bits, sensitivity.costs)
+        if weigh_tokens:
+            self._sensitivity = sensitivity
+
     def layer(self, spec: LayerSpec, samples: Sequence[CalibrationSequence], positions: int) -> Weights:
         """Quantizes a layer and advances the samples through it. No sample may reach past `positions`."""
         layer, weights = FloatLayer(spec, self.loader, positions), Weights()
         for products in zip(*map(layer.products, samples), strict=True):
             projection = products[0].projection.spec
             is_expert = projection not in layer.projections
-            if self._feedback:
+            if self._feedback and (self._method.thorough or not is_expert):
                 weights |= self._round_with_feedback(products, is_expert=is_expert)
             elif is_expert:
                 weights |= self._round_scaled(projection, _expert_energies(products))
@@ -123,20 +149,20 @@ class Calibration:
         The products then run on the rounded weights, so later ones are calibrated on the inputs they will really get.
         """
         projection, nearest = products[0].projection, self._nearest
-        spec, fine = projection.spec, self.sensitivity.most_sensitive
-        weights = {linear: nearest.int8(linear) for linear in spec.linears if linear in fine}
-        if coarse := [linear for linear in spec.linears if linear not in fine]:
-            hessian = hessian_of(self.sensitivity.weighted(spec, [product.inputs for product in products]))
-            if is_expert:
-                _make_up_for_few_tokens(hessian, products)
-            matrix = torch.cat([nearest.matrix(linear) for linear in coarse])
-            stacked = round_with_feedback(matrix, hessian, nearest.basis(spec.inputs), nearest.codebook(spec.inputs, 4))
-            begin = 0
-            for linear in coarse:
-                weights[linear] = stacked.select(slice(begin, begin := begin + linear.outputs))
-        rounded = torch.cat([weights[linear].dequantize() for linear in spec.linears])
-        projection.matrix = nearest.basis(spec.inputs).original_weights(rounded).to(projection.matrix.dtype)
-        return weights
+        spec, method, inputs = projection.spec, self._method, [product.inputs for product in products]
+        inputs, feedback = list(self._sensitivity.weighted(spec, inputs)), method.feedback
+        energies = scaled_by = _energies(inputs)
+        if is_expert:
+            # The pull adds uncorrelated tokens, at least a quarter as many as there are channels.
+            scaled_by, count = _expert_energies(products), _count_tokens(products)
+            energies = scaled_by * (energies.mean() / scaled_by.mean().clamp_min(1e-30) if count else 1)
+            feedback = replace(feedback, pull=max(feedback.pull, spec.inputs / (spec.inputs + 4 * count)))
+        basis = nearest.basis(spec.inputs, channel_scales(scaled_by, method.scale_power))
+        matrix = torch.cat([nearest.matrix(linear) for linear in spec.linears])
+        stacked = round_with_feedback(matrix, inputs, energies, basis, nearest.codebook_of(spec.linears[0]), feedback)
+        projection.matrix = basis.original_weights(stacked.dequantize()).to(projection.matrix.dtype)
+        edges = pairwise(accumulate((linear.outputs for linear in spec.linears), initial=0))
+        return {linear: stacked.select(slice(*rows)) for linear, rows in zip(spec.linears, edges, strict=True)}
 
 
 def _energies(inputs: Iterable[Tensor]) -> Tensor:
@@ -156,10 +182,3 @@ def _expert_energies(products: Sequence[Product]) -> Tensor:
         return torch.stack(pooled).sum(dim=0)
     own, count = _energies(product.inputs for product in products), _count_tokens(products)
     return own + (own.mean() * _PRIOR_TOKENS / count if count else 1)
-
-
-def _make_up_for_few_tokens(hessian: Tensor, products: Sequence[Product]) -> None:
-    """Adds uncorrelated tokens, a quarter as many as there are channels, so that the rounding fits no accident."""
-    energies, count = _expert_energies(products), _count_tokens(products)
-    per_token = hessian.diagonal().mean() / count if count else 1.0
-    hessian.diagonal().add_(energies / energies.mean().clamp_min(1e-30) * per_token * len(hessian) / 4)

@@ -26,6 +26,7 @@ class CalibrationSequence:
     residual: Tensor  # [tokens, width]; a layer advances it in place.
     mixing: Callable[[Layer], MixTokens]
     own_inputs: Mapping[MlpSpec, Tensor] = field(default_factory=dict)  # By the part of a layer that takes each.
+    first_position: int = 0
 
     def copy(self) -> "CalibrationSequence":
         return replace(self, residual=self.residual.clone())

@@ -15,17 +15,19 @@ from orbitquant.quantized_format import CheckpointWriter
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.calibration import Calibration
+from orbitquant.runtime.quantize.methods import METHODS
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.quantize.samples import BUDGETS, sample_text, split_text
-from orbitquant.runtime.quantize.sensitivity import measure_sensitivity
+from orbitquant.runtime.quantize.widths import choose_wide
 from orbitquant.runtime.store.folder import ModelFolder, adapter_digests
 from orbitquant.runtime.store.placement import choose_device, missing_kernels, place
-from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.support.options import DEFAULT_BITS, LoadOptions
 from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.weights import Weight
 
 _LARGEST_8_BIT_DRAFT = 500_000_000  # Weights.
+_QUICKLY_MEASURED = 4  # The sequences from which `quick` estimates the costs.
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class QuantizeJob:
     calibration: str
     options: LoadOptions  # Only the device and the threads matter.
     text: str | None = None  # Text to calibrate on, instead of text sampled from the model.
+    bits: float | None = None  # The mean width of the layers' codes, from 4 to 5, if not the default.
+
+    @property
+    def mean_bits(self) -> float:
+        return self.bits or (4 if self.calibration == "none" else DEFAULT_BITS)
 
     def write_to_cache(self, target: Path) -> None:
         self.write(target, lambda _: [])  # If the folder has appeared meanwhile, another process made the same.
@@ -69,6 +76,7 @@ class QuantizeJob:
         return {
             **origins,
             "recipe": self.recipe,
+            "bits": 8 if self.recipe == "w8" else self.mean_bits,
             "calibration": self.calibration,
             "calibration_text": "given" if self.text else None if self.calibration == "none" else "sampled",
             "bytes_per_token": sum(size for name, size in sizes.items() if name.rpartition(".")[0] in read_each_step),
@@ -80,21 +88,21 @@ class QuantizeJob:
         nearest = NearestRounding(source.checkpoint, architecture, self.recipe, choose_device(str(self.options.device)))
         title = f"Quantizing to {self.recipe}"
         if self.calibration == "none":
+            for layers in (architecture.layers, architecture.extra_layers):
+                nearest.wide |= choose_wide(layers, self.mean_bits, costs={})
             with progress(title, len(linears := list(architecture.linears()))) as advance:
                 for linear in linears:
                     yield linear, nearest.weight(linear)
                     advance(1)
             return
 
-        # Error feedback gains nothing at 8 bits.
-        feedback = self.calibration == "full" and self.recipe != "w8"
-        sequences = self._sequences("full" if feedback else "quick", nearest)
-        calibration = Calibration(architecture, nearest, feedback=feedback)
-        with progress(title, len(architecture.layers) * (3 if feedback else 1) + 1) as advance:
+        method, sequences = METHODS[self._amount], self._sequences(nearest)
+        calibration = Calibration(architecture, nearest, method, self.mean_bits)
+        with progress(title, 3 * len(architecture.layers) + 1) as advance:
             samples = calibration.embed(sequences)
             yield from calibration.layer_inputs(samples)
-            if feedback:
-                calibration.sensitivity = measure_sensitivity(architecture, calibration.loader, samples, advance)
+            measured = samples if method.thorough else samples[:_QUICKLY_MEASURED]
+            calibration.choose_widths(architecture.layers, measured, advance, weigh_tokens=method.thorough)
             for layer in architecture.layers:
                 yield from calibration.layer(layer, samples, max(map(len, sequences))).items()
                 advance(1)
@@ -103,9 +111,15 @@ class QuantizeJob:
                 yield architecture.embedding, nearest.weight(architecture.embedding)
             advance(1)
 
-    def _sequences(self, amount: str, nearest: NearestRounding) -> list[list[int]]:
+    @property
+    def _amount(self) -> str:
+        return "quick" if self.recipe == "w8" else self.calibration  # At 8 bits, more gains nothing.
+
+    def _sequences(self, nearest: NearestRounding) -> list[list[int]]:
         architecture, prompter = self.source.architecture, Prompter(self.source)
-        budget = BUDGETS[amount].within(min(architecture.context, architecture.rope_switch or architecture.context))
+        budget = BUDGETS[self._amount].within(
+            min(architecture.context, architecture.rope_switch or architecture.context)
+        )
         if self.text is not None:
             return split_text(self.text, prompter, budget)
         # A small model that is rounded to 4 bits without calibration writes rambling text, so its draft has 8. A large

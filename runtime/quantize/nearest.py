@@ -23,6 +23,7 @@ class NearestRounding(Checkpoint):
         self.source, self.recipe, self.activations, self.device = source, recipe, ACTIVATIONS[recipe], device
         self._tables = architecture.tables
         self._bases: dict[int, Basis] = {}
+        self.wide: set[Linear] = set()  # The matrices that get 5 bits.
 
     def basis(self, width: int, channel_scales: Tensor | None = None) -> Basis:
         if width not in self._bases:
@@ -45,7 +46,7 @@ class NearestRounding(Checkpoint):
             return Weight.dense(matrix) if self.recipe == "w4a4" else round_to_int8(matrix, basis)
         if self.recipe == "w8":
             return round_to_int8(matrix, basis, grouped=True)
-        return round_to_codebook(matrix, basis, self.codebook(linear.inputs, 4))
+        return round_to_codebook(matrix, basis, self.codebook_of(linear))
 
-    def int8(self, linear: Linear) -> Weight:
-        return round_to_int8(self.matrix(linear), self.basis(linear.inputs))
+    def codebook_of(self, linear: Linear) -> Codebook:
+        return self.codebook(linear.inputs, 5 if linear in self.wide else 4)

@@ -29,7 +29,7 @@ class Budget:
         return replace(self, length=min(self.length, context))
 
 
-BUDGETS = {"quick": Budget(8, 64), "full": Budget(32, 256)}
+BUDGETS = {"quick": Budget(8, 128), "full": Budget(32, 256)}
 
 
 def sample_text(draft: Network, prompter: Prompter, budget: Budget) -> list[list[int]]:

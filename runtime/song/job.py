@@ -14,6 +14,7 @@ from orbitquant.checkpoint import Linear
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.op import Op, TorchCall
+from orbitquant.runtime.families.architecture import LayerSpec
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import MixTokens, PromptSpan
 from orbitquant.runtime.network.network import Network
@@ -22,6 +23,7 @@ from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.runtime.quantize.calibration import Calibration
 from orbitquant.runtime.quantize.float_layer import CalibrationSequence
 from orbitquant.runtime.quantize.job import QuantizeJob
+from orbitquant.runtime.quantize.methods import METHODS
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.song.acoustic import (
     AcousticNetwork,
@@ -31,7 +33,7 @@ from orbitquant.runtime.song.acoustic import (
     draw_noise,
     rows_from,
 )
-from orbitquant.runtime.song.conditioning import condition
+from orbitquant.runtime.song.conditioning import Conditioning, condition
 from orbitquant.runtime.song.protocol import CONTEXT
 from orbitquant.runtime.song.samples import OwnSong, SongBudget, sample_songs
 from orbitquant.runtime.song.tokenizer import SongTokenizer
@@ -40,9 +42,9 @@ from orbitquant.runtime.store.placement import choose_device, missing_kernels, p
 from orbitquant.runtime.support.progress import progress
 from orbitquant.weights import Weight
 
-# Error feedback needs more input rows than a matrix has columns, in both sets of weights.
-BUDGETS = {"quick": SongBudget(8, 24, 40), "full": SongBudget(24, 128, 384)}
+BUDGETS = {"quick": SongBudget(8, 24, 96), "full": SongBudget(24, 128, 384)}
 _DRAFT_STEPS = 2
+_MEASURED_SONGS = 3  # They give the costs that choose the widths, at times spread along the flow.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class _State:
 
     latents: Tensor
     time: float
+    conditioning: Conditioning | None  # The draft's keys and values, for the songs that are measured.
 
 
 class _Passage:
@@ -68,7 +71,18 @@ class _Passage:
         return CalibrationSequence(self._tokens, self._attend_causally)
 
     def frames(self) -> CalibrationSequence:
-        return CalibrationSequence(self._frames, self._attend_to_all)
+        return CalibrationSequence(self._frames, self._attend_to_all, first_position=len(self._tokens))
+
+    def frames_alone(self, layers: Sequence[LayerSpec], conditioning: Conditioning) -> CalibrationSequence:
+        """The frames for a pass without the token layers, whose keys and values are given."""
+
+        def attend(layer: Layer) -> MixTokens:
+            self._cache = layer.attention.empty_cache(1, self.positions, torch.float32)
+            keys, values = conditioning[layers.index(layer.spec)]
+            self._cache.keys[0, :, : len(self._tokens)], self._cache.values[0, :, : len(self._tokens)] = keys, values
+            return self._attend_to_all(layer)
+
+        return replace(self.frames(), mixing=attend)
 
     def _attend_causally(self, layer: Layer) -> MixTokens:
         self._cache = layer.attention.empty_cache(1, self.positions, torch.float32)
@@ -108,10 +122,9 @@ class SongQuantizeJob(QuantizeJob):
             return
         source, architecture = self.source, self.source.architecture
         nearest = NearestRounding(source.checkpoint, architecture, self.recipe, choose_device(str(self.options.device)))
-        feedback = self.calibration == "full" and self.recipe != "w8"
-        songs, states = self._draft_songs(BUDGETS["full" if feedback else "quick"], nearest.device)
+        songs, states = self._draft_songs(BUDGETS[self._amount], nearest.device)
 
-        calibration = Calibration(architecture, nearest, feedback=feedback)
+        calibration = Calibration(architecture, nearest, METHODS[self._amount], self.mean_bits)
         adapter = LatentAdapter(source, calibration.loader)
         embedded = calibration.embed([*(song.tokens for song in songs), *(s.unconditional_tokens for s in songs[::4])])
         passages = [
@@ -121,7 +134,15 @@ class SongQuantizeJob(QuantizeJob):
         tokens = [*(passage.tokens() for passage in passages), *embedded[len(songs) :]]
         frames, positions = [passage.frames() for passage in passages], max(p.positions for p in passages)
 
-        with progress(f"Quantizing to {self.recipe}", len(architecture.layers) + 1) as advance:
+        with progress(f"Quantizing to {self.recipe}", 5 * len(architecture.layers) + 1) as advance:
+            # The two sets' errors have no common measure, so each has the mean width.
+            measured = [
+                passage.frames_alone(architecture.extra_layers, state.conditioning)
+                for passage, state in zip(passages, states, strict=True)
+                if state.conditioning
+            ]
+            calibration.choose_widths(architecture.layers, tokens[: len(measured)], advance)
+            calibration.choose_widths(architecture.extra_layers, measured, advance, partial(_flow_gradients, adapter))
             for layer, acoustic_layer in zip(architecture.layers, architecture.extra_layers, strict=True):
                 yield from calibration.layer(layer, tokens, positions).items()
                 yield from calibration.layer(acoustic_layer, frames, positions).items()
@@ -140,12 +161,24 @@ class SongQuantizeJob(QuantizeJob):
         )
         tokenizer, network = SongTokenizer(source.path), Network(architecture, loader, CONTEXT)
         songs, states = sample_songs(network, tokenizer, budget), []
-        acoustic = AcousticNetwork(source, loader)
+        acoustic, stride = AcousticNetwork(source, loader), -(-len(songs) // _MEASURED_SONGS)
         with progress("Solving their latents", len(songs)) as advance:
             for index, song in enumerate(songs):
                 noise, time = draw_noise(index, song.frames, source.settings["latent_dim"]), 1 - index / len(songs)
-                latents = Flow(acoustic, condition(network, song.tokens), song.frames).solve(noise, _DRAFT_STEPS)
+                conditioning = condition(network, song.tokens)
+                latents = Flow(acoustic, conditioning, song.frames).solve(noise, _DRAFT_STEPS)
                 # The flow was trained on points of the straight line between latents and noise.
-                states.append(_State(latents.lerp(noise, time).to(device), time))
+                latents = latents.lerp(noise, time).to(device)
+                states.append(_State(latents, time, conditioning if index % stride == stride // 2 else None))
                 advance(1)
         return songs, states
+
+
+def _flow_gradients(adapter: LatentAdapter, residuals: Sequence[Tensor]) -> list[Tensor]:
+    """The gradient of each velocity along a random direction, whose square measures the velocity's squared error."""
+    gradients: list[Tensor] = []
+    for seed, residual in enumerate(residuals):
+        with torch.enable_grad():
+            velocity = adapter.read_velocity(hidden := residual.clone().requires_grad_())
+        gradients += torch.autograd.grad(velocity, hidden, draw_noise(seed, *velocity.shape).to(velocity.device))
+    return gradients

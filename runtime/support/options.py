@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # The command's help is made from this module, and must not w
 
 RECIPES = ("w4a8", "w4a4", "w8", "none")
 DEFAULT_RECIPE = "w4a8"
+DEFAULT_BITS = 4.5  # The mean width of a calibrated model's layers.
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_THREADS = 256
 MAX_LOGPROBS = 20

@@ -43,7 +43,7 @@ def test_the_folder_is_self_contained_and_lists_its_files(cli, tiny, tmp_path):
     shutil.rmtree(source)
     assert orbitquant.load(out).generate([{"role": "user", "content": "Hi"}], seed=0).token_ids == expected.token_ids
     manifest = json.loads((out / MANIFEST).read_text())
-    assert (manifest["format_version"], manifest["recipe"], manifest["calibration"]) == (1, "w4a8", "quick")
+    assert (manifest["format_version"], manifest["recipe"], manifest["calibration"]) == (2, "w4a8", "quick")
     assert manifest["files"] | {MANIFEST: sha256(out / MANIFEST)} == digests(out)
 
 
@@ -124,7 +124,7 @@ def test_a_changed_or_newer_folder_is_refused(cli, command, tmp_path):
     weights.write_bytes(weights.read_bytes()[:-4] + b"rot!")
     with pytest.raises(InputError, match="SHA-256"):
         orbitquant.load(tmp_path / "out")
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(InputError, match="Upgrade"):
         orbitquant.load(tmp_path / "out")
 

@@ -6,7 +6,16 @@
 
 namespace orbitquant::gpu {
 
-enum class Probe { permute_bytes, dot_bytes, multiply_tile, load_streaming, look_up, from_int8, to_bf16 };
+enum class Probe {
+  permute_bytes,
+  dot_bytes,
+  multiply_tile,
+  load_streaming,
+  look_up,
+  from_int8,
+  to_bf16,
+  look_up_signed
+};
 
 // Each thread turns eight words into four.
 struct ProbeArgs {
@@ -21,10 +30,13 @@ __device__ inline uint4 apply(Probe probe, const uint4* input) {
     case Probe::permute_bytes: return {permute_bytes(a.x, a.y, a.z), 0, 0, 0};
     case Probe::dot_bytes: return {uint32_t(dot_bytes(a.x, a.y, a.z)), 0, 0, 0};
     case Probe::to_bf16: return {to_bf16(__uint_as_float(a.x)), 0, 0, 0};
-    case Probe::load_streaming:
+    case Probe::load_streaming: {
       prefetch_range(input - 2 * lane_index(), 2 * kWarp * sizeof(uint4));
       prefetch_lines(&(input - 2 * lane_index())->y, 2 * kWarp * sizeof(uint4) - sizeof(uint32_t));
-      return load_streaming(input + 1);
+      uint4 words = load_streaming(input + 1);
+      words.y = load_streaming(&input[1].y);
+      return words;
+    }
     case Probe::multiply_tile: {
       Fragment<int32_t> sums{{int32_t(b.z), 0, 0, int32_t(b.w)}};
       multiply_tile({a.x, a.y}, {a.z, a.w}, {b.x, b.y}, sums);
@@ -32,6 +44,10 @@ __device__ inline uint4 apply(Probe probe, const uint4* input) {
     }
     case Probe::look_up: {
       const auto [added, subtracted] = Codebook(*reinterpret_cast<const int8_t (*)[16]>(input)).look_up(b.x);
+      return {added.x, added.y, subtracted.x, subtracted.y};
+    }
+    case Probe::look_up_signed: {
+      const auto [added, subtracted] = Codebook(*reinterpret_cast<const int8_t (*)[16]>(input)).look_up<1>(b.x, b.y);
       return {added.x, added.y, subtracted.x, subtracted.y};
     }
     default: {

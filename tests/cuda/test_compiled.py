@@ -68,15 +68,17 @@ def test_a_block_leaves_half_the_registers_to_the_next_kernel(usage):
 @pytest.mark.parametrize("format", Format)
 def test_weights_stream_in_16_byte_loads(code, format):
     for gemv in code(GEMVS[format]):
-        assert {gemv[index].opcode for index in places(gemv, r"LDG.*\.NA.*")} == {"LDG.E.NA.128.CONSTANT"}
+        signs = {"LDG.E.NA.CONSTANT"} if format is Format.CODEBOOK5 else set()
+        assert {gemv[index].opcode for index in places(gemv, r"LDG.*\.NA.*")} == {"LDG.E.NA.128.CONSTANT", *signs}
         assert bool(places(gemv, r"IMMA\.16832\.S8\.S8")) == (format is not Format.BF16)
 
 
-def test_the_lookup_takes_at_most_8_instructions_for_8_weights(code):
-    for gemv in code(GEMVS[Format.CODEBOOK4]):
+@pytest.mark.parametrize(("format", "most"), [(Format.CODEBOOK4, 8), (Format.CODEBOOK5, 14)])
+def test_the_lookup_takes_few_instructions_for_8_weights(code, format, most):
+    for gemv in code(GEMVS[format]):
         # A lane brings 16 weights to a product, and each weight goes through two: see Codebook in products.cuh.
         weights = len(places(gemv, "IMMA.*")) * 16 // 2
-        assert 4 * weights / 8 <= instructions_behind_weights(gemv) <= 8 * weights / 8
+        assert 4 * weights / 8 <= instructions_behind_weights(gemv) <= most * weights / 8
 
 
 def test_attention_has_64_bytes_in_flight_for_keys_values_and_the_merge(code):

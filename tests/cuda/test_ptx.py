@@ -24,6 +24,7 @@ class Probe(IntEnum):
     LOOK_UP = 4
     FROM_INT8 = 5
     TO_BF16 = 6
+    LOOK_UP_SIGNED = 7
 
 
 def compile_probes(folder, architecture):
@@ -90,6 +91,14 @@ def test_the_codebook_lookup_on_all_65536_groups_of_codes(probe):
     words[:, 4] = 0x80  # Codes 0 and 8.
     parts = probe(Probe.LOOK_UP, words).view(np.int8).astype(int)
     assert np.array_equal(parts[:, :2] - parts[:, 8:10], levels[:, [0, 8]])
+
+
+def test_the_lookup_of_magnitudes_and_signs(probe):
+    words = random_words()
+    words[:, :4] &= 0x7F7F7F7F
+    magnitudes = np.take_along_axis(words.view(np.int8), nibbles(words[:, 4], 8), axis=1)
+    parts = probe(Probe.LOOK_UP_SIGNED, words).view(np.int8).astype(int)
+    assert np.array_equal(parts[:, :8] - parts[:, 8:], np.where(nibbles(words[:, 5], 8) & 2, -magnitudes, magnitudes))
 
 
 def test_dot_bytes(probe):

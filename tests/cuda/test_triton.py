@@ -21,7 +21,14 @@ from tests.backends import ORACLE, relative_error, run, run_beside_oracle
 from tests.cuda.binaries import LEAST_SHARED_BYTES, resources
 from tests.cuda.triton_tools import InterpretedBackend, compile_for
 from tests.emulator.backend import emulated_backend
-from tests.kernels.inputs import activations, integer_codebook, random_activations, random_weight
+from tests.kernels.inputs import (
+    CODEBOOKS,
+    activations,
+    integer_codebook,
+    random_activations,
+    random_weight,
+    signed_codebook,
+)
 from tests.kernels.test_matmul import EXACT_FORMATS, product
 
 # A test of the kernel must not pass on its fallback.
@@ -52,6 +59,12 @@ def test_sums_equal_the_reference(gemm, format, rows, outputs, width):
 @given(levels=st.lists(st.integers(-127, 127), min_size=2, max_size=16))
 def test_any_signed_codebook(gemm, levels):
     build = product(Format.CODEBOOK4, 9, 32, 64, codebook=integer_codebook((levels * 8)[:16]))
+    assert all(torch.equal(*pair) for pair in run_beside_oracle(gemm, build))
+
+
+@given(magnitudes=st.lists(st.integers(1, 127), min_size=16, max_size=16))
+def test_any_magnitudes(gemm, magnitudes):
+    build = product(Format.CODEBOOK5, 9, 32, 64, codebook=signed_codebook(magnitudes))
     assert all(torch.equal(*pair) for pair in run_beside_oracle(gemm, build))
 
 
@@ -131,7 +144,10 @@ def sample_op(format=Format.CODEBOOK4, rows=20, outputs=64, width=128):
 
 @pytest.mark.parametrize(
     ("architecture", "format"),
-    [*((90, format) for format in QUANTIZED_FORMATS), (80, Format.CODEBOOK4), (120, Format.CODEBOOK4)],
+    [
+        *((90, format) for format in QUANTIZED_FORMATS),
+        *((number, format) for number in (80, 120) for format in CODEBOOKS),
+    ],
 )
 def test_it_compiles_to_int8_tensor_cores_without_spills(architecture, format, tmp_path):
     kernel = compile_for(architecture, replace(sample_op(format), combine=Combine.ADD))

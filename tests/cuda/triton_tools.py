@@ -17,12 +17,21 @@ from tests.emulator.backend import EmulatedBackend, Order
 
 
 def permute_bytes(low, high, selector):
-    sources, nibbles = high.astype(np.uint64) << 32 | low, [selector >> 4 * i & 15 for i in range(4)]
-    assert all(np.all(nibble < 8) for nibble in nibbles), "the sign mode is not modelled"
-    return sum((sources >> 8 * nibble & 0xFF) << 8 * i for i, nibble in enumerate(nibbles)).astype(np.uint32)
+    sources, result = high.astype(np.uint64) << 32 | low, 0
+    for i in range(4):
+        byte = sources >> 8 * (selector >> 4 * i & 7) & 0xFF
+        result = result | np.where(selector >> 4 * i & 8, (byte >> 7) * 0xFF, byte) << 8 * i
+    return result.astype(np.uint32)
 
 
-INSTRUCTIONS = {"and": np.bitwise_and, "or": np.bitwise_or, "shr": np.right_shift, "prmt": permute_bytes}
+INSTRUCTIONS = {
+    "add": np.add,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shr": np.right_shift,
+    "prmt": permute_bytes,
+}
 
 
 def run_inline_ptx(builder, ptx, constraints, operands, results, is_pure, pack):
@@ -32,7 +41,7 @@ def run_inline_ptx(builder, ptx, constraints, operands, results, is_pure, pack):
     inputs = [register for operand in words for register in operand.T]
     assert constraints.split(",") == ["=r"] * len(results) + ["r"] * len(inputs)
     registers = {f"${index}": value for index, value in enumerate(inputs, len(results))}
-    for name, arguments in re.findall(r"^ *(\w+)\.b32 (.*);", ptx, re.MULTILINE):
+    for name, arguments in re.findall(r"^ *(\w+)\.[bs]32 (.*);", ptx, re.MULTILINE):
         target, *sources = arguments.split(", ")
         values = (np.uint32(int(source, 0)) if source[0].isdigit() else registers[source] for source in sources)
         registers[target] = INSTRUCTIONS[name](*values)

@@ -13,10 +13,9 @@ from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.op import ROW, absmax_int8
 from orbitquant.kernels.rms_quant import Activations
 from orbitquant.kernels.scoring import SAMPLER, Scoring, Status, mask_words
-from orbitquant.packing import pack
 from orbitquant.weights import Weight
 
-LLOYD_MAX = Codebook.solve(576)
+CODEBOOKS = {Format.CODEBOOK4: Codebook.solve(576), Format.CODEBOOK5: Codebook.solve(576, 5).on_small_levels()}
 
 
 def integer_codebook(levels):
@@ -26,11 +25,16 @@ def integer_codebook(levels):
     return book
 
 
-def random_weight(format, rows, columns, codebook=LLOYD_MAX):
+def signed_codebook(magnitudes):
+    return integer_codebook([-magnitude for magnitude in reversed(magnitudes)] + magnitudes)
+
+
+def random_weight(format, rows, columns, codebook=None):
     scales = torch.rand(rows) + 0.5
-    if format is Format.CODEBOOK4:
+    if format.has_codebook:
+        codebook = codebook or CODEBOOKS[format]
         codes = torch.randint(0, len(codebook.centroids), (rows, columns), dtype=torch.uint8)
-        return Weight(pack(codes, 4), columns, scales, codebook)
+        return Weight.coded(codes, scales, codebook)
     if format is Format.BF16:
         return Weight.dense((torch.randn(rows, columns) / columns**0.5).bfloat16())
     levels = torch.randint(-127, 128, (rows, columns), dtype=torch.int8)

@@ -8,9 +8,9 @@ from orbitquant.kernels.matrix import Format
 from orbitquant.packing import pack
 from orbitquant.weights import Weight
 from tests.backends import ORACLE, relative_error, run, run_beside_oracle
-from tests.kernels.inputs import activations, integer_codebook, random_activations, random_weight
+from tests.kernels.inputs import activations, integer_codebook, random_activations, random_weight, signed_codebook
 
-EXACT_FORMATS = [Format.CODEBOOK4, Format.INT8]
+EXACT_FORMATS = [Format.CODEBOOK4, Format.CODEBOOK5, Format.INT8]
 
 
 def product(format, rows, outputs, width, **weight_options):
@@ -49,6 +49,12 @@ def test_any_signed_codebook(backend, levels, rows):
     assert torch.equal(result, expected)
 
 
+@given(magnitudes=st.lists(st.integers(1, 127), min_size=16, max_size=16), rows=st.integers(1, 8))
+def test_any_magnitudes(backend, magnitudes, rows):
+    build = product(Format.CODEBOOK5, rows, 32, 128, codebook=signed_codebook(magnitudes))
+    assert torch.equal(*run_beside_oracle(backend, build)[0])
+
+
 @given(largest=st.integers(1, 64), rows=st.sampled_from([1, 3, 8, 21]), loud_share=st.sampled_from([0, 0.1, 0.5, 1]))
 def test_small_levels_give_exact_sums_however_loud_the_input(backend, largest, rows, loud_share):
     """A CPU without VNNI adds up runs of such products in 16 bits."""
@@ -75,6 +81,9 @@ def test_extreme_values_neither_saturate_nor_overflow(backend, format, rows):
         if format is Format.CODEBOOK4:
             codes = pack(torch.where(signs > 0, 15, 0).to(torch.uint8), 4)
             weight = Weight(codes, width, torch.ones(16), integer_codebook([-127, *range(14), 127]))
+        if format is Format.CODEBOOK5:
+            codes = torch.where(signs > 0, 31, 0).to(torch.uint8)
+            weight = Weight.coded(codes, torch.ones(16), signed_codebook([*range(1, 16), 127]))
         x = activations((127 * signs[:rows]).to(torch.int8), torch.ones(rows), backend.device)
         out = torch.empty(rows, 16, device=backend.device)
         return [Matmul(x, backend.matrix(weight), out)], [out]

@@ -44,9 +44,9 @@ def test_the_quantized_model_answers(model):
     assert "Paris" in result.text and (result.finish_reason, result.fallbacks) == ("stop", [])
 
 
-def test_quick_calibration_is_closer_to_the_source_than_llama_cpp_q4_0(model, exact, shared):
+def test_the_default_is_closer_to_the_source_than_llama_cpp_iq4_nl(model, exact, shared):
     ids = model.prompter.tokenizer.encode((shared / "data/wikitext-2-valid-excerpt.txt").read_text()[:9000])[:512]
-    assert divergences(exact.logits(ids, prefill=512), model.logits(ids)).mean() < 0.15  # Q4_0 is at 0.2.
+    assert divergences(exact.logits(ids, prefill=512), model.logits(ids)).mean() < 0.075
 
 
 def test_partial_characters_are_held_back(model):

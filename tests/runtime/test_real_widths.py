@@ -45,7 +45,7 @@ LAYERS = {
 def three_tokens_through(architecture, index, backend, run):
     """What the layer adds to them. They are rows of one step, and the later ones attend to the earlier."""
     torch.manual_seed(0)
-    spec, device, checkpoint = architecture.layers[index], backend.device, RandomCheckpoint(architecture, "w4a8")
+    spec, device, checkpoint = architecture.layers[index], backend.device, RandomCheckpoint(architecture, "w4a8", 4.5)
     layer = Layer(spec, Loader(checkpoint, backend, checkpoint.activations), PositionTables(4, device))
     start, rows = torch.randn(3, architecture.width), PromptSpan(0, 0).rows([0] * 3).to(device)
     residual, mixer = start.to(device, copy=True), layer.mixer

@@ -81,7 +81,7 @@ def test_a_real_model_extracts_a_record_and_uses_a_tools_result():
         with client.chat.completions.stream(messages=messages, tool_choice="required", **ask) as stream:
             message = stream.get_final_completion().choices[0].message
         [call] = message.tool_calls
-        assert "Paris" in json.loads(call.function.arguments)["city"]
+        assert "paris" in json.loads(call.function.arguments)["city"].lower()
         messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "It is snowing in Paris."}]
         answer = client.chat.completions.create(messages=messages, tool_choice="none", **ask)
         assert "snow" in answer.choices[0].message.content

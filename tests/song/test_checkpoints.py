@@ -54,6 +54,13 @@ def test_quick_calibration_scales_both_sets(quantized):
     assert len(bases) == 2 + 2 * 2 * 7 and all(basis.channel_scales.std() > 0 for basis in bases[1:])
 
 
+def test_both_sets_mix_widths(quantized):
+    folder = open_folder(quantized)
+    for layers in (folder.architecture.layers, folder.architecture.extra_layers):
+        linears = [linear for layer in layers for projection in layer.projections for linear in projection.linears]
+        assert {folder.checkpoint.weight(linear).codebook.bits for linear in linears} == {4, 5}
+
+
 def test_full_calibration_beats_none(cli, source, small_budgets, exact_velocity, tmp_path):
     assert cli("quantize", "--model", source, "--output", tmp_path / "full")[0] == 0
     full, none = velocity(tmp_path / "full"), velocity(source, calibration="none")
