@@ -81,7 +81,7 @@ class RandomCheckpoint(Checkpoint):
         return Weight(codes, width, torch.full((rows,), 0.5), self.codebook(width, bits), self._bases[width])
 
     def _find_codebook(self, width: int, bits: int) -> Codebook:
-        return super()._find_codebook(width, bits).on_small_levels()
+        return super()._find_codebook(width, bits).on_small_levels(width)
 
     def tensor(self, name: str) -> Tensor:
         shape = self._shapes[name]

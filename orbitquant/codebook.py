@@ -36,10 +36,20 @@ class Codebook:
     def symmetric(cls, magnitudes: Tensor) -> "Codebook":
         return cls.of(torch.cat([-magnitudes.flip(0), magnitudes]).double().numpy())
 
-    def on_small_levels(self) -> "Codebook":
-        """The nearest codebook whose centroids are small whole multiples of one step, so that its surrogate is exact."""
-        levels, step = _fit_levels(self.centroids.double().numpy(), _LARGEST_SMALL_LEVEL, np.linspace(1, 1.5, 1001))
-        return self.of(levels * step)
+    def on_small_levels(self, width: int) -> "Codebook":
+        """Moves the centroids to small whole multiples of one step, so that the surrogate is exact.
+
+        The step is the one with the least squared error on rows of this width.
+        """
+        centroids = self.centroids.double().numpy()
+        steps = centroids.max() / _LARGEST_SMALL_LEVEL * np.linspace(1, 1.5, 201)[:, None]
+        values = np.linspace(0, min(1.0, 6 / width**0.5), 2048, endpoint=False)
+        masses = _density(values, width)
+
+        def distortion(moved: Doubles) -> float:
+            return float((masses * (values - moved[np.searchsorted(_midpoints(moved), values)]) ** 2).sum())
+
+        return self.of(min(np.rint(centroids / steps) * steps, key=distortion))
 
     @property
     def bits(self) -> int:
@@ -49,24 +59,22 @@ class Codebook:
         """Each value's code as uint8, which is the number of boundaries strictly below it."""
         return torch.bucketize(values.contiguous(), self.boundaries.to(values.device), out_int32=True).to(torch.uint8)
 
+    def decode(self, codes: Tensor) -> Tensor:
+        return self.centroids.to(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
     @cached_property
     def surrogate(self) -> tuple[Tensor, float]:
         """INT8 levels and the scale by which they come closest to the centroids."""
         centroids = self.centroids.double().numpy()
-        levels, step = _fit_levels(centroids, 127, 0.5 + 0.0005 * np.arange(3001))
-        for largest in range(_LARGEST_SMALL_LEVEL, 0, -1):
-            multiples = centroids * largest / np.abs(centroids).max()
+        peak = float(np.abs(centroids).max())
+        for largest in range(1, _LARGEST_SMALL_LEVEL + 1):
+            multiples = centroids * largest / peak
             if np.abs(multiples - np.rint(multiples)).max() < 1e-4:
-                levels, step = np.rint(multiples), float(np.abs(centroids).max() / largest)
-        return torch.from_numpy(levels).to(torch.int8), step
-
-
-def _fit_levels(centroids: Doubles, largest: int, factors: Doubles) -> tuple[Doubles, float]:
-    """Whole levels up to `largest` and their step. The steps tried are `factors` times the one that spans the range."""
-    steps = np.abs(centroids).max() / largest * factors[:, None]
-    levels = np.clip(np.rint(centroids / steps), -largest, largest)
-    best = ((steps * levels - centroids) ** 2).mean(axis=1).argmin()
-    return levels[best], float(steps[best, 0])
+                return torch.from_numpy(np.rint(multiples)).to(torch.int8), peak / largest
+        steps = peak / 127 * (0.5 + 0.0005 * np.arange(3001))[:, None]
+        levels = np.clip(np.rint(centroids / steps), -127, 127)
+        best = ((steps * levels - centroids) ** 2).mean(axis=1).argmin()
+        return torch.from_numpy(levels[best]).to(torch.int8), float(steps[best, 0])
 
 
 def _midpoints(centroids: Doubles) -> Doubles:

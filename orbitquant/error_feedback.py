@@ -13,7 +13,8 @@ from orbitquant.weights import Basis, Weight
 
 _DAMPING = 0.01
 # Errors are passed on by matrix products between blocks of the first size, then of the second, and then one by one.
-_BLOCK_COLUMNS = (128, 16, 1)
+_BLOCK_COLUMNS = (128, 8)
+_GRID_CELLS = 4096
 _LEAST_NORM = 1e-30
 
 
@@ -92,20 +93,27 @@ def _round_columns(columns: Tensor, factor: Tensor, codebook: Codebook) -> tuple
     With H = L^T L and L lower triangular, the error is the sum over j of (sum over i <= j of L_ji e_i)^2. Column j
     takes the code that makes term j smallest, given the errors e before it.
     """
-    pivots, centroids = factor.diagonal(), codebook.centroids.to(columns.device)
-    feedback, boundaries = factor / pivots[:, None], codebook.boundaries.to(columns.device)
-    targets, errors, codes = columns.clone(), columns, torch.empty_like(columns, dtype=torch.int32)
+    # Searching the boundaries would take most of the time. Instead, a value's cell on a fine grid gives its code, and
+    # all values are measured in cells from the lowest centroid.
+    lowest, highest = codebook.centroids[[0, -1]].tolist()
+    cell = (highest - lowest) / _GRID_CELLS
+    code_of = codebook.encode(lowest + cell * (torch.arange(_GRID_CELLS + 1, device=columns.device) + 0.5))
+    rounded = (codebook.decode(code_of) - lowest) / cell
+    pivots, errors = factor.diagonal(), columns.sub_(lowest).div_(cell)
+    feedback = (factor / pivots[:, None]).fill_diagonal_(0)
+    targets, cells = errors.clone(), torch.empty_like(errors, dtype=torch.int32)
 
-    def round_range(first: int, end: int, sizes: Sequence[int]) -> None:
-        for begin in range(first, end, sizes[0]):
-            if sizes[0] == 1:
-                target = targets[begin].addmv_(errors[first:begin].T, feedback[begin, first:begin])
-                torch.bucketize(target, boundaries, out_int32=True, out=codes[begin])
-                errors[begin] -= centroids.index_select(0, codes[begin])
-            else:
-                block = slice(begin, min(begin + sizes[0], end))
-                targets[block].addmm_(feedback[block, first:begin], errors[first:begin])
-                round_range(begin, block.stop, sizes[1:])
+    def round_range(span: slice, sizes: Sequence[int]) -> None:
+        if not sizes:
+            past = errors[span].T
+            for target, error, own, weights in zip(targets[span], errors[span], cells[span], feedback[span, span], strict=True):
+                error.sub_(rounded.index_select(0, own.copy_(target.addmv_(past, weights).clamp(0, _GRID_CELLS))))
+            return
+        for begin in range(span.start, span.stop, sizes[0]):
+            block, done = slice(begin, min(begin + sizes[0], span.stop)), slice(span.start, begin)
+            targets[block].addmm_(feedback[block, done], errors[done])
+            round_range(block, sizes[1:])
 
-    round_range(0, len(columns), _BLOCK_COLUMNS)
-    return codes.to(torch.uint8), pivots.square() @ targets.sub_(centroids[codes]).square_()
+    round_range(slice(0, len(columns)), _BLOCK_COLUMNS)
+    misses = targets.sub_(rounded.index_select(0, cells.view(-1)).view_as(cells))
+    return code_of.index_select(0, cells.view(-1)).view_as(cells), (pivots * cell).square() @ misses.square_()

@@ -1,7 +1,8 @@
 """RPBH: a random permutation, random signs, then a Hadamard transform within blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from orbitquant.errors import InputError
 
 _CHUNK_ELEMENTS = 1 << 17  # Keeps every butterfly stage of a chunk in a CPU's L2 cache.
+_LEAST_FACTOR = 64  # Smaller matrix products cost no less.
 
 
 def butterflies(x: Tensor, block: int) -> Tensor:
@@ -29,6 +31,20 @@ def butterflies(x: Tensor, block: int) -> Tensor:
         torch.sub(pairs[:, 0], pairs[:, 1], out=sums[:, 1])
         source, target = target, source
     return source.T.reshape(x.shape)
+
+
+def hadamard_products(x: Tensor, block: int) -> Tensor:
+    """The same transform as one or two matrix products. It is several times faster, and differs in the last bits."""
+    inner = min(block, max(_LEAST_FACTOR, 1 << block.bit_length() // 2))
+    mixed = x.reshape(-1, inner) @ _hadamard_matrix(inner).to(x)
+    if inner < block:
+        mixed = _hadamard_matrix(block // inner).to(x) @ mixed.view(-1, block // inner, inner)
+    return mixed.view(x.shape)
+
+
+@cache
+def _hadamard_matrix(size: int) -> Tensor:
+    return butterflies(torch.eye(size), size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +74,11 @@ class Rotation:
         """The permutation as kernels read it. Layers share this one copy, so it stays in a CPU's cache."""
         return self.permutation.int()
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, transform: Callable[[Tensor, int], Tensor] = butterflies) -> Tensor:
         """Rotates each row of x [M, K]."""
-        mixed = x.gather(1, self.permutation.to(x.device).expand(x.shape)) * self.signs.to(x.device)
-        return butterflies(mixed, self.block).mul_(self.block**-0.5)
+        mixed = x.gather(1, self.permutation.to(x.device).expand(x.shape)).mul_(self.signs.to(x.device))
+        return transform(mixed, self.block).mul_(self.block**-0.5)
 
     def inverse(self, x: Tensor) -> Tensor:
-        mixed: Tensor = butterflies(x, self.block) * (self.signs.to(x.device) * self.block**-0.5)
-        return mixed[:, self.permutation.argsort().to(x.device)]
+        mixed = hadamard_products(x, self.block).mul_(self.signs.to(x.device) * self.block**-0.5)
+        return mixed.gather(1, self.permutation.argsort().to(x.device).expand(x.shape))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from orbitquant.codebook import Codebook
 from orbitquant.packing import pack, unpack
-from orbitquant.rotation import Rotation
+from orbitquant.rotation import Rotation, hadamard_products
 
 GROUP_COLUMNS = 32
 
@@ -21,15 +21,15 @@ class Basis:
 
     def weights(self, matrix: Tensor) -> Tensor:
         scales = self.channel_scales
-        return self.rotation(matrix.float() if scales is None else matrix * scales.to(matrix.device))
+        return self.rotation(matrix.float() if scales is None else matrix * scales.to(matrix.device), hadamard_products)
 
     def inputs(self, x: Tensor) -> Tensor:
         scales = self.channel_scales
-        return self.rotation(x.float() if scales is None else x / scales.to(x.device))
+        return self.rotation(x.float() if scales is None else x / scales.to(x.device), hadamard_products)
 
     def original_weights(self, rotated: Tensor) -> Tensor:
         matrix = self.rotation.inverse(rotated)
-        return matrix if self.channel_scales is None else matrix / self.channel_scales.to(matrix.device)
+        return matrix if self.channel_scales is None else matrix.div_(self.channel_scales.to(matrix.device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +101,7 @@ class Weight:
         if self.scales is None:
             return self.data.float()
         if self.codebook is not None:
-            return self.codebook.centroids.to(self.data.device)[self.codes().int()] * self.scales.float()[:, None]
+            return self.codebook.decode(self.codes()).mul_(self.scales.float()[:, None])
         return self.data * spread_scales(self.scales, self.columns)
 
     def same_kind(self, other: "Weight") -> bool:

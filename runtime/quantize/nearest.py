@@ -32,7 +32,7 @@ class NearestRounding(Checkpoint):
 
     def _find_codebook(self, width: int, bits: int) -> Codebook:
         codebook = super()._find_codebook(width, bits)
-        return codebook if self.recipe == "w4a4" else codebook.on_small_levels()  # That recipe is the paper's.
+        return codebook if self.recipe == "w4a4" else codebook.on_small_levels(width)  # That recipe is the paper's.
 
     def matrix(self, linear: Linear) -> Tensor:
         matrix = self.source.weight(linear).data.to(self.device)

@@ -15,7 +15,7 @@ from orbitquant.kernels.rms_quant import Activations
 from orbitquant.kernels.scoring import SAMPLER, Scoring, Status, mask_words
 from orbitquant.weights import Weight
 
-CODEBOOKS = {Format.CODEBOOK4: Codebook.solve(576), Format.CODEBOOK5: Codebook.solve(576, 5).on_small_levels()}
+CODEBOOKS = {Format.CODEBOOK4: Codebook.solve(576), Format.CODEBOOK5: Codebook.solve(576, 5).on_small_levels(576)}
 
 
 def integer_codebook(levels):

@@ -32,7 +32,7 @@ def test_five_bit_codes_are_a_magnitude_and_a_sign(codes):
 @pytest.mark.parametrize("width", [32, 576, 8192])
 def test_small_levels_are_exact_and_cost_little(width, bits):
     best = Codebook.solve(width, bits)
-    levels, step = (small := best.on_small_levels()).surrogate
+    levels, step = (small := best.on_small_levels(width)).surrogate
     assert levels.max() <= 50 and relative_error(levels * step, small.centroids) < 1e-6
     x = torch.nn.functional.normalize(torch.randn(2**18 // width, width, generator=torch.Generator().manual_seed(0)))
     errors = [relative_error(each.centroids[each.encode(x).int()], x) for each in (small, best)]
@@ -71,7 +71,7 @@ def test_degenerate_rows_get_finite_scales(rounding):
     assert relative_error(restored[1], matrix[1]) < 0.15 and restored[2].abs().max() < 1e-29
 
 
-@pytest.mark.parametrize("codebook", [CODEBOOK, Codebook.solve(96, 5).on_small_levels()])
+@pytest.mark.parametrize("codebook", [CODEBOOK, Codebook.solve(96, 5).on_small_levels(96)])
 def test_error_feedback_beats_nearest_rounding_on_correlated_inputs(codebook):
     torch.manual_seed(0)
     inputs, matrix = (
