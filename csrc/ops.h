@@ -512,7 +512,27 @@ struct Commit {
   }
 };
 
+// Rotates each row, rounds it to the codebook with error feedback, and replaces it by what its codes stand for.
+//
+// Columns are rounded in the order of `sequence`, in groups of factors.columns. A group's rows of `factors` are a lower
+// triangular L, whose L^T L is its Hessian. With e_i the error of step i, the loss is the sum over j of
+// (sum over i <= j of L_ji e_i)^2, and step j takes the code that makes its own term smallest.
+// Only the CPU has this kernel. Its sums may be fused, so back ends agree in their loss, and not in every code.
+struct FeedbackRounding {
+  Floats weights;
+  const int32_t* places;              // Where the permutation puts each column.
+  const float *multiplier, *inverse;  // For each column, before the butterflies and after those that undo them.
+  int32_t block;
+  const int32_t* sequence;
+  Floats factors;
+  const float *centroids, *boundaries;
+  const float* choices;  // A row's scale is its norm times the one with the least loss, rounded to BF16.
+  int32_t centroid_count, choice_count;
+  uint8_t* codes;
+  float* scales;
+};
+
 using Op = std::variant<Embed, RmsQuant, Normalize, Matmul, Route, ExpertMatmul, Blend, Gate, Convolve, Recur, KvAppend,
-                        Attention, Candidates, Draw, Commit>;
+                        Attention, Candidates, Draw, Commit, FeedbackRounding>;
 
 }  // namespace orbitquant

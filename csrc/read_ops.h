@@ -114,6 +114,10 @@ inline void read(py::handle source, Candidates& to) {
 }
 inline void read(py::handle source, Draw& to) { READ(scoring), READ(tokens), READ(wanted_tiles), READ(noise); }
 inline void read(py::handle source, Commit& to) { READ(scoring), READ(tokens); }
+inline void read(py::handle source, FeedbackRounding& to) {
+  READ(weights), READ(places), READ(multiplier), READ(inverse), READ(block), READ(sequence), READ(factors);
+  READ(centroids), READ(boundaries), READ(choices), READ(centroid_count), READ(choice_count), READ(codes), READ(scales);
+}
 
 #undef READ
 
@@ -141,6 +145,7 @@ inline Op read_op(py::handle source) {
   if (kernel == "candidates") return read_as<Candidates>(source);
   if (kernel == "draw") return read_as<Draw>(source);
   if (kernel == "commit") return read_as<Commit>(source);
+  if (kernel == "feedback_rounding") return read_as<FeedbackRounding>(source);
   throw py::value_error("there is no native kernel named " + kernel);
 }
 

@@ -14,6 +14,7 @@ from orbitquant.errors import FallbackWarning, one_line
 from orbitquant.kernels.attention import PromptAttention
 from orbitquant.kernels.backend import NativeBackend
 from orbitquant.kernels.extensions import Unavailable, load_extension
+from orbitquant.kernels.feedback_rounding import FeedbackRounding
 from orbitquant.kernels.layouts import CUDA_LAYOUT
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.kernels.matmul import Matmul
@@ -92,7 +93,7 @@ class CudaBackend(NativeBackend):
 
     def has_kernel(self, op: Op) -> bool:
         many_rows = isinstance(op, PromptAttention) or (isinstance(op, Matmul) and op.x.rows > MAX_DECODE_ROWS)
-        return super().has_kernel(op) and not many_rows
+        return super().has_kernel(op) and not many_rows and not isinstance(op, FeedbackRounding)
 
     def plan(self, ops: Sequence[Op]) -> "_cuda.Program":
         with self.selected():

@@ -1,4 +1,4 @@
-"""Quantizes a float matrix W [N, K] by rounding each weight on its own. error_feedback.py does better, given inputs."""
+"""Quantizes a float matrix W [N, K] by rounding each weight on its own. Given its inputs, error feedback does better."""
 
 from collections.abc import Callable
 

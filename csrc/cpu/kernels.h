@@ -13,6 +13,7 @@
 #include "prompt_attention.h"
 #include "scoring.h"
 #include "draw.h"
+#include "feedback_rounding.h"
 
 // std::visit would call these from library code, which is compiled for the baseline target.
 template <size_t kIndex = 0>

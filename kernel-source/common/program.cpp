@@ -58,6 +58,7 @@ struct Planner {
   void operator()(const Candidates& op) const { plan_candidates(plan, op); }
   void operator()(const Draw& op) const { plan_draw(plan, op); }
   void operator()(const Commit& op) const { plan_commit(plan, op); }
+  void operator()(const FeedbackRounding&) const { throw std::invalid_argument("error feedback has no CUDA kernel"); }
   void operator()(const Attention& op, const KvAppend* fused = nullptr) const {
     switch (op.layout) {
       case AttentionLayout::plain: return plan_plain_attention(plan, op);

@@ -1,6 +1,6 @@
 """One layer as ops: a mixer and then a feed-forward. Decode, prefill and calibration differ only in how they mix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
@@ -35,7 +35,6 @@ class Layer:
         ]
         self._norms = {norm: LoadedNorm(norm, loader) for norm in norms if norm}
         self._scalar = float(loader.vector(spec.scalar)) if spec.scalar else 1.0
-        release_freed_memory()
 
     @property
     def attention(self) -> AttentionMixer:
@@ -116,3 +115,11 @@ class Layer:
 
     def _load_experts(self, spec: ExpertsSpec, loader: Loader) -> ExpertsLike:
         return Experts(spec, loader)
+
+
+def load_layers(specs: Iterable[LayerSpec], loader: Loader, tables: PositionTables) -> list[Layer]:
+    layers = []
+    for spec in specs:
+        layers.append(Layer(spec, loader, tables))
+        release_freed_memory()
+    return layers

@@ -11,7 +11,7 @@ from orbitquant.kernels.rms_quant import Mixing
 from orbitquant.runtime.families.architecture import Architecture, LayerInputsSpec
 from orbitquant.runtime.network.experts import Experts
 from orbitquant.runtime.network.head import Head
-from orbitquant.runtime.network.layer import Layer
+from orbitquant.runtime.network.layer import Layer, load_layers
 from orbitquant.runtime.network.mixers import MixTokens, PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, Projection, ProjectionLike, rotation_and_scales
 from orbitquant.runtime.network.workspace import Workspace
@@ -72,7 +72,7 @@ class Network:
             self.layer_inputs = LayerInputs(spec, loader, table, Projection(spec.projection, loader))
             del table
         tables = PositionTables(max_length, self.backend.device)
-        self.layers = [Layer(spec, loader, tables) for spec in architecture.layers]
+        self.layers = load_layers(architecture.layers, loader, tables)
 
     def ops(
         self, rows: Tensor, residual: Tensor, work: Workspace, mixing: Callable[[Layer], MixTokens]

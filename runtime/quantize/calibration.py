@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from orbitquant.checkpoint import ACTIVATIONS, Linear
-from orbitquant.error_feedback import round_with_feedback
-from orbitquant.kernels.backend import TorchBackend
+from orbitquant.kernels.backend import Backend, TorchBackend
 from orbitquant.kernels.cache import Cache
 from orbitquant.rounding import channel_scales
 from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
@@ -19,6 +18,7 @@ from orbitquant.runtime.network.mixers import MixTokens, PromptSpan, RecurrentMi
 from orbitquant.runtime.network.network import Embedding, LayerInputs
 from orbitquant.runtime.network.projection import LoadedNorm, Loader
 from orbitquant.runtime.network.workspace import Workspace
+from orbitquant.runtime.quantize.error_feedback import round_with_feedback
 from orbitquant.runtime.quantize.float_layer import (
     CalibrationSequence,
     FloatLayer,
@@ -60,7 +60,10 @@ class _CausalMixing:
 
 
 class Calibration:
-    def __init__(self, architecture: Architecture, nearest: NearestRounding, method: Method, bits: float) -> None:
+    def __init__(
+        self, architecture: Architecture, nearest: NearestRounding, method: Method, bits: float, backend: Backend
+    ) -> None:
+        self._backend = backend  # It rounds with error feedback.
         self._architecture, self._nearest, self._method, self._bits = architecture, nearest, method, bits
         self._feedback = nearest.recipe != "w8"  # It gains nothing at 8 bits.
         self.loader = Loader(nearest.source, TorchBackend(nearest.device, torch.float32), ACTIVATIONS["none"])
@@ -150,17 +153,22 @@ class Calibration:
         """
         projection, nearest = products[0].projection, self._nearest
         spec, method, inputs = projection.spec, self._method, [product.inputs for product in products]
-        inputs, feedback = list(self._sensitivity.weighted(spec, inputs)), method.feedback
-        energies = scaled_by = _energies(inputs)
+        weighted, feedback = torch.cat(list(self._sensitivity.weighted(spec, inputs))), method.feedback
+        energies = scaled_by = _energies([weighted])
         if is_expert:
             # The pull adds uncorrelated tokens, at least a quarter as many as there are channels.
             scaled_by, count = _expert_energies(products), _count_tokens(products)
             energies = scaled_by * (energies.mean() / scaled_by.mean().clamp_min(1e-30) if count else 1)
             feedback = replace(feedback, pull=max(feedback.pull, spec.inputs / (spec.inputs + 4 * count)))
         basis = nearest.basis(spec.inputs, channel_scales(scaled_by, method.scale_power))
-        matrix = torch.cat([nearest.matrix(linear) for linear in spec.linears])
-        stacked = round_with_feedback(matrix, inputs, energies, basis, nearest.codebook_of(spec.linears[0]), feedback)
-        projection.matrix = basis.original_weights(stacked.dequantize()).to(projection.matrix.dtype)
+        matrix, codebook = (
+            torch.cat([nearest.matrix(each) for each in spec.linears]),
+            nearest.codebook_of(spec.linears[0]),
+        )
+        stacked = round_with_feedback(
+            matrix := matrix.float(), weighted, energies, basis, codebook, feedback, self._backend
+        )
+        projection.matrix.copy_(matrix)
         edges = pairwise(accumulate((linear.outputs for linear in spec.linears), initial=0))
         return {linear: stacked.select(slice(*rows)) for linear, rows in zip(spec.linears, edges, strict=True)}
 

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from orbitquant.checkpoint import Linear
 from orbitquant.errors import InputError, one_line
 from orbitquant.files import staged_folder
+from orbitquant.kernels.backend import Backend
 from orbitquant.notes import remembered_sha256
 from orbitquant.quantized_format import CheckpointWriter
 from orbitquant.runtime.network.network import Network
@@ -97,7 +98,7 @@ class QuantizeJob:
             return
 
         method, sequences = METHODS[self._amount], self._sequences(nearest)
-        calibration = Calibration(architecture, nearest, method, self.mean_bits)
+        calibration = self._calibration(nearest)
         with progress(title, 3 * len(architecture.layers) + 1) as advance:
             samples = calibration.embed(sequences)
             yield from calibration.layer_inputs(samples)
@@ -115,6 +116,13 @@ class QuantizeJob:
     def _amount(self) -> str:
         return "quick" if self.recipe == "w8" else self.calibration  # At 8 bits, more gains nothing.
 
+    def _fastest_backend(self, missing: list[str]) -> Backend:
+        return place(replace(self.options, backend="auto", dtype="bf16"), missing).backend
+
+    def _calibration(self, nearest: NearestRounding) -> Calibration:
+        method, backend = METHODS[self._amount], self._fastest_backend([])
+        return Calibration(self.source.architecture, nearest, method, self.mean_bits, backend)
+
     def _sequences(self, nearest: NearestRounding) -> list[list[int]]:
         architecture, prompter = self.source.architecture, Prompter(self.source)
         budget = BUDGETS[self._amount].within(
@@ -126,7 +134,6 @@ class QuantizeJob:
         # one bears 4 bits, and may not fit in memory with more.
         is_small = sum(linear.outputs * linear.inputs for linear in architecture.linears()) <= _LARGEST_8_BIT_DRAFT
         draft = NearestRounding(self.source.checkpoint, architecture, "w8" if is_small else "w4a8", nearest.device)
-        fastest = replace(self.options, backend="auto", dtype="bf16")
-        backend = place(fastest, missing_kernels(architecture, draft.activations)).backend
+        backend = self._fastest_backend(missing_kernels(architecture, draft.activations))
         network = Network(architecture, Loader(draft, backend, draft.activations), budget.length)
         return sample_text(network, prompter, budget)

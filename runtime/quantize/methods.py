@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orbitquant.error_feedback import Feedback
+from orbitquant.runtime.quantize.error_feedback import Feedback
 
 
 @dataclass(frozen=True)

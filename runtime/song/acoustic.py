@@ -13,7 +13,7 @@ from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.graph import synchronize
 from orbitquant.kernels.op import Op, TorchCall
 from orbitquant.runtime.families.yue2 import POSITION_TABLE, TIME_FEATURES
-from orbitquant.runtime.network.layer import Layer
+from orbitquant.runtime.network.layer import Layer, load_layers
 from orbitquant.runtime.network.mixers import PositionTables, PromptSpan
 from orbitquant.runtime.network.projection import LoadedNorm, Loader
 from orbitquant.runtime.network.workspace import Workspace
@@ -74,7 +74,7 @@ class AcousticNetwork:
         specs = folder.architecture.extra_layers
         self.backend, self.adapter = loader.backend, LatentAdapter(folder, loader)
         tables = PositionTables(CONTEXT, self.backend.device)
-        self.layers = [Layer(spec, loader, tables) for spec in specs]
+        self.layers = load_layers(specs, loader, tables)
 
 
 def rows_from(position: int, count: int, device: torch.device) -> Tensor:

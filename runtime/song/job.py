@@ -20,10 +20,8 @@ from orbitquant.runtime.network.mixers import MixTokens, PromptSpan
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.network.workspace import Workspace
-from orbitquant.runtime.quantize.calibration import Calibration
 from orbitquant.runtime.quantize.float_layer import CalibrationSequence
 from orbitquant.runtime.quantize.job import QuantizeJob
-from orbitquant.runtime.quantize.methods import METHODS
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.song.acoustic import (
     AcousticNetwork,
@@ -124,7 +122,7 @@ class SongQuantizeJob(QuantizeJob):
         nearest = NearestRounding(source.checkpoint, architecture, self.recipe, choose_device(str(self.options.device)))
         songs, states = self._draft_songs(BUDGETS[self._amount], nearest.device)
 
-        calibration = Calibration(architecture, nearest, METHODS[self._amount], self.mean_bits)
+        calibration = self._calibration(nearest)
         adapter = LatentAdapter(source, calibration.loader)
         embedded = calibration.embed([*(song.tokens for song in songs), *(s.unconditional_tokens for s in songs[::4])])
         passages = [

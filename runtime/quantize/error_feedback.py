@@ -1,0 +1,81 @@
+"""Rounding with error feedback (GPTQ): given a layer's inputs, later columns make up for earlier ones' errors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from orbitquant.codebook import Codebook
+from orbitquant.kernels.backend import Backend
+from orbitquant.kernels.feedback_rounding import FeedbackRounding
+from orbitquant.rotation import butterflies
+from orbitquant.weights import Basis, Weight
+
+_DAMPING = 0.01
+_LEAST_NORM = 1e-30
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """How much work is spent, and how far the inputs are trusted."""
+
+    # The Hessian H becomes (1 - pull) H + pull diag(H) before it is rotated. Otherwise errors would be pushed into
+    # all the directions that a short text happens to leave out.
+    pull: float
+    group_columns: int  # A column makes up for errors only within its group, which has at most so many.
+    # The scales to try, as multiples of a row's norm. Feedback spreads the values, so most rows do best above 1.
+    scale_factors: tuple[float, ...]
+
+
+def round_with_feedback(
+    matrix: Tensor,
+    inputs: Tensor,
+    energies: Tensor,
+    basis: Basis,
+    codebook: Codebook,
+    feedback: Feedback,
+    backend: Backend,
+) -> Weight:
+    """Quantizes W [N, K], given its inputs [tokens, K] and the diagonal [K] that their Hessian is pulled toward.
+
+    The float32 matrix is overwritten with its rounded values. Each row keeps the scale with the least output error.
+    """
+    width = matrix.shape[1]
+    size = -(-width // -(-width // feedback.group_columns))  # The groups are as even as can be.
+    sequence, factors = matrix.new_empty(width, dtype=torch.int32), matrix.new_zeros(width, size)
+    for begin, hessian in _hessians(inputs, energies, basis, feedback.pull, size):
+        order, factor = _factored(hessian)
+        own = slice(begin, begin + len(order))
+        sequence[own], factors[own, : len(order)] = begin + order, factor
+    op = FeedbackRounding(matrix, basis, codebook, sequence, factors, feedback.scale_factors)
+    backend.record([op])()
+    return op.result()
+
+
+def _hessians(inputs: Tensor, energies: Tensor, basis: Basis, pull: float, size: int) -> Iterator[tuple[int, Tensor]]:
+    """Each group's first column and the pulled Hessian of its rotated inputs, with a mean diagonal near 1."""
+    rotation, device = basis.rotation, energies.device
+    if basis.channel_scales is not None:
+        energies = energies / basis.channel_scales.to(device).square()
+    mean = float(energies.mean().clamp_min(_LEAST_NORM))
+    # Within a block of the rotation, a diagonal matrix turns into one whose entry (i, j) depends only on i xor j: it
+    # is the diagonal's own transform there. Between blocks, i xor j is too large, and finds the padding.
+    spectrum = butterflies(energies[rotation.permutation.to(device)][None] / mean, rotation.block)
+    spectrum = pad(spectrum.view(-1, rotation.block) * (pull / rotation.block), (0, 1))
+    rotated = basis.inputs(inputs)
+    for begin in range(0, len(energies), size):
+        own = rotated[:, begin : begin + size]
+        group = begin + torch.arange(own.shape[1], device=device)
+        hessian = spectrum[group // rotation.block].gather(1, (group[:, None] ^ group).clamp_max_(rotation.block))
+        yield begin, hessian.addmm_(own.T, own, alpha=(1 - pull) / mean)
+
+
+def _factored(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the columns by falling input energy, and in that order the lower triangular L with L^T L = damped H."""
+    # Cholesky gives each column in terms of those before it, and rounding needs those after: so factor in reverse.
+    rising = hessian.diagonal().argsort(stable=True)
+    hessian = hessian.index_select(0, rising).index_select(1, rising)
+    hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean().clamp_min(1))
+    return rising.flip(0), torch.linalg.cholesky(hessian).T.flip(0, 1)
