@@ -2,6 +2,8 @@
 // ops would, with the same bits, so no later op can tell.
 #include "common/program.h"
 
+#include <stdexcept>
+
 namespace orbitquant::gpu {
 namespace {
 

@@ -20,6 +20,7 @@ from filelock import FileLock
 from orbitquant.kernels.backend import NativeBackend
 from orbitquant.kernels.extensions import load_extension
 from orbitquant.kernels.layouts import CPU_LAYOUT
+from orbitquant.kernels.op import Op
 from orbitquant.kernels.source_hash import source_hashes
 
 HERE = Path(__file__).resolve().parent
@@ -63,7 +64,8 @@ def _buffers(part):
     if isinstance(part, torch.Tensor):
         storage = part.untyped_storage()
         return {storage.data_ptr(): torch.empty(0, dtype=torch.uint8).set_(storage).numpy()} if part.numel() else {}
-    members = vars(part).values() if is_dataclass(part) else part if isinstance(part, list) else ()
+    has_fields = is_dataclass(part) or isinstance(part, Op)
+    members = vars(part).values() if has_fields else part if isinstance(part, list) else ()
     return {address: buffer for member in members for address, buffer in _buffers(member).items()}
 
 

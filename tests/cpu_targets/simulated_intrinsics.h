@@ -6,7 +6,11 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/fma.h>
 
-// Debian's version of SIMDe lacks these, so they are put together from those that it has.
+// Debian's version of SIMDe gives this alias the arguments of the masked form.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+// It lacks these, so they are put together from those that it has.
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 
