@@ -13,7 +13,7 @@ import torch
 from orbitquant.kernels.attention import Attention, AttentionLayout
 from orbitquant.kernels.cpu import CpuBackend
 from orbitquant.kernels.layouts import CPU_LAYOUT
-from orbitquant.kernels.matrix import Matrix
+from orbitquant.kernels.matrix import Format, Matrix
 from tests.pretend_gpu import DeviceFault, graphs
 from tests.pretend_gpu.tensors import on_gpu, storage_of
 
@@ -47,14 +47,24 @@ def _device_storages(value, path):
             yield from _device_storages(getattr(value, field.name), f"{path}.{field.name}")
 
 
+def _in_cpu_layout(matrix):
+    def retiled(tiles):
+        return CPU_LAYOUT.tile(matrix.layout.untile(tiles)).contiguous().flatten(1)
+
+    if matrix.format is Format.CODEBOOK5:
+        data = CPU_LAYOUT.join_signs(*map(retiled, matrix.layout.split_signs(matrix.data)))
+    else:
+        data = retiled(matrix.data)
+    return dataclasses.replace(matrix, data=data, layout=CPU_LAYOUT)
+
+
 def _on_cpu_kernels(ops):
     """A call that runs the ops, with their matrices in the CPU's layout."""
     converted = {}
 
     def convert(matrix):
         if matrix not in converted:
-            tiles = CPU_LAYOUT.tile(matrix.layout.untile(matrix.data))
-            converted[matrix] = dataclasses.replace(matrix, data=tiles.contiguous().flatten(1), layout=CPU_LAYOUT)
+            converted[matrix] = _in_cpu_layout(matrix)
         return converted[matrix]
 
     def for_cpu(op):
