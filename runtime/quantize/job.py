@@ -28,7 +28,7 @@ from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.weights import Weight
 
 _LARGEST_8_BIT_DRAFT = 500_000_000  # Weights.
-_QUICKLY_MEASURED = 4  # The sequences from which `quick` estimates the costs.
+_QUICKLY_MEASURED = 2  # The sequences from which `quick` estimates the costs.
 
 
 @dataclass(frozen=True)
