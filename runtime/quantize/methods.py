@@ -14,5 +14,5 @@ class Method:
 
 METHODS = {
     "quick": Method(Feedback(pull=0.6, group_columns=512, scale_factors=(1.04,)), 0.125, thorough=False),
-    "full": Method(Feedback(pull=0.1, group_columns=4096, scale_factors=(0.97, 1.04, 1.12)), 0.125, thorough=True),
+    "full": Method(Feedback(pull=0.3, group_columns=4096, scale_factors=(0.97, 1.04, 1.12)), 0.125, thorough=True),
 }
