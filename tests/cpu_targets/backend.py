@@ -43,7 +43,8 @@ def _runner(target):
         compiler, emulator = ["aarch64-linux-gnu-g++", "-O3", "-static"], ["qemu-aarch64", "-cpu", "neoverse-n1"]
     else:
         _require(Path("/usr/include/simde").is_dir(), "libsimde-dev")
-        compiler, emulator = ["g++", "-O1", "-Wno-psabi", "-DORBITQUANT_SIMULATED"], []
+        # Optimizing SIMDe's unrolled loops takes minutes, far more than it would save the tests.
+        compiler, emulator = ["g++", "-O0", "-Wno-psabi", "-DORBITQUANT_SIMULATED"], []
     name = target.replace("-", "_")
     own = b"".join(path.read_bytes() for path in sorted(HERE.iterdir()) if path.is_file())
     digest = hashlib.sha256(source_hashes(ROOT, "_cpu").encode() + own).hexdigest()[:16]
