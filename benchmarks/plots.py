@@ -25,10 +25,13 @@ def plot_quality() -> None:
     figure, panels = plt.subplots(1, len(models), figsize=(11, 3.4), layout="constrained")
     for column, (model, panel) in enumerate(zip(models, panels, strict=True)):
         for name, cells in rows.items():
+            if cells[column] == "not run":
+                continue
             divergence, size = map(float, cells[column].removesuffix(" MB)").split(" ("))
             panel.scatter(size, divergence, color=color(name))
-            offset = (6, 0 if name.endswith("Q4_0") else -8)  # It lies just above IQ4_NL.
-            panel.annotate(name.split()[-1], (size, divergence), offset, textcoords="offset points", color=color(name))
+            label = name.partition(" ")[2].partition(",")[0]
+            side, offset = ("right", (-5, -3)) if "full" in label else ("left", (5, -3))  # It lies close to `quick`.
+            panel.annotate(label, (size, divergence), offset, textcoords="offset points", color=color(name), ha=side)
         panel.margins(x=0.55, y=0.15)
         panel.set(title=f"SmolLM2-{model}", xlabel="MB", ylabel="mean KL" * (column == 0), ylim=(0, None))
     figure.suptitle("orbitquant (orange) and llama.cpp (grey): lower and further left is better")
