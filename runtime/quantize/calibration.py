@@ -36,6 +36,7 @@ from orbitquant.weights import Weight
 Weights = dict[Linear, Weight]
 
 
+_FEEDBACK_SCALE_POWER = 0.125  # Under error feedback, a channel's scale is this power of its energy.
 _PRIOR_TOKENS = 32  # An expert's channel scales assume so many even tokens beside those that it has seen.
 
 
@@ -160,7 +161,7 @@ class Calibration:
             scaled_by, count = _expert_energies(products), _count_tokens(products)
             energies = scaled_by * (energies.mean() / scaled_by.mean().clamp_min(1e-30) if count else 1)
             feedback = replace(feedback, pull=max(feedback.pull, spec.inputs / (spec.inputs + 4 * count)))
-        basis = nearest.basis(spec.inputs, channel_scales(scaled_by, method.scale_power))
+        basis = nearest.basis(spec.inputs, channel_scales(scaled_by, _FEEDBACK_SCALE_POWER))
         matrix, codebook = (
             torch.cat([nearest.matrix(each) for each in spec.linears]),
             nearest.codebook_of(spec.linears[0]),

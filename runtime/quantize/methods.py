@@ -8,11 +8,10 @@ from orbitquant.runtime.quantize.error_feedback import Feedback
 @dataclass(frozen=True)
 class Method:
     feedback: Feedback
-    scale_power: float  # Of a channel's energy, for its scale under error feedback.
     thorough: bool  # Whether experts get error feedback too, and the backward pass covers all the text.
 
 
 METHODS = {
-    "quick": Method(Feedback(pull=0.6, group_columns=512, scale_factors=(1.04,)), 0.125, thorough=False),
-    "full": Method(Feedback(pull=0.3, group_columns=4096, scale_factors=(0.97, 1.04, 1.12)), 0.125, thorough=True),
+    "quick": Method(Feedback(pull=0.6, group_columns=512, scale_factors=(1.04,)), thorough=False),
+    "full": Method(Feedback(pull=0.3, group_columns=4096, scale_factors=(0.97, 1.04, 1.12)), thorough=True),
 }
