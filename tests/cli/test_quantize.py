@@ -47,14 +47,7 @@ def test_the_folder_is_self_contained_and_lists_its_files(cli, tiny, tmp_path):
     assert manifest["files"] | {MANIFEST: sha256(out / MANIFEST)} == digests(out)
 
 
-@pytest.mark.parametrize(
-    "family, device",
-    [
-        *((family, "cpu") for family in FAMILIES),
-        # tests/runtime/test_families.py calibrates experts and recurrent layers on a GPU.
-        *(pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in ("qwen3", "phi", "gpt2", "gemma4_text")),
-    ],
-)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_full_calibration_beats_none(cli, tiny, tmp_path, device, family):
     folder, ids, errors = tiny(family, spread=0.1), random_ids(32), {}
     for calibration in ("none", "full"):
