@@ -159,7 +159,7 @@ def test_no_code_or_pickle_in_a_folder_is_run(tiny, tmp_path):
         orbitquant.load(folder)
 
 
-def test_the_first_use_cache_is_reused_until_the_source_changes(tiny, tmp_path, capfd):
+def test_the_first_use_cache_is_reused_until_the_source_changes(tiny, tmp_path, capfd, empty_cache):
     folder = edited_copy(tiny(), tmp_path / "model")
     first = orbitquant.load(folder).placed.folder.path
     assert "Quantizing" in capfd.readouterr().err
