@@ -103,8 +103,9 @@ def build_module(root: Path, sources: Sequence[str], toolchain: Toolchain, sourc
     (root / folder).mkdir(parents=True, exist_ok=True)
     (root / folder / "build.ninja").write_text("\n".join(lines) + "\n")
 
-    # A virtual environment that is not activated has its ninja beside its Python.
-    ninja = shutil.which("ninja") or shutil.which("ninja", path=str(Path(sys.executable).parent))
+    # The environment's own ninja comes first. It matches the one that pip builds with, and another version would
+    # compile everything again, since it hashes commands differently.
+    ninja = shutil.which("ninja", path=str(Path(sys.executable).parent)) or shutil.which("ninja")
     if ninja is None:
         raise BuildError("ninja is not on the PATH. Run: pip install ninja")
     jobs = os.environ.get("MAX_JOBS") or str(min(os.cpu_count() or 1, 16))
