@@ -13,10 +13,17 @@ constexpr bool kSignedWeights = false;  // Whether dot() takes its weight bytes 
 INLINE Reals fma(Reals a, Reals b, Reals c) { return a * b + c; }
 
 // Each byte of `indices`, 0 to 15, picks one of the 16 bytes of `table` that lie alongside it.
-INLINE Ints lookup(Ints table, Ints indices) {
-  Bytes picked;
-  for (int i = 0; i < 16; ++i) picked[i] = Bytes(table)[Bytes(indices)[i] & 15];
-  return Ints(picked);
+// Inlining it into every unrolled product would make this file far slower to compile.
+[[gnu::noinline, gnu::const]] Ints lookup(Ints table, Ints indices) {
+  uint8_t bytes[16];
+  store(bytes, table);
+  // Words are assembled in registers, because reading a vector that was written byte by byte stalls the core.
+  const auto pick = [&](uint32_t word) {
+    uint32_t picked = 0;
+    for (int shift = 0; shift < 32; shift += 8) picked |= uint32_t(bytes[word >> shift & 15]) << shift;
+    return int32_t(picked);
+  };
+  return Ints{pick(indices[0]), pick(indices[1]), pick(indices[2]), pick(indices[3])};
 }
 
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
