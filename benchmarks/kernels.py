@@ -1,5 +1,6 @@
 """Each kernel alone beside torch's nearest one. Products and attention cycle through more bytes than any cache holds."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ from orbitquant.weights import Weight
 _SMALL_OP_CALLS = 64
 _SETTLE_S = 0.05  # The last contender's threads go on spinning for a while.
 _MOST_COPIES = 256
-_INT4_GROUP = 128
+_LARGEST_INT4_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,10 @@ class Bench:
         )
         weight = Weight(codes, width, torch.ones(outputs), Codebook.solve(width))
         packed = [self.backend.matrix(weight) for _ in self._copies(codes.nbytes)]
-        denses, int4s = [dense.clone() for _ in self._copies(dense.nbytes)], [self._int4(codes) for _ in packed]
+        denses = [dense.clone() for _ in self._copies(dense.nbytes)]
+        group = math.gcd(width, _LARGEST_INT4_GROUP)
+        int4s = [self._int4(codes, group) for _ in packed]
+        int4_bytes = codes.nbytes + 4 * outputs * width // group  # A group has a scale and a zero, in BF16.
         for rows in (1, 2, 4, 8):
             x, out = self.normal(rows, width), self.normal(rows, outputs)
             (quantize := self._quantize(x, Norm.NONE)).reference()
@@ -88,20 +92,19 @@ class Bench:
             entries = {
                 "codebook GEMV": Entry([[Matmul(quantize.out, matrix, out)] for matrix in packed], packed[0].nbytes),
                 "torch BF16": Entry([[TorchCall(partial(linear, narrow, matrix))] for matrix in denses], dense.nbytes),
-                "torch INT4": Entry(
-                    [[TorchCall(partial(product, narrow))] for product in int4s], codes.nbytes * 17 // 16
-                ),
+                "torch INT4": Entry([[TorchCall(partial(product, narrow))] for product in int4s], int4_bytes),
             }
             yield from self.race({"rows": rows}, entries)
 
-    def _int4(self, codes: Tensor) -> Callable[[Tensor], Tensor]:
-        scales_and_zeros = self.normal(2 * codes.shape[1] // _INT4_GROUP, len(codes), 2).bfloat16()
+    def _int4(self, codes: Tensor, group: int) -> Callable[[Tensor], Tensor]:
+        scales_and_zeros = self.normal(2 * codes.shape[1] // group, len(codes), 2).bfloat16()
         aten = torch.ops.aten
         if self.device.type == "cuda":
-            product, packed = aten._weight_int4pack_mm, aten._convert_weight_to_int4pack(codes.to(self.device), 8)
+            product = aten._weight_int4pack_mm
+            packed = aten._convert_weight_to_int4pack(codes.to(self.device), group // 16)  # In tiles of 16 columns.
         else:
             product, packed = aten._weight_int4pack_mm_for_cpu, codes.clone()  # Any bytes are packed codes.
-        return lambda x: product(x, packed, _INT4_GROUP, scales_and_zeros)
+        return lambda x: product(x, packed, group, scales_and_zeros)
 
     def _quantize(self, x: Tensor, norm: Norm) -> RmsQuant:
         rows, width = x.shape

@@ -104,6 +104,11 @@ def test_kernels(tables):
     assert list(found) == ["gemv", "rms-quant", "attention", "sampler"] and all(found.values())
 
 
+def test_the_gemv_at_a_width_that_is_no_multiple_of_128(tables):
+    rows = tables(kernels, "--model", "smollm2-360m", "--only", "gemv")["gemv"]
+    assert [row["rows"] for row in rows if row["kernel"] == "torch INT4"] == [1, 2, 4, 8]
+
+
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_memory(tables):
     assert [row["profile"] for row in tables(memory, "--model", "tiny", "--new", 2)["Memory"]] == ["fast", "memory"]
