@@ -39,12 +39,13 @@ def mean_width(path):
 @pytest.mark.parametrize("calibration", ["none", "quick"])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_more_bits_bring_a_model_closer_to_its_source(quantized, tiny, family, calibration):
-    source = tiny(family, spread=0.05)
-    folders = [quantized(source, bits, calibration) for bits in (4, 4.6, 5)]
+    source, ids = tiny(family, spread=0.05), random_ids(200)
+    # With more room, every matrix that matters in so small a model gets its fifth bit, and the mix ties with 5 bits.
+    folders = [quantized(source, bits, calibration) for bits in (4, 4.2, 5)]
     four, mixed, five = map(mean_width, folders)
-    assert (four, five) == (4, 5) and 4.3 < mixed <= 4.6
-    errors = [relative_error(orbitquant.load(each).logits(IDS), reference_logits(source, IDS)) for each in folders]
-    assert errors == sorted(errors, reverse=True)
+    assert (four, five) == (4, 5) and 4.1 < mixed <= 4.2
+    errors = [relative_error(orbitquant.load(each).logits(ids), reference_logits(source, ids)) for each in folders]
+    assert errors[0] > errors[1] > errors[2]
 
 
 def test_first_use_mixes_widths(tiny):
