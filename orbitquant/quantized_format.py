@@ -142,15 +142,17 @@ class CheckpointWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._pending: dict[str, Tensor] = {}
+        self._pending_bytes = 0
         self._shards = 0
         self.sizes: dict[str, int] = {}  # Bytes of each tensor written.
 
     def add_tensor(self, name: str, tensor: Tensor) -> None:
         if name in self.sizes:  # Modules share rotations and codebooks, so those are added repeatedly.
             return
-        if self._pending and tensor.nbytes + sum(t.nbytes for t in self._pending.values()) > _SHARD_BYTES:
+        if self._pending and self._pending_bytes + tensor.nbytes > _SHARD_BYTES:
             self._flush()
         self._pending[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        self._pending_bytes += tensor.nbytes
         self.sizes[name] = tensor.nbytes
 
     def add_weight(self, linear: Linear, weight: Weight) -> None:
@@ -185,4 +187,4 @@ class CheckpointWriter:
         save_file(self._pending, path)
         with contextlib.suppress(OSError):  # Some file systems have no modes.
             path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
-        self._pending = {}
+        self._pending, self._pending_bytes = {}, 0
