@@ -5,7 +5,6 @@ import threading
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tests.pretend_gpu import DeviceFault
 
@@ -79,8 +78,17 @@ def device_work():
     return _Recorder(_thread.capture) if _thread.capture else contextlib.nullcontext()
 
 
-def _tensors_in(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+def tensors_in(*values):
+    """The tensors among nested arguments. It runs for every torch call, where torch's own `tree_leaves` is too slow."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(*value)
+        elif isinstance(value, dict):
+            found += tensors_in(*value.values())
+    return found
 
 
 class _Recorder(TorchDispatchMode):
@@ -98,7 +106,7 @@ class _Recorder(TorchDispatchMode):
 
         given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
         changed = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
-        written = _tensors_in([given.get(name) for name in changed])
+        written = tensors_in([given.get(name) for name in changed])
         if written:
             graph.steps.append(lambda: op(*args, **kwargs))
             # The graph's own temporaries are filled, so that later ops meet no index that is out of range.
@@ -107,11 +115,11 @@ class _Recorder(TorchDispatchMode):
             return written[0] if len(written) == 1 else tuple(written)
 
         result = op(*args, **kwargs)
-        inputs = {tensor.untyped_storage() for tensor in _tensors_in((args, kwargs))}
-        if not inputs.intersection(tensor.untyped_storage() for tensor in _tensors_in(result)):  # Else it is a view.
-            graph.temporaries.update(tensor.untyped_storage() for tensor in _tensors_in(result))
+        inputs = {tensor.untyped_storage() for tensor in tensors_in(args, kwargs)}
+        if not inputs.intersection(tensor.untyped_storage() for tensor in tensors_in(result)):  # Else it is a view.
+            graph.temporaries.update(tensor.untyped_storage() for tensor in tensors_in(result))
             graph.steps.append(
-                lambda: list(map(torch.Tensor.copy_, _tensors_in(result), _tensors_in(op(*args, **kwargs))))
+                lambda: list(map(torch.Tensor.copy_, tensors_in(result), tensors_in(op(*args, **kwargs))))
             )
         return result
 

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
-from torch.utils._pytree import tree_leaves
 
 from tests.pretend_gpu import DeviceFault, graphs
 
@@ -29,10 +28,6 @@ def storage_of(tensor):
 
 def on_gpu(tensor):
     return getattr(storage_of(tensor), "on_pretend_gpu", False)
-
-
-def _tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _is_gpu(device):
@@ -93,7 +88,7 @@ class DeviceRules(TorchFunctionMode):
 def _run_on_gpu(function, args, kwargs):
     with graphs.device_work():
         result = function(*args, **kwargs)
-    for tensor in _tensors_in(tuple(result) if isinstance(result, tuple) else result):
+    for tensor in graphs.tensors_in(result):
         storage_of(tensor).on_pretend_gpu = True
     return result
 
@@ -117,7 +112,7 @@ def _move(method, tensor, *args, **kwargs):
 
 def _check_operands(name, args, kwargs):
     """Raises where a GPU would. Returns whether the call works on the GPU."""
-    tensors = _tensors_in(args, kwargs)
+    tensors = graphs.tensors_in(args, kwargs)
     if not any(map(on_gpu, tensors)):
         return False
     if name in ("numpy", "__array__"):
@@ -141,7 +136,7 @@ def _check_operands(name, args, kwargs):
 
 
 def _check_indexing(tensor, index, value=None):
-    indices = [each for each in _tensors_in(index) if each.ndim]
+    indices = [each for each in graphs.tensors_in(index) if each.ndim]
     if not on_gpu(tensor) and any(map(on_gpu, indices)):
         raise DeviceFault("indices on cuda:0 cannot index a tensor on the cpu")
     if on_gpu(tensor) and any(not on_gpu(each) or each.dtype == torch.bool for each in indices):
