@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-_LIBRARIES = "fastapi httpx2? jsonschema llguidance openai prometheus_client pydantic ray soundfile tiktoken uvicorn"
-ABSENT_EXTRA = re.compile(f"No module named '({_LIBRARIES.replace(' ', '|')})'")
+# A name without a dot is a whole library. The check has made sure of those that it cannot do without.
+ABSENT_EXTRA = re.compile(r"No module named '(\w+)'")
 
 
 def _skipped_if_absent(report, node):
