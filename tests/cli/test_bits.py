@@ -44,7 +44,8 @@ def test_more_bits_bring_a_model_closer_to_its_source(quantized, tiny, family, c
     folders = [quantized(source, bits, calibration) for bits in (4, 4.2, 5)]
     four, mixed, five = map(mean_width, folders)
     assert (four, five) == (4, 5) and 4.1 < mixed <= 4.2
-    errors = [relative_error(orbitquant.load(each).logits(ids), reference_logits(source, ids)) for each in folders]
+    expected = reference_logits(source, ids)
+    errors = [relative_error(orbitquant.load(each).logits(ids), expected) for each in folders]
     assert errors[0] > errors[1] > errors[2]
 
 
