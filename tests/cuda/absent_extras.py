@@ -4,8 +4,11 @@ import re
 
 import pytest
 
-# A name without a dot is a whole library. The check has made sure of those that it cannot do without.
-ABSENT_EXTRA = re.compile(r"No module named '(\w+)'")
+_LIBRARIES = (
+    "fastapi httpx2? jsonschema llguidance openai prometheus_client prompt_toolkit pydantic "
+    "ray soundfile tiktoken uvicorn"
+)
+ABSENT_EXTRA = re.compile(f"No module named '({_LIBRARIES.replace(' ', '|')})'")
 
 
 def _skipped_if_absent(report, node):

@@ -117,7 +117,9 @@ def test_tests_are_counted_and_skipping_all_is_no_pass(tmp_path, selection, stat
 
 
 @pytest.mark.parametrize("importer", ["conftest.py", "test_other.py"])
-@pytest.mark.parametrize(("module", "status"), [("any_library", "passed"), ("orbitquant.misspelled", "failed")])
+@pytest.mark.parametrize(
+    ("module", "status"), [("soundfile", "passed"), ("triton", "failed"), ("orbitquant.misspelled", "failed")]
+)
 def test_an_absent_extra_skips_its_tests_and_no_other_import_error_does(tmp_path, importer, module, status):
     (tmp_path / "test_sample.py").write_text(SAMPLE_TESTS)
     (tmp_path / "songs").mkdir()
@@ -127,7 +129,7 @@ def test_an_absent_extra_skips_its_tests_and_no_other_import_error_does(tmp_path
     stage = replace(stage, command=command, variables={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     outcome = report_of(tmp_path, Phase(60, [stage]))["stages"]["ptx"]
     assert (outcome["status"], outcome["passed_tests"]) == (status, 1)
-    assert ["needs any_library" in text for text in outcome["skipped_tests"].values()] == [True] * (status == "passed")
+    assert ["needs soundfile" in text for text in outcome["skipped_tests"].values()] == [True] * (status == "passed")
 
 
 def test_the_plan_fits_10_minutes_and_names_tests_that_exist(tmp_path):
