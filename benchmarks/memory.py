@@ -1,6 +1,8 @@
 """Peak memory of loading a model and generating, above the imported libraries, against its weights and cache."""
 
 import importlib
+import re
+from pathlib import Path
 
 import torch
 
@@ -9,16 +11,23 @@ from orbitquant.runtime.families import describe
 from orbitquant.runtime.support.options import LoadOptions
 
 
+def library_bytes() -> int:
+    """The resident part of the shared libraries that this process has mapped."""
+    mappings = Path("/proc/self/smaps").read_text()
+    sizes_kb = re.findall(r"\.so[.\d]*\n(?:.+\n)+?Rss: +(\d+) kB", mappings)
+    return 1024 * sum(map(int, sizes_kb))
+
+
 def measure(name: str, options: LoadOptions, prompt_tokens: int, new_tokens: int) -> harness.Row:
     """Runs in a fresh process. Libraries' code is paged in from their files as it first runs, so it is told apart."""
     for library in ("huggingface_hub._snapshot_download", "transformers.models.auto.tokenization_auto"):
         importlib.import_module(library)
     describe(models.SHAPES["llama-3.2-1b"])  # Transformers imports much of itself only when a config is first read.
     imported = harness.resident_bytes()
-    code = harness.resident_bytes("RssFile")
+    code = library_bytes()
     model = models.load(name, options)
     model.generate(models.prompt(prompt_tokens), max_new_tokens=new_tokens, seed=0, ignore_eos=True)
-    code = harness.resident_bytes("RssFile") - code
+    code = library_bytes() - code
     peak = harness.resident_bytes("VmHWM") - imported - code
 
     network = model.network
