@@ -22,6 +22,8 @@ from orbitquant.runtime.network.mixers import PromptSpan
 
 
 class AttentionBench:
+    """Races the attention kernels over caches of one length."""
+
     def __init__(self, bench: Bench, positions: int) -> None:
         self._bench = bench
         self._positions = positions
@@ -31,7 +33,7 @@ class AttentionBench:
         self._bf16_caches = self._caches(torch.bfloat16)
 
     def step(self, rows: int) -> Iterator[harness.Row]:
-        """The rows are one sequence's: a token and its drafts."""
+        """Times a step whose rows are one sequence's: a token and its drafts."""
         int8 = self._int8_caches
         bf16 = self._bf16_caches
         op = Attention(*self._arguments(rows, int8[0]))

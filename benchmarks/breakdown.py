@@ -16,7 +16,7 @@ _PLACEMENTS = ("default", "release before the wait")  # The variants that differ
 
 
 def breakdown(ops: Sequence[Op], traces: Sequence[LaunchTrace]) -> list[harness.Row]:
-    """A launch is charged the time from the end of the launch before it to its own end.
+    """A row for each kernel. A launch is charged the time from the end of the launch before it to its own end.
 
     The first is charged the gap between two graphs too, which here includes the copying of the trace.
     """

@@ -30,7 +30,7 @@ def _with_own_scheduler(model: TextModel, *, prompt_cache: bool) -> TextModel:
 
 
 def ours(model: TextModel, prompt_tokens: int, new_tokens: int, **changes: Any) -> Contender:
-    """The public call, with sampling and detokenizing. Every turn computes the whole prompt."""
+    """Times the public call, with sampling and detokenizing. Every turn computes the whole prompt."""
     model = _with_own_scheduler(model, prompt_cache=False)
     keywords = _keywords(new_tokens) | changes
 
@@ -42,7 +42,7 @@ def ours(model: TextModel, prompt_tokens: int, new_tokens: int, **changes: Any) 
 
 
 def ours_after(model: TextModel, positions: int, new_tokens: int, **changes: Any) -> Contender:
-    """The same behind a long prompt, which is prefilled now and reused by every turn."""
+    """Times decoding behind a long prompt, which is prefilled now and reused by every turn."""
     model = _with_own_scheduler(model, prompt_cache=True)
     keywords = _keywords(new_tokens) | changes
     model.generate(models.prompt(positions), max_new_tokens=1)
@@ -70,7 +70,7 @@ def step_ops(model: TextModel, positions: int, steps: int) -> Iterator[Sequence[
 
 
 def transformers(name: str, device: torch.device, prompt_tokens: int, new_tokens: int) -> Contender:
-    """`generate` in BF16, on random weights of the model's shape."""
+    """Times Transformers' `generate` in BF16, on random weights of the model's shape."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with device:
@@ -92,7 +92,10 @@ def transformers(name: str, device: torch.device, prompt_tokens: int, new_tokens
 
 
 def with_gpu_readings(turn: Contender, device: torch.device) -> Contender:
-    """On a GPU, repeats the turn for a second, since the energy counter moves only every 20 to 100 ms."""
+    """Adds a GPU's energy and clocks to a turn's figures.
+
+    The turn is repeated for a second, since the energy counter moves only every 20 to 100 ms.
+    """
     if device.type != "cuda":
         return turn
     try:

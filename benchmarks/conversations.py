@@ -14,12 +14,12 @@ REPLY_TOKENS = 32
 
 
 def distinct_prompt(length: int, number: int) -> list[int]:
-    """One that shares no prefix with those of other numbers."""
+    """A prompt that shares no prefix with those of other numbers."""
     return [number, *models.prompt(length - 1)]
 
 
 def conversations(model: TextModel, system_tokens: int) -> list[harness.Row]:
-    """Two of them, with different system prompts, take turns."""
+    """The time to each first token, while two conversations with different system prompts take turns."""
     histories = [distinct_prompt(system_tokens, number) for number in (1, 2)]
     rows = []
     for turn in range(1, TURNS + 1):

@@ -59,7 +59,7 @@ def main(argv: list[str] | None = None) -> None:
 def race(
     field: dict[str, Contender], model: TextModel, positions: int, arguments: argparse.Namespace
 ) -> list[harness.Row]:
-    """Our lead over a contender is our rate divided by its rate."""
+    """Has the contenders take turns, and returns a row for each. Our lead is our rate divided by a contender's."""
     device = model.network.backend.device
     field = {name: contenders.with_gpu_readings(turn, device) for name, turn in field.items()}
     probe = harness.bandwidth_probe(model.network.backend, arguments.sweep_mb)

@@ -32,6 +32,7 @@ LARGER_THAN_CACHE_MB = 512
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
+    """A parser with the flags that every benchmark takes."""
     flags = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     flags.add_argument("--device", default="auto", help="auto, cpu or cuda")
     flags.add_argument("--threads", type=int, default=default_threads(), help="CPU threads")
@@ -42,11 +43,13 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def native_backend(arguments: argparse.Namespace) -> Backend:
+    """The kernels for the device and the threads that the flags ask for."""
     torch.set_num_threads(arguments.threads)
     return place(LoadOptions(device=arguments.device, backend="native", threads=arguments.threads), []).backend
 
 
 def seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """The mean time of the work, including what it has queued on the device."""
     synchronize(device)
     began = time.perf_counter()
     for _ in range(repeats):
@@ -68,7 +71,9 @@ def bandwidth_probe(backend: Backend, sweep_mb: int) -> Callable[[], Figures]:
     """A contender that only reads memory: the fastest of torch's sum, its matrix-vector product and our INT8 one."""
     device = backend.device
     width = 4096
-    rows = (8 if device.type == "cuda" else 1) * (sweep_mb << 20) // width
+    rows = (sweep_mb << 20) // width
+    if device.type == "cuda":  # A GPU would read less too quickly to time it.
+        rows *= 8
     table = torch.ones(rows, width // 4, device=device)
     matrix = backend.matrix(Weight(torch.ones(rows, width, dtype=torch.int8, device=device), width, torch.ones(rows)))
     x = Activations(torch.ones(1, width, dtype=torch.int8, device=device), table[0, :1], width)
@@ -84,7 +89,7 @@ def resident_bytes(field: str = "VmRSS", process: int | str = "self") -> int:
 
 
 def in_fresh_process(work: Callable[..., Any], *arguments: object) -> Any:
-    """So that each peak is that work's own."""
+    """Runs a function in a new process, so that the peak of its memory is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 

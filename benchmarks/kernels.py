@@ -35,11 +35,15 @@ _LARGEST_INT4_GROUP = 128
 
 @dataclass(frozen=True)
 class Entry:
+    """One contender's calls of a kernel."""
+
     calls: Sequence[Sequence[Op]]  # Recorded as one graph, so that Python's share is small.
     bytes_per_call: int = 0
 
 
 class Bench:
+    """Races kernels in the shapes of one model."""
+
     def __init__(self, backend: Backend, shape: str, runs: int, sweep_mb: int) -> None:
         self.backend = backend
         self.device = backend.device
@@ -70,7 +74,7 @@ class Bench:
         return torch.randn(shape, device=self.device)
 
     def gemv(self) -> Iterator[harness.Row]:
-        """On the gate and up matrices together."""
+        """Times the product with the gate and up matrices together."""
         up = self.architecture.layers[0].mlp.up
         outputs = 2 * up.outputs
         width = up.inputs
@@ -112,14 +116,14 @@ class Bench:
         return RmsQuant(x, norm, 1e-6, mixing, Activations.empty(rows, width, torch.int8, self.device))
 
     def rms_quant(self) -> Iterator[harness.Row]:
-        """Its one row comes from the op before it, so it is in the cache, here as in a real step."""
+        """Times RMS-quant, fused and not. Its one row is in the cache, as in a real step."""
         x, normalized, gain = self.normal(3, 1, self.architecture.width)
         unfused = [Normalize(x, Norm.RMS, 1e-6, gain[0], None, normalized), self._quantize(normalized, Norm.NONE)]
         calls: dict[str, Sequence[Op]] = {"fused": [self._quantize(x, Norm.RMS)], "unfused": unfused}
         yield from self.race({}, {name: Entry([ops] * _SMALL_OP_CALLS) for name, ops in calls.items()})
 
     def sampler(self) -> Iterator[harness.Row]:
-        """Temperature 0.7, top-k 40 and top-p 0.95."""
+        """Times a draw with temperature 0.7, top-k 40 and top-p 0.95."""
         sampling = Sampling(**Sampling().sampling_values())
         logits = 3 * self.normal(1, self.architecture.vocabulary)
         samplers = SAMPLER.tensor(sampler_record(Request([0], sampling, 2**30, range(logits.shape[1])))).to(self.device)

@@ -16,7 +16,7 @@ from orbitquant.runtime.text.model import TextModel
 
 
 def reuse_is_exact(model: TextModel, positions: int, new: int) -> bool:
-    """Whether a conversation goes on with the same bits if its last reply was decoded as if it was prefilled."""
+    """Whether a conversation goes on with the same bits from its cached last reply as from an empty cache."""
     settings = dict(max_new_tokens=new, seed=0, ignore_eos=True, logprobs=0)
     prompt = models.prompt(positions)
     conversation = prompt + model.generate(prompt, **settings).token_ids + prompt[:1]

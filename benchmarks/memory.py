@@ -19,7 +19,10 @@ def library_bytes() -> int:
 
 
 def measure(name: str, options: LoadOptions, prompt_tokens: int, new_tokens: int) -> harness.Row:
-    """Runs in a fresh process. Libraries' code is paged in from their files as it first runs, so it is told apart."""
+    """Loads a model, generates, and returns the peak. Run it in a fresh process.
+
+    Libraries' code is paged in from their files as it first runs, so it is counted apart.
+    """
     for library in ("huggingface_hub._snapshot_download", "transformers.models.auto.tokenization_auto"):
         importlib.import_module(library)
     describe(models.SHAPES["llama-3.2-1b"])  # Transformers imports much of itself only when a config is first read.
@@ -56,10 +59,11 @@ def main(argv: list[str] | None = None) -> None:
     where = dict(kv="int8", device=arguments.device, threads=arguments.threads)
     if arguments.model not in models.SHAPES:
         models.load(arguments.model, LoadOptions(**where))  # Quantizing on first use is not what is measured.
-    jobs = [
-        (arguments.model, LoadOptions(profile=p, **where), arguments.prompt, arguments.new) for p in ("fast", "memory")
-    ]
-    report.table("Memory", [harness.in_fresh_process(measure, *job) for job in jobs])
+    rows = []
+    for profile in ("fast", "memory"):
+        options = LoadOptions(profile=profile, **where)
+        rows.append(harness.in_fresh_process(measure, arguments.model, options, arguments.prompt, arguments.new))
+    report.table("Memory", rows)
     report.finish()
 
 

@@ -64,6 +64,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 class RandomCheckpoint(Checkpoint):
+    """A checkpoint that draws each tensor as it is read, already in its recipe's format."""
+
     def __init__(self, architecture: Architecture, recipe: str, bits: float) -> None:
         super().__init__(TensorFiles([]))
         self.recipe = recipe
@@ -96,7 +98,7 @@ class RandomCheckpoint(Checkpoint):
 
 
 def add_cases_flag(flags: argparse.ArgumentParser) -> None:
-    """--cases, as a list of models with the positions in their caches. By default those that have an aim on an H100."""
+    """Adds --cases: models with the positions in their caches, by default those that have an aim on an H100."""
 
     def case(text: str) -> tuple[str, int]:
         name, _, positions = text.rpartition(":")
@@ -111,7 +113,7 @@ def settings(name: str) -> dict[str, Any]:
 
 
 def load(name: str, options: LoadOptions) -> TextModel:
-    """`name` is one of SHAPES, a folder or a hub id. It does not speculate, so that a step is a token.
+    """Loads one of SHAPES, a folder or a hub id. The model does not speculate, so that a step is a token.
 
     A shape has 4 bits, or with a name like llama-3.2-1b@4.5 that mean width.
     """

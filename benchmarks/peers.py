@@ -38,16 +38,21 @@ def _usage(program: Path) -> str:
 
 
 def _turn(program: Path, file: Path, flags: Sequence[str], threads: int, prompt: int, new: int) -> Figures:
-    """Forward passes only: a prefill, and then decode steps behind such a prompt."""
+    """Times forward passes only: a prefill, and then decode steps behind such a prompt."""
+
+    # ik_llama.cpp repacks its weights only when it is asked to, and has another name for decoding behind a prompt.
+    if "--run-time-repack" in _usage(program):
+        flags = [*flags, "-rtr", "1"]
+    if "--n-depth" in _usage(program):
+        behind = ["-n", new, "-d", prompt]
+    else:
+        behind = ["-n", 0, "-gp", f"{prompt},{new}"]
 
     def rate(*test: object) -> float:
-        command = [program, "-m", file, "-t", threads, "-r", 1, "-o", "json", *flags, *repack, *test]
+        command = [program, "-m", file, "-t", threads, "-r", 1, "-o", "json", *flags, *test]
         run = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
         if run.returncode:
             raise SystemExit(f"{program} did not run {file}: {run.stderr[-500:]}")
         return float(json.loads(run.stdout[run.stdout.index("[\n") :])[0]["avg_ts"])
 
-    # ik_llama.cpp repacks its weights only when it is asked to, and has another name for decoding behind a prompt.
-    repack = ("-rtr", "1") if "--run-time-repack" in _usage(program) else ()
-    behind = ("-n", new, "-d", prompt) if "--n-depth" in _usage(program) else ("-n", 0, "-gp", f"{prompt},{new}")
     return {"prefill/s": rate("-p", prompt, "-n", 0), "decode/s": rate("-p", 0, *behind)}

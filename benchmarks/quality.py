@@ -22,8 +22,9 @@ _GREEDY_TOKENS = 100  # Short runs from many prompts, since long greedy text rep
 
 
 def measure_quantizing(target: Path, way: str, arguments: argparse.Namespace) -> harness.Row:
+    """Quantizes in one way, and returns the time, the peak of memory and the size."""
     began = time.perf_counter()
-    (recipe, calibration, *width) = way.split(":")
+    recipe, calibration, *width = way.split(":")
     bits = float(width[0]) if width else None
     quantize(
         arguments.model, target, recipe, calibration, device=arguments.device, threads=arguments.threads, bits=bits
@@ -36,7 +37,7 @@ def measure_quantizing(target: Path, way: str, arguments: argparse.Namespace) ->
 
 
 def score(folder: Path, options: LoadOptions, windows: list[list[int]], references: list[Tensor]) -> TextScore:
-    """Every token is a decode step."""
+    """Compares a model's logits with the references, taking every token by a decode step."""
     model = load_model(folder, options)
     scorer = TextScorer()
     for ids, reference in zip(windows, references, strict=True):
@@ -45,8 +46,10 @@ def score(folder: Path, options: LoadOptions, windows: list[list[int]], referenc
 
 
 def compare_heads(folder: Path, options: LoadOptions, text: list[int], steps: int) -> harness.Row:
+    """Counts the greedy runs in which the selected head chooses other tokens than the full one."""
     pair = [load_model(folder, replace(options, full_head=full)) for full in (True, False)]
-    compared = differing = 0
+    compared = 0
+    differing = 0
     for start in count(step=_PROMPT_TOKENS):
         if compared >= steps:
             break
@@ -55,8 +58,9 @@ def compare_heads(folder: Path, options: LoadOptions, text: list[int], steps: in
             model.generate(prompt, max_new_tokens=_GREEDY_TOKENS, temperature=0, ignore_eos=True).token_ids
             for model in pair
         )
-        compared = compared + len(full)
-        differing = differing + (full != selected)
+        compared += len(full)
+        if full != selected:
+            differing += 1
     return {"greedy steps": compared, "runs that differ": differing}
 
 

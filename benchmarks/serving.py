@@ -19,6 +19,7 @@ PROMPT = "The three things that every traveller should know about the sea are"
 
 
 def streamed_tokens(port: int, new_tokens: int, seed: int) -> int:
+    """Streams a completion to its end, and returns its number of tokens."""
     fields = dict(prompt=PROMPT, max_tokens=new_tokens, seed=seed, ignore_eos=True, stream=True)
     connection = HTTPConnection("127.0.0.1", port)
     connection.request("POST", "/v1/completions", json.dumps(fields | {"stream_options": {"include_usage": True}}))
@@ -28,13 +29,15 @@ def streamed_tokens(port: int, new_tokens: int, seed: int) -> int:
 
 
 def visit(port: int, number: int) -> None:
-    """By turns a proper request, a malformed one, and one that is abandoned as it streams."""
+    """Sends by turns a proper request, one that is abandoned as it streams, and a malformed one."""
     if number % 3 == 0:
         streamed_tokens(port, 4, number)
         return
     body = json.dumps(dict(prompt=PROMPT, max_tokens=500, ignore_eos=True, stream=True))
+    if number % 3 == 2:
+        body = body[: number % len(body)]
     with contextlib.closing(HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("POST", "/v1/completions", body if number % 3 == 1 else body[: number % len(body)])
+        connection.request("POST", "/v1/completions", body)
         with connection.getresponse() as response:
             response.readline()
 
@@ -85,18 +88,17 @@ def main(argv: list[str] | None = None) -> None:
                 raise SystemExit(f"The server did not start. To see why, run: {' '.join(command)}")
             field = {f"server, {count} at once": partial(clients, port, count) for count in (1, MAX_DECODE_ROWS)}
             results = harness.interleaved({"generate": generate, **field}, arguments.runs)
-            memory = [
-                memory_after_visits(int(port), server.pid, count)
-                for count in (arguments.visits // 10, arguments.visits)
-            ]
+            visits = (arguments.visits // 10, arguments.visits)
+            memory = [memory_after_visits(port, server.pid, count) for count in visits]
         finally:
             server.terminate()
-    rates = [figures["tokens/s"] for figures in results.values()]
-    rows = zip(results, rates, [rates[0], *rates], strict=False)
-    report.table(
-        "Whole requests",
-        [{"way": way, "tokens/s": rate, "times the row above": rate / above} for way, rate, above in rows],
-    )
+    rows = []
+    rate_above = results["generate"]["tokens/s"]
+    for way, figures in results.items():
+        rate = figures["tokens/s"]
+        rows.append({"way": way, "tokens/s": rate, "times the row above": rate / rate_above})
+        rate_above = rate
+    report.table("Whole requests", rows)
     report.table("Mixed traffic", memory)
     report.finish()
 

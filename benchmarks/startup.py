@@ -20,13 +20,14 @@ def until_output(*command: str) -> harness.Figures:
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         os.read(process.stdout.fileno(), 1)
         seconds = time.perf_counter() - began
-        (_, errors) = process.communicate()
+        _, errors = process.communicate()
     if process.returncode:
         raise SystemExit(errors.decode())
     return {"s": seconds}
 
 
 def until_exit(*command: str, **environment: str) -> harness.Figures:
+    """The time that a command takes, with these further variables."""
     began = time.perf_counter()
     subprocess.run(command, env=os.environ | environment, capture_output=True, check=True)
     return {"s": time.perf_counter() - began}
@@ -34,6 +35,7 @@ def until_exit(*command: str, **environment: str) -> harness.Figures:
 
 @contextlib.contextmanager
 def busy_cores() -> Iterator[None]:
+    """Keeps every core busy with another process for the block."""
     spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
     try:
         yield
@@ -44,13 +46,14 @@ def busy_cores() -> Iterator[None]:
 
 
 def first_use(model: str, threads: int) -> harness.Figures:
-    """Through Python and after torch is imported, where no environment variable of the command can help."""
+    """The time of a load with an empty cache. It goes through Python, which lacks the command's own set-up."""
     code = f"import torch, orbitquant; orbitquant.load({model!r}, threads={threads}, device='cpu')"
     with tempfile.TemporaryDirectory() as cache:
         return until_exit(sys.executable, "-c", code, ORBITQUANT_CACHE=cache)
 
 
 def with_ratios(figures: dict[str, harness.Figures]) -> list[harness.Row]:
+    """A row for each time, with its ratio to the first."""
     first = next(iter(figures.values()))["s"]
     return [{"what": name, **each, "against the first": each["s"] / first} for name, each in figures.items()]
 
