@@ -42,7 +42,7 @@ def plot_quality() -> None:
 def plot_speed() -> None:
     models, rows = read_table("performance.md", "Decode, tokens/s")
     rates = {name: cells for name, cells in rows.items() if name.startswith(("orbitquant", "ik_llama.cpp"))}
-    figure, panels = plt.subplots(1, len(models), figsize=(11, 2.4), sharey=True, layout="constrained")
+    figure, panels = plt.subplots(1, len(models), figsize=(11, 1.8), sharey=True, layout="constrained")
     for column, (model, panel) in enumerate(zip(models, panels, strict=True)):
         bars = panel.barh(list(rates), [float(cells[column]) for cells in rates.values()], color=[*map(color, rates)])
         panel.bar_label(bars, padding=3)
