@@ -16,6 +16,11 @@ class InputError(ValueError):
 class ContextLengthError(InputError):
     """A prompt does not fit in max_length."""
 
+    def __init__(self, message: str, *, tokens: int | None = None, limit: int | None = None) -> None:
+        super().__init__(message)
+        self.tokens = tokens  # The length of the prompt, or None if it was refused without being tokenized.
+        self.limit = limit  # The most tokens that the prompt may have.
+
 
 class GrammarError(InputError):
     """A grammar that compiled has turned out too complex, or a dead end, in the middle of a reply."""

@@ -111,7 +111,9 @@ def checked_ids(given: object, vocabulary: int, most: int, name: str) -> list[in
     if len(ids) > most:
         raise ContextLengthError(
             f"{name} has {len(ids)} tokens, but max_length leaves room for {most}. "
-            "Shorten it, or load the model with a larger max_length if it has the positions and the memory."
+            "Shorten it, or load the model with a larger max_length if it has the positions and the memory.",
+            tokens=len(ids),
+            limit=most,
         )
     for token in ids:
         if not isinstance(token, numbers.Integral) or not 0 <= int(token) < vocabulary:
