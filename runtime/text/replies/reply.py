@@ -44,6 +44,21 @@ class Result:
     tool_calls: list[Json] = field(default_factory=list)  # In OpenAI's form.
     logprobs: list[Json] | None = None  # If they were asked for: an entry for each of `token_ids`.
     steps: int = 0  # The decode steps. The first token comes from the prefill.
+    stop_string: str | None = None  # The one that ended the answer, if any did.
+    reasoning_tokens: int = 0  # Those of `token_ids` that were written within the thinking, if it was kept apart.
+
+
+@dataclass(frozen=True)
+class CallPiece:
+    """More of a tool call that is being written. A call's pieces join to its arguments, and the first may be empty.
+
+    All of a call's pieces come before the next call's. A call counts only once a delta has it in `tool_calls`.
+    """
+
+    index: int  # The reply's calls are numbered from 0.
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -52,8 +67,9 @@ class Delta:
 
     text: str = ""
     reasoning: str = ""
-    tool_calls: list[Json] = field(default_factory=list)
+    tool_calls: list[Json] = field(default_factory=list)  # Finished calls, each with or after its last piece.
     logprobs: list[Json] = field(default_factory=list)
+    call_pieces: list[CallPiece] = field(default_factory=list)
 
     @classmethod
     def joined(cls, deltas: Sequence["Delta"]) -> "Delta":
@@ -63,6 +79,7 @@ class Delta:
             "".join(delta.reasoning for delta in deltas),
             [call for delta in deltas for call in delta.tool_calls],
             [entry for delta in deltas for entry in delta.logprobs],
+            [piece for delta in deltas for piece in delta.call_pieces],
         )
 
 
