@@ -20,8 +20,9 @@ from orbitquant.runtime.serve.errors import ApiError, check_model_name
 from orbitquant.runtime.serve.exchange import Exchange
 from orbitquant.runtime.serve.model_thread import ModelThread
 from orbitquant.runtime.serve.monitor import Load, tally_of
-from orbitquant.runtime.serve.protocols.interface import ApiRequest, Endpoint, Post
+from orbitquant.runtime.serve.protocols.interface import ApiRequest, Endpoint, Post, Tokenization
 from orbitquant.runtime.serve.request_log import RequestLog
+from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.bodies.fields import MAX_REQUEST_BYTES, FieldError, IgnoredFields, abridged, parse_request
 
@@ -118,7 +119,10 @@ class Intake:
     def _parse(self, endpoint: Endpoint, content: bytes, ignored: IgnoredFields) -> ApiRequest | Json:
         fields = parse_request(content, "the body")
         check_model_name(fields.get("model", self._model_name), self._model_name)
-        return endpoint.read(Post(fields, len(content), self._thread.model, self._model_name, ignored))
+        request = endpoint.read(Post(fields, len(content), self._model_name, ignored, Settings()))
+        if isinstance(request, Tokenization):
+            return request.answer(self._thread.model.prompter, self._thread.model.max_length)
+        return request
 
     async def _prepare(self, request: ApiRequest, http: Request, reader: ThreadPoolExecutor) -> Exchange:
         """Tokenizes a request's prompts and compiles any grammar."""

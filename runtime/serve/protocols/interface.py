@@ -1,18 +1,22 @@
 """What passes between a protocol and the rest of the server.
 
-A protocol's `Endpoint` reads a `Post` into an `ApiRequest`. The server runs that request and reports on it in
-`AnswerEvent`s, which the protocol's `AnswerWriter` puts into the client's format.
+A protocol's `Endpoint` reads a `Post` into a request. The server runs an `ApiRequest` and reports on it in
+`AnswerEvent`s, which the protocol's `AnswerWriter` puts into the client's format. The other kinds of request have one
+result, from which their `answer` writes the response.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from orbitquant.runtime.serve.errors import ApiError
+from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.bodies.body import Body
 from orbitquant.runtime.text.bodies.fields import IgnoredFields
-from orbitquant.runtime.text.model import TextModel
+from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.runtime.text.replies.reply import Delta
 
 
@@ -31,6 +35,7 @@ class End:
     choice: int
     delta: Delta
     finish_reason: str  # "stop", "length" or "tool_calls"
+    stop_string: str | None = None  # The request's stop string that has ended the choice, if one has.
 
 
 @dataclass
@@ -42,7 +47,15 @@ class Usage:
     completion_tokens: int = 0
 
 
-AnswerEvent = Output | End | Usage
+@dataclass(frozen=True)
+class Waiting:
+    """A stream has had nothing to report for some seconds, as during queueing, loading or prefill.
+
+    It may come between any two events. A writer turns it into its protocol's heartbeat.
+    """
+
+
+AnswerEvent = Output | End | Usage | Waiting
 
 
 class AnswerWriter(ABC):
@@ -57,19 +70,19 @@ class AnswerWriter(ABC):
         """Yields server-sent events, each of which goes out at once.
 
         The request runs as `events` is read. If it fails, `events` raises ApiError, which the writer must report
-        within the stream, since the HTTP status has been sent. The writer may also yield while it waits for an event.
+        within the stream, since the HTTP status has been sent.
         """
 
 
 @dataclass(frozen=True)
 class Post:
-    """A parsed body, and the model that it is addressed to."""
+    """A parsed body, and the name of the model that it is addressed to. That model need not be loaded."""
 
     fields: Json
     size_bytes: int
-    model: TextModel
     model_name: str
     ignored: IgnoredFields  # The protocol adds the fields that it does not know.
+    defaults: Settings  # The server's sampling flags, from which the body's settings start.
 
 
 @dataclass(frozen=True)
@@ -83,11 +96,37 @@ class ApiRequest:
 
 
 @dataclass(frozen=True)
+class EmbeddingRequest:
+    """A request for a vector of each text, or of each list of ids."""
+
+    inputs: list[str | list[int]]
+    dimensions: int | None
+    answer: Callable[[Tensor, int], Json]  # Takes the vectors, [inputs, dimensions], and the inputs' count of tokens.
+
+
+@dataclass(frozen=True)
+class Count:
+    """A request for the number of tokens in a body's prompt, which may be past the context. It loads no weights."""
+
+    body: Body
+    answer: Callable[[int], Json]
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    """A request that a text model's tokenizer and chat template can answer. It loads no weights."""
+
+    answer: Callable[[Prompter, int], Json]  # Takes the model's prompter and its max_length, off the event loop.
+
+
+AnyRequest = ApiRequest | EmbeddingRequest | Count | Tokenization
+
+
+@dataclass(frozen=True)
 class Endpoint:
     """A route that takes a POST, and the protocol that is spoken there."""
 
     path: str
-    # Runs off the event loop, and raises InputError for a bad body. A route that generates nothing returns its answer.
-    read: Callable[[Post], ApiRequest | Json]
+    read: Callable[[Post], AnyRequest]  # Runs off the event loop, and raises InputError for a bad body.
     error_body: Callable[[ApiError], Json]
     prompt_field: str  # The field that an error names if the prompt is too long.
