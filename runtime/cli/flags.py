@@ -31,7 +31,7 @@ def declared_flag(options: type[Options], name: str, panel: str | None = None) -
     return Option(*names, help=declaration.help, rich_help_panel=panel)
 
 
-ModelName = Annotated[str, Option("--model", help="A model's folder or Hugging Face id.")]
+ModelName = Annotated[str, Option("--model", "-m", help="A model's folder or Hugging Face id.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 Rows = Annotated[int, Option(min=1, max=MAX_DECODE_ROWS, help="Requests that share a step.")]
 Device = Annotated[str, declared_flag(LoadOptions, "device")]

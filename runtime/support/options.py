@@ -97,6 +97,9 @@ class LoadOptions(Options):
         None, "CPU threads. By default one per usable core, up to 16.", integer(1, MAX_THREADS)
     )
     prompt_cache: bool = _ab_switch(True, "Reuse what earlier requests computed of a prompt.")
+    disk_cache: float = option(
+        0.0, "GB of computed prompts to keep on disk, for later runs. They reveal what was written.", number(0, 1e6)
+    )
     speculation: bool = _ab_switch(True, "Check draft tokens in a step's spare rows.")
     draft_model: str | Path | None = option(
         None, "A smaller model with the same vocabulary, to draft tokens.", _check_name, flag_type=str | None
@@ -117,6 +120,8 @@ class LoadOptions(Options):
         super().__post_init__()
         if self.attention == "subwarp" and self.kv == "bf16":
             raise InputError("subwarp attention reads only an INT8 cache. Add --kv int8, or use ordered attention.")
+        if self.disk_cache and not self.prompt_cache:
+            raise InputError("the disk cache is part of the prompt cache, which is turned off. Leave one of them out.")
 
 
 @dataclass(frozen=True, kw_only=True)
