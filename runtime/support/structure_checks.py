@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.limits import MAX_BIASES
 from orbitquant.runtime.support.checks import check_number, check_text
+from orbitquant.runtime.support.custom_tools import check_custom_tool
 
 MAX_GRAMMAR_BYTES = 512 << 10  # Of a schema, a regex, a grammar, or all tools together.
 MAX_SCHEMA_NESTING = 64
@@ -37,9 +38,21 @@ def check_grammar_text(name: str, text: object) -> None:
 def check_json_object(name: str, value: object) -> None:
     """Checks that a value is a dict of plain JSON, within the limits on a schema's size and nesting."""
     if not isinstance(value, dict):
-        advice = " Call model_json_schema() on a Pydantic class." if hasattr(value, "model_json_schema") else ""
-        raise InputError(f"{name} must be an object (a dict), not {type(value).__name__}.{advice}")
+        raise InputError(f"{name} must be an object (a dict), not {type(value).__name__}.")
     _check_json(name, value)
+
+
+def as_json_schema(given: Any) -> Any:
+    """The JSON schema of a pydantic class. Any other value is returned as it is, for check_json_object to judge."""
+    if not hasattr(given, "model_json_schema"):
+        return given
+    if not isinstance(given, type):
+        raise InputError(f"json_schema is an instance of {type(given).__name__}. Pass the class itself.")
+    model_class: Any = given
+    try:
+        return model_class.model_json_schema()
+    except (TypeError, RuntimeError) as error:  # Pydantic's errors derive from one of these, depending on its version.
+        raise InputError(f"the class {given.__name__} has no JSON schema ({one_line(error)}). Change it.") from None
 
 
 def _check_json(name: str, value: object) -> None:
@@ -72,20 +85,24 @@ def _levels(value: Any) -> Iterator[list[Any]]:
 
 
 def check_tools(name: str, tools: object) -> None:
-    """Checks that a value is a list of functions in OpenAI's form, each with a name of its own."""
+    """Checks that a value is a list of functions and custom tools in OpenAI's form, each with a name of its own."""
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
         raise InputError(f"{name} must be a list of at most {MAX_TOOLS} tools.")
     names = set()
     for number, tool in enumerate(tools, 1):
-        tool_name = _function_name(tool)
+        tool_name = _tool_name(tool)
         if tool_name is None:
             raise InputError(
-                f'tool {number} must be {{"type": "function", "function": {{"name": ..., "parameters": ...}}}}, '
+                f'tool {number} must be {{"type": "function", "function": {{"name": ..., "parameters": ...}}}} '
+                'or {"type": "custom", "custom": {"name": ...}}, '
                 "with a name of up to 128 ASCII letters, digits and _.:/-."
             )
         if tool_name in names:
             raise InputError(f"two tools have the name {tool_name!r}. Rename one.")
         names.add(tool_name)
+        if tool["type"] == "custom":
+            check_custom_tool(tool["custom"])
+            continue
         parameters = tool["function"].get("parameters") or {}
         if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
             raise InputError(f"the parameters of the tool {tool_name!r} must be the JSON schema of an object.")
@@ -93,16 +110,16 @@ def check_tools(name: str, tools: object) -> None:
 
 
 def read_tool_choice(choice: Any, tools: list[Json]) -> ToolChoice:
-    """Reads any of OpenAI's forms of tool_choice: a mode, one function, or a mode with allowed_tools."""
-    names = [tool["function"]["name"] for tool in tools]
+    """Reads any of OpenAI's forms of tool_choice: a mode, one tool, or a mode with allowed_tools."""
+    names = [_tool_name(tool) for tool in tools]
     chosen: list[Any]  # The names of the tools, with None for a malformed entry.
-    if _function_name(choice):
+    if _tool_name(choice):
         mode = "required"
-        chosen = [_function_name(choice)]
+        chosen = [_tool_name(choice)]
     elif isinstance(choice, dict) and isinstance(choice.get("allowed_tools"), dict):
         mode = choice["allowed_tools"].get("mode")
         listed = choice["allowed_tools"].get("tools")
-        chosen = [_function_name(tool) for tool in listed] if isinstance(listed, list) else [None]
+        chosen = [_tool_name(tool) for tool in listed] if isinstance(listed, list) else [None]
     else:
         mode = choice
         chosen = names
@@ -119,14 +136,17 @@ def read_tool_choice(choice: Any, tools: list[Json]) -> ToolChoice:
         raise InputError("tool_choice requires a call, but there are no tools. Give some.")
     if mode == "none":
         return ToolChoice([], requires_call=False)
-    return ToolChoice([tool for tool in tools if tool["function"]["name"] in chosen], requires_call=mode == "required")
+    return ToolChoice([tool for tool in tools if _tool_name(tool) in chosen], requires_call=mode == "required")
 
 
-def _function_name(tool: object) -> str | None:
-    """The name of a function in OpenAI's form, or None if the value is anything else."""
-    if not isinstance(tool, dict) or tool.get("type") != "function" or not isinstance(tool.get("function"), dict):
+def _tool_name(tool: object) -> str | None:
+    """The name of a function or a custom tool in OpenAI's form, or None if the value is anything else."""
+    if not isinstance(tool, dict) or tool.get("type") not in ("function", "custom"):
         return None
-    name = tool["function"].get("name")
+    details = tool.get(tool["type"])
+    if not isinstance(details, dict):
+        return None
+    name = details.get("name")
     return name if isinstance(name, str) and _TOOL_NAME.fullmatch(name) else None
 
 
