@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from orbitquant.runtime.support.custom_tools import as_function
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.constraints.json_grammar import OUTER_SPACE, SOME_SPACE, SPACE, JsonGrammar
 from orbitquant.runtime.text.constraints.lark import (
@@ -46,7 +47,7 @@ _SCALAR_PATTERNS = {
 
 def tool_schema(tool: Json, budget: Budget) -> Schema:
     """The schema of a tool's arguments."""
-    function = tool["function"]
+    function = as_function(tool)["function"]
     root = {"type": "object"} | (function.get("parameters") or {"properties": {}})
     if _lists_all_its_keys(root):
         # An argument that a tool does not list is more likely the model's mistake than the author's wish.

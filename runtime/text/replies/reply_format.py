@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from orbitquant.runtime.support.custom_tools import as_function
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.support.structure_checks import Json, read_tool_choice
 from orbitquant.runtime.text.chat.template_probes import QUESTION, TOOLS, calling, try_to_render
@@ -52,7 +53,7 @@ class ReplyFormat:
         budget = Budget()
         layout = ReplyLayout(
             has_format=has_format,
-            tools={tool["function"]["name"]: tool_schema(tool, budget) for tool in callable_tools},
+            tools={as_function(tool)["function"]["name"]: tool_schema(tool, budget) for tool in callable_tools},
             syntax=syntax,
             barred_syntax=(self.syntax or JSON_LIST) if is_barred else None,
             requires_call=required,
