@@ -45,6 +45,7 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # Those of the prompt's tokens that were not computed again.
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # Those of the completion's tokens that were thinking.
 
 
 @dataclass(frozen=True)
