@@ -1,7 +1,7 @@
 """Turns a user's prompt and settings into a Request, with the defaults that the model's folder gives."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -32,6 +32,11 @@ def _is_assistants(message: object) -> bool:
     return isinstance(message, Mapping) and message.get("role") == "assistant"
 
 
+def _call_ids(messages: Any) -> list[object]:
+    """The ids of the tool calls in a chat that has been checked."""
+    return [call.get("id") for message in messages for call in message.get("tool_calls") or ()]
+
+
 def _cache_partition(salt: str | None) -> bytes:
     """The name of the part of the prompt cache that requests with this salt share."""
     if not salt:
@@ -52,6 +57,7 @@ class CheckedPrompt(NamedTuple):
     request: Request  # Without its random key, which is only drawn once the request can no longer be refused.
     layout: ReplyLayout
     continues_text: bool  # Whether the reply goes on in the middle of a text, where a leading space counts.
+    call_ids: Sequence[object] = ()  # Of the chat's earlier tool calls, which a new call's id must not repeat.
 
 
 class Prompter:
@@ -102,7 +108,8 @@ class Prompter:
         if len(text) > _MOST_CHARACTERS_PER_TOKEN * most or tokenizer.surely_exceeds(text, most):
             raise ContextLengthError(
                 f"{name} has {len(text)} characters, far more than the {most} tokens that max_length leaves room for. "
-                "Shorten it, or load the model with a larger max_length."
+                "Shorten it, or load the model with a larger max_length.",
+                limit=most,
             )
         ids = tokenizer.encode_chat(chat) if chat else tokenizer.encode(text)
         return EncodedPrompt(ids, layout)
@@ -135,7 +142,8 @@ class Prompter:
             partition=_cache_partition(settings.cache_salt),
         )
         continues_text = not is_chat(prompt) or settings.continue_final_message
-        return CheckedPrompt(request, layout, continues_text)
+        call_ids = _call_ids(prompt) if layout.tools else ()
+        return CheckedPrompt(request, layout, continues_text, call_ids)
 
     def _without_idle_effort(self, settings: Settings) -> Settings:
         """Drops the wish to think that reasoning_effort implies, if the model cannot. Clients send it to any model."""

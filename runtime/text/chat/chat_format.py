@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from orbitquant.errors import InputError
+from orbitquant.runtime.support.custom_tools import as_function, tool_grammar
 from orbitquant.runtime.support.options import Messages, Settings
 from orbitquant.runtime.support.structure_checks import Json, read_tool_choice
 from orbitquant.runtime.text.chat.messages import for_template
@@ -51,7 +52,9 @@ class ChatFormat:
 
         defused_messages, keywords = self._tokenizer.defuse_chat(given_messages, given_keywords)
         is_defused = defused_messages != given_messages or keywords != given_keywords
-        chat = self._text(defused_messages, keywords, must_constrain=required or bool(settings.answer_formats))
+        has_tool_grammar = any(tool_grammar(tool) for tool in settings.tools or ())
+        must_constrain = required or has_tool_grammar or bool(settings.answer_formats)
+        chat = self._text(defused_messages, keywords, must_constrain=must_constrain)
         if not settings.chat_options and not settings.answer_formats:
             return RenderedChat(chat.text, is_defused), ReplyLayout()
 
@@ -76,7 +79,8 @@ class ChatFormat:
         if settings.continue_final_message:
             keywords |= {"continue_final_message": True, "add_generation_prompt": False}
         if settings.tools:  # Also those that may not be called now, so that the cached prefix holds.
-            keywords["tools"] = list(settings.tools)
+            # A deferred tool is described where the chat has loaded it, for the same reason.
+            keywords["tools"] = [as_function(tool) for tool in settings.tools if not tool.get("defer_loading")]
         return keywords
 
     def _nearest_effort(self, keywords: Json) -> str:

@@ -77,18 +77,29 @@ class StopFilter:
 
     def __init__(self, stops: str | Sequence[str] | None, special_tokens: Mapping[int, str] | None = None) -> None:
         self.stops = check_stop_strings("stop", stops)
-        self.stopped = False
+        self.found: str | None = None  # The stop string that has ended the text, as it was given.
         self._held = ""
         specials = special_tokens or {}
         named = [token for token, text in specials.items() if any(text in stop for stop in self.stops)]
         self._stand_ins = {token: chr(code) for token, code in zip(named, _SURROGATES, strict=False)}
-        if named:
-            self.stops += [self._with_stand_ins(stop, specials) for stop in self.stops]
+        self._as_given = {self._with_stand_ins(stop, specials): stop for stop in self.stops}
+        self.stops += [stop for stop in self._as_given if stop not in self.stops]
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the text has reached a stop string."""
+        return self.found is not None
 
     @property
     def held(self) -> str:
         """The text that is being held back."""
         return _STAND_IN.sub("", self._held)
+
+    def release(self) -> str:
+        """Gives out the text that is being held back, since nothing can continue it."""
+        held = self.held
+        self._held = ""
+        return held
 
     def push(self, piece: str, token: int | None = None) -> str:
         """The text that can be shown now, after the piece that this token completed."""
@@ -97,10 +108,11 @@ class StopFilter:
         text = self._held + piece
         if token is not None:
             text += self._stand_ins.get(token, "")
-        stop_positions = [text.index(stop) for stop in self.stops if stop in text]
-        if stop_positions:
-            end = min(stop_positions)
-            self.stopped = True
+        present = [stop for stop in self.stops if stop in text]
+        if present:
+            first = min(present, key=text.index)
+            end = text.index(first)
+            self.found = self._as_given.get(first, first)
             self._held = ""
         else:
             end = self._start_of_possible_stop(text)
