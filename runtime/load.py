@@ -4,12 +4,15 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from orbitquant.errors import FallbackWarning, InputError
 from orbitquant.formats.checkpoint import ACTIVATIONS, ActivationFormat
+from orbitquant.runtime.embed.encoder import EncoderNetwork
+from orbitquant.runtime.embed.model import EmbeddingModel
+from orbitquant.runtime.embed.network import DecoderNetwork
+from orbitquant.runtime.embed.texts import EmbeddingTexts
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.job import QuantizeJob
 from orbitquant.runtime.store.cache import quantized_copy
@@ -17,23 +20,31 @@ from orbitquant.runtime.store.catalog import Entry
 from orbitquant.runtime.store.folder import ModelFolder, refuse_songs, refuse_text
 from orbitquant.runtime.store.loaded_model import LoadedModel
 from orbitquant.runtime.store.placed_model import PlacedModel
-from orbitquant.runtime.store.placement import cache_type, check_expanded_size, missing_kernels, place
+from orbitquant.runtime.store.placement import (
+    Placement,
+    cache_type,
+    check_expanded_size,
+    choose_device,
+    missing_kernels,
+    place,
+)
 from orbitquant.runtime.store.sources import open_model
 from orbitquant.runtime.support.declarations import function_with_keywords
-from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions
+from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.support.torch_state import long_torch_job
 from orbitquant.runtime.text.model import TextModel
+from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.runtime.text.tokens.draft_check import check_draft
 
 if TYPE_CHECKING:
     from orbitquant.runtime.song.model import SongModel
     from orbitquant.runtime.song.source import SongSource
 
-Model = TypeVar("Model", bound=LoadedModel)
+Model = TypeVar("Model", bound=LoadedModel | EmbeddingModel)
 
 
 @function_with_keywords(LoadOptions)
-def load(path_or_hub_id: str | Path, options: LoadOptions) -> "TextModel | SongModel":
+def load(path_or_hub_id: str | Path, options: LoadOptions) -> "TextModel | SongModel | EmbeddingModel":
     """Loads a model from a folder or the Hugging Face hub. An unquantized one is quantized once, and cached.
 
     A mistake raises InputError.
@@ -41,81 +52,134 @@ def load(path_or_hub_id: str | Path, options: LoadOptions) -> "TextModel | SongM
     return load_model(path_or_hub_id, options)
 
 
-def load_model(name: str | Path, options: LoadOptions, *, update: bool = False) -> "TextModel | SongModel":
-    """Loads a text or a song model. With `update`, a hub model is first brought to its latest commit."""
+def load_model(
+    name: str | Path, options: LoadOptions, *, update: bool = False
+) -> "TextModel | SongModel | EmbeddingModel":
+    """Loads a model of any kind. With `update`, a hub model is first brought to its latest commit."""
     began = time.perf_counter()
     folder = open_model(name, options, update=update)
+    if folder.embeds:
+        return load_embedding_folder(folder, options, began)
     if not folder.makes_songs:
-        return _load_text_folder(folder, options, began)
+        return load_text_folder(folder, options, began, open_draft(folder, options))
     from orbitquant.runtime.song.source import SongSource
 
     return load_song_source(SongSource(folder, options), began)
 
 
 def load_text_model(name: str | Path, options: LoadOptions) -> TextModel:
-    """Loads a text model. A song model is refused before any of its weights are read."""
+    """Loads a text model. One of another kind is refused before any of its weights are read."""
     began = time.perf_counter()
-    folder = open_model(name, options)
+    folder = open_model(name, options, embeds=False)
     if folder.makes_songs:
         refuse_text(folder.name)
-    return _load_text_folder(folder, options, began)
+    return load_text_folder(folder, options, began, open_draft(folder, options))
 
 
 def load_song_source(source: "SongSource", began: float) -> "SongModel":
     """Loads a song model that has been opened. `began` is the perf_counter from before that."""
     from orbitquant.runtime.song.model import SongModel
 
-    return _make_ready(partial(SongModel, source=source), source.folder, source.options, began)
+    def make() -> SongModel:
+        return SongModel(place_model(source.folder, source.options), source)
+
+    return _make_ready(make, source.folder, source.options, began)
 
 
-def _load_text_folder(folder: ModelFolder, options: LoadOptions, began: float) -> TextModel:
+def open_draft(folder: ModelFolder, options: LoadOptions) -> ModelFolder | None:
+    """Opens and checks a text model's draft model, if the options name one."""
+    if options.draft_model is None or not options.speculation:
+        return None
+    draft = open_model(options.draft_model, _draft_options(options), embeds=False)
+    check_draft(draft, folder, missing_kernels(draft.architecture, _activations(draft, None)))
+    return draft
+
+
+def load_text_folder(
+    folder: ModelFolder, options: LoadOptions, began: float, draft: ModelFolder | None, prompter: Prompter | None = None
+) -> TextModel:
+    """Loads a text model that has been opened. It downloads nothing, and uses the `prompter` if there is one."""
     if options.vae is not None:
         refuse_songs(folder.name)
-    if options.draft_model is None or not options.speculation:
-        return _make_ready(TextModel, folder, options, began)
-    # A draft runs as it was saved, or with the default recipe, since its quality affects only the speed.
-    draft_options = replace(options, revision=None, adapter=None, recipe=None, max_length=None, full_head=None)
-    draft = open_model(options.draft_model, draft_options)
-    check_draft(draft, folder, missing_kernels(draft.architecture, _activations(draft, None)))
 
-    def with_draft(placed: PlacedModel) -> TextModel:
-        if not placed.engine_options.speculation:
-            warnings.warn("the torch back end does not speculate, so the draft model is not used.", stacklevel=1)
-            return TextModel(placed)
-        placed_draft = place_model(draft, replace(draft_options, backend=placed.loader.backend, kv=placed.kv))
-        draft.pin()
-        return TextModel(placed, placed_draft)
+    def make() -> TextModel:
+        placed = place_model(folder, options)
+        placed_draft = _place_draft(draft, placed) if draft else None
+        return TextModel(placed, placed_draft, prompter)
 
-    return _make_ready(with_draft, folder, options, began)
+    return _make_ready(make, folder, options, began)
 
 
-def _make_ready(make: Callable[[PlacedModel], Model], folder: ModelFolder, options: LoadOptions, began: float) -> Model:
-    """Places a model, has `make` load it, and warms it up. Its commit has then proved to work, and is pinned."""
+def _draft_options(options: LoadOptions) -> LoadOptions:
+    """A draft runs as it was saved, or with the default recipe, since its quality affects only the speed."""
+    return replace(options, revision=None, adapter=None, recipe=None, max_length=None, full_head=None)
+
+
+def _place_draft(draft: ModelFolder, target: PlacedModel) -> PlacedModel | None:
+    if not target.engine_options.speculation:
+        warnings.warn("the torch back end does not speculate, so the draft model is not used.", stacklevel=1)
+        return None
+    placed = place_model(draft, replace(_draft_options(target.options), backend=target.loader.backend, kv=target.kv))
+    draft.pin()
+    return placed
+
+
+def load_embedding_folder(folder: ModelFolder, options: LoadOptions, began: float) -> EmbeddingModel:
+    """Loads an embedding model that has been opened. The options that serve only generating are passed over."""
+    texts = EmbeddingTexts(folder, options.max_length)
+
+    def make_encoder() -> EmbeddingModel:
+        device = choose_device(str(options.device))
+        network = EncoderNetwork(folder, device, options.threads)
+        entry = _catalog_entry(folder, folder, options)
+        entry.record()
+        return EmbeddingModel(folder, texts, network, entry)
+
+    def make_decoder() -> EmbeddingModel:
+        only_prefill = replace(
+            options, max_length=None, prompt_cache=False, disk_cache=0, speculation=False, full_head=True
+        )
+        placed = place_model(folder, only_prefill)
+        return EmbeddingModel(folder, texts, DecoderNetwork(placed, texts.max_length), placed.entry)
+
+    make = make_encoder if folder.architecture.is_encoder else make_decoder
+    return _make_ready(make, folder, options, began)
+
+
+def _make_ready(make: Callable[[], Model], folder: ModelFolder, options: LoadOptions, began: float) -> Model:
+    """Has `make` load a model, and warms it up. Its commit has then proved to work, and is pinned."""
     with long_torch_job(options.threads):
-        model = make(place_model(folder, options))
+        model = make()
         model.warm_up()
     folder.pin()
     model.load_s = time.perf_counter() - began
     return model
 
 
-def place_model(source: ModelFolder, options: LoadOptions) -> PlacedModel:
-    """Settles the back end and the weights, quantizing them if need be. Every refusal comes before that."""
+def plan_placement(source: ModelFolder, options: LoadOptions) -> tuple[Placement, ActivationFormat | None]:
+    """The back end that a model would run on and its format of activations, or a refusal. No weights are read."""
     context = source.architecture.context
     if options.max_length is not None and options.max_length > context:
         raise InputError(f"max_length is {options.max_length}, but this model has {context} positions. Ask for fewer.")
     activations = _activations(source, options.recipe)
     placement = place(options, missing_kernels(source.architecture, activations))
-    options = replace(options, kv=cache_type(options, placement.backend, quantized=activations is not None))
+    cache_type(options, placement.backend, quantized=activations is not None)  # It refuses one that cannot run.
     if activations:
         check_expanded_size(source.architecture, placement, options)
+    return placement, activations
+
+
+def place_model(source: ModelFolder, options: LoadOptions) -> PlacedModel:
+    """Settles the back end and the weights, quantizing them if need be. Every refusal comes before that."""
+    placement, activations = plan_placement(source, options)
+    options = replace(options, kv=cache_type(options, placement.backend, quantized=activations is not None))
     if placement.fallbacks:
         message = f"running on the slow torch back end: {'; '.join(placement.fallbacks)}."
-        warnings.warn(message, FallbackWarning, stacklevel=7)
+        warnings.warn(message, FallbackWarning, stacklevel=8)
 
     folder = source
     if activations and not source.quantized:
-        job = _quantize_job(source, options.recipe or DEFAULT_RECIPE, options)
+        job = _quantize_job(source, options.recipe or source.default_recipe, options)
         folder = quantized_copy(source, job.recipe, job.calibration, job.write_files)
     loader = Loader(folder.checkpoint, placement.backend, activations or ACTIVATIONS["none"], options.fuse_rms_quant)
     entry = _catalog_entry(source, folder, options)
@@ -160,7 +224,7 @@ def _activations(source: ModelFolder, recipe: str | None) -> ActivationFormat | 
     if not source.quantized:
         if recipe == "none":
             return None
-        return ACTIVATIONS[recipe or DEFAULT_RECIPE]
+        return ACTIVATIONS[recipe or source.default_recipe]
     stored = source.checkpoint
     if recipe is None or recipe == stored.recipe:
         return stored.activations

@@ -54,7 +54,10 @@ def describe(settings: dict[str, Any]) -> Architecture:
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES | MULTIMODAL:
         known = ", ".join(sorted(name for name in FAMILIES | MULTIMODAL if not name.endswith("_text")))
-        raise InputError(f"the model_type {model_type!r} is not supported. Use one of {known}.")
+        raise InputError(
+            f"the model_type {model_type!r} is not supported. "
+            f"Use one of {known}, or an embedding model that sentence-transformers has saved."
+        )
     try:
         text = text_settings(settings) or settings
         architecture = FAMILIES[text["model_type"]](text)

@@ -234,6 +234,7 @@ class Architecture:
     extra_layers: tuple[LayerSpec, ...] = ()
     extra_shapes: Shapes = field(default_factory=dict)  # Of further tensors that belong to those layers.
     makes_songs: bool = False  # Otherwise it makes text.
+    is_encoder: bool = False  # Transformers builds and runs it, so only its sizes are described, and no layers.
 
     @property
     def width(self) -> int:

@@ -10,12 +10,14 @@ import torch
 
 from orbitquant.notes import code_digest, remembered
 from orbitquant.runtime.families import architecture, describe
+from orbitquant.runtime.families.embedders import describe_embedder
 
 
-def remembered_description(settings: dict[str, Any]) -> architecture.Architecture:
+def remembered_description(settings: dict[str, Any], *, embeds: bool = False) -> architecture.Architecture:
     """The architecture that a config describes. It is found anew whenever our code or Transformers has changed."""
     state = [code_digest(), metadata.version("transformers")]
-    encoded = remembered("architectures", settings, state, lambda: _encode(describe(settings)))
+    find = describe_embedder if embeds else describe
+    encoded = remembered("architectures", [settings, embeds], state, lambda: _encode(find(settings)))
     described: architecture.Architecture = _decode(encoded, ropes={})
     return described
 

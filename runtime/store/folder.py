@@ -19,10 +19,13 @@ from orbitquant.runtime.store.companions import (
     find_companions,
     with_adapter_companions,
 )
+from orbitquant.runtime.store.embedder_files import EmbedderSpec, is_embedder
 from orbitquant.runtime.store.repository import Repository
 from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions
 
 PACKED_VAE = "vae.safetensors"
+# Vectors are stored, and compared with others for a long time. And a prefill gains little speed from fewer bits.
+_EMBEDDER_RECIPE = "w8"
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class ModelFolder:
     adapter: Repository | None = None
     stands_in: bool = False  # It is the cached, quantized copy of `base` and `adapter`, which were not opened.
     stamps: Mapping[Path, FileStamp | None] = field(default_factory=dict)  # Of its files, from before they were read.
+    embedder: EmbedderSpec | None = None
 
     @property
     def quantized(self) -> bool:
@@ -45,12 +49,22 @@ class ModelFolder:
 
     @property
     def makes(self) -> str:
-        """What the model generates, as a manifest states it."""
+        """What the weights generate, as a manifest states it. An embedding model's are those of a text model."""
         return "songs" if self.makes_songs else "text"
 
     @property
     def makes_songs(self) -> bool:
         return self.architecture.makes_songs
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it is an embedding model, which generates nothing."""
+        return self.embedder is not None
+
+    @property
+    def default_recipe(self) -> str:
+        """The recipe with which the model is quantized on first use, unless another is asked for."""
+        return default_recipe(self.base, self.adapter)
 
     def companions(self) -> dict[str, Path]:
         """The files besides the weights, by relative path."""
@@ -83,10 +97,12 @@ class ModelFolder:
 
     def identity(self, options: LoadOptions) -> dict[str, Any]:
         """All that decides which weights run under these options, with the defaults filled in."""
+        if self.architecture.is_encoder:
+            return {"files": self.digests, "recipe": "none", "calibration": None}
         came_quantized = self.quantized and not self.stands_in
         if came_quantized:
             return {"files": self.digests, "recipe": options.recipe or self.checkpoint.recipe, "calibration": None}
-        recipe = options.recipe or DEFAULT_RECIPE
+        recipe = options.recipe or self.default_recipe
         calibration = None if recipe == "none" else options.calibration
         return {"files": self.digests, "recipe": recipe, "calibration": calibration}
 
@@ -97,6 +113,17 @@ class ModelFolder:
         self.base.pin()
         if self.adapter:
             self.adapter.pin()
+
+
+def embedder_repository(base: Repository, adapter: Repository | None) -> Repository | None:
+    """The repository that has the files of sentence-transformers, or None if the model is no embedding model."""
+    if adapter and is_embedder(adapter):
+        return adapter
+    return base if is_embedder(base) else None
+
+
+def default_recipe(base: Repository, adapter: Repository | None) -> str:
+    return _EMBEDDER_RECIPE if embedder_repository(base, adapter) else DEFAULT_RECIPE
 
 
 def source_digests(base: Repository, adapter: Repository | None) -> dict[str, str]:
@@ -150,3 +177,19 @@ def refuse_songs(name: str) -> NoReturn:
 def refuse_text(name: str) -> NoReturn:
     """Raises the error for a song model that is asked for text."""
     raise InputError(f"{name} makes songs, not text. Give `generate` --style and --lyrics-file, or call generate_song.")
+
+
+def refuse_embeddings(name: str) -> NoReturn:
+    """Raises the error for a model that is asked for vectors, and is no embedding model."""
+    raise InputError(
+        f"{name} is not an embedding model. Use one that sentence-transformers has saved, "
+        "such as sentence-transformers/all-MiniLM-L6-v2."
+    )
+
+
+def refuse_generating(name: str) -> NoReturn:
+    """Raises the error for an embedding model that is asked to generate."""
+    raise InputError(
+        f"{name} is an embedding model and generates nothing. "
+        "Call embed, post to /v1/embeddings, or give `batch` lines with an input."
+    )

@@ -28,7 +28,8 @@ from orbitquant.formats.upstream import RELEASE_MANIFEST, UpstreamCheckpoint, op
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.store.companions import companion_names, find_companions
 from orbitquant.runtime.store.descriptions import remembered_description
-from orbitquant.runtime.store.folder import ModelFolder, fetch_adapter
+from orbitquant.runtime.store.embedder_files import read_embedder
+from orbitquant.runtime.store.folder import ModelFolder, embedder_repository, fetch_adapter
 from orbitquant.runtime.store.repository import GGUF_ADVICE, Repository
 
 PUBLISHED_DIGESTS = "weights_manifest.json"
@@ -50,7 +51,11 @@ def open_repositories(
     config_path = base.fetch(["config.json"]) / "config.json"
     config_stamp = file_stamp(config_path)
     settings = read_json(config_path)
-    architecture = remembered_description(settings)
+    with_modules = embedder_repository(base, adapter)
+    embedder = read_embedder(with_modules) if with_modules else None
+    architecture = remembered_description(settings, embeds=embedder is not None)
+    if architecture.is_encoder and adapter:
+        raise InputError(f"{base.name} is an encoder, which takes no adapter. Save it after PEFT's merge_and_unload.")
     if is_cached or MANIFEST in base.files:
         checkpoint: Checkpoint = _open_own_format(base, is_cached=is_cached)
     else:
@@ -59,10 +64,11 @@ def open_repositories(
     own_head = replace(architecture.embedding, name="lm_head")
     if architecture.tied and _has_own_head(checkpoint, own_head):
         architecture = architecture.with_head(own_head)
-    _check_tensors(architecture, checkpoint)
+    if not architecture.is_encoder:  # Only Transformers knows an encoder's tensors, so they are checked as it loads.
+        _check_tensors(architecture, checkpoint)
 
     stamps = _stamps(find_companions(path).values()) | checkpoint.files.stamps | {config_path: config_stamp}
-    folder = ModelFolder(name, path, settings, architecture, checkpoint, base, stamps=stamps)
+    folder = ModelFolder(name, path, settings, architecture, checkpoint, base, stamps=stamps, embedder=embedder)
     if isinstance(checkpoint, QuantizedCheckpoint) and checkpoint.manifest.get("makes", folder.makes) != folder.makes:
         raise InputError(f"{config_path} describes another kind of model than the weights. Restore it.")
     if folder.makes_songs and not folder.quantized:
@@ -186,7 +192,8 @@ def _check_tensors(architecture: Architecture, checkpoint: Checkpoint) -> None:
     if checkpoint.is_quantized(coarse_head):
         used.update(checkpoint.require(coarse_head))
     used |= {files.require(name, shape) for name, shape in architecture.shapes().items()}
-    if architecture.tied and "lm_head.weight" in files:
+    reads_head = not re.fullmatch(architecture.ignored_tensors, "lm_head.weight")
+    if architecture.tied and reads_head and "lm_head.weight" in files:
         if not torch.equal(files["lm_head.weight"], checkpoint.weight(architecture.embedding).data):
             raise InputError(
                 "lm_head.weight differs from the embedding it is tied to. Set tie_word_embeddings to false."

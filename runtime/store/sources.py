@@ -9,33 +9,52 @@ from orbitquant.errors import InputError
 from orbitquant.formats.lora import ADAPTER_CONFIG, read_adapter_config
 from orbitquant.formats.tensor_files import INDEX, SINGLE_FILE
 from orbitquant.runtime.store.cache import CopyKey, DamagedCopy, find_copy
-from orbitquant.runtime.store.folder import ModelFolder, complete_digests
+from orbitquant.runtime.store.folder import (
+    ModelFolder,
+    complete_digests,
+    default_recipe,
+    embedder_repository,
+    refuse_embeddings,
+    refuse_generating,
+)
 from orbitquant.runtime.store.opening import open_repositories
 from orbitquant.runtime.store.repository import Repository, find_repository
 from orbitquant.runtime.store.upkeep import tidy_cache
-from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions
+from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.support.torch_state import plain_torch
 
 
 @plain_torch()
 def open_folder(model: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> ModelFolder:
-    """Opens a model's own files, and downloads those that are missing."""
+    """Opens a model's own files in order to quantize or verify it, and downloads those that are missing."""
     with _repositories(model, revision, adapter, update=False) as (name, base, found_adapter):
-        return open_repositories(name, base, found_adapter)
+        folder = open_repositories(name, base, found_adapter)
+    if folder.architecture.is_encoder:
+        raise InputError(f"{name} is an encoder, which always runs unquantized. Use it as it is.")
+    return folder
 
 
 @plain_torch()
-def open_model(model: str | Path, options: LoadOptions, *, update: bool = False) -> ModelFolder:
+def open_model(
+    model: str | Path, options: LoadOptions, *, update: bool = False, embeds: bool | None = None
+) -> ModelFolder:
     """Opens a model in order to run it. A hub model that has been quantized needs neither the hub nor its source.
 
-    With `update`, the hub is asked for its latest commit.
+    With `update`, the hub is asked for its latest commit. `embeds` says whether it must be an embedding model or must
+    not be one. That is checked before any weights are downloaded.
     """
     with _repositories(model, options.revision, options.adapter, update=update) as (name, base, adapter):
+        is_embedder = embedder_repository(base, adapter) is not None
+        if embeds and not is_embedder:
+            refuse_embeddings(name)
+        if embeds is False and is_embedder:
+            refuse_generating(name)
         if "model" not in base.facts:  # Only a pinned commit's digests are known without opening its files.
             return open_repositories(name, base, adapter)
         complete_digests(base, adapter)
+        recipe = options.recipe or default_recipe(base, adapter)
         try:
-            copy = find_copy(CopyKey(name, base, adapter, options.recipe or DEFAULT_RECIPE, options.calibration))
+            copy = find_copy(CopyKey(name, base, adapter, recipe, options.calibration))
         except DamagedCopy as damage:
             return _open_to_replace(damage, name, base, adapter)
         if copy is None:

@@ -1,0 +1,1 @@
+"""Embedding models, which turn each text into a vector."""
