@@ -96,6 +96,8 @@ class Network:
         self.architecture = architecture
         self.backend = loader.backend
         self.max_length = max_length
+        # Stands for all that decides its bits, so that its cache can be kept on disk. Whoever loads it may set this.
+        self.identity: str | None = None
         self.quantizes_activations = loader.activations.quantizer != "none"
         # The largest tensors load first, when their temporary copies add least to the peak memory.
         self.head, self.embedding = _load_head_and_embedding(architecture, loader, selective_head)
