@@ -56,9 +56,10 @@ class Stream(Iterator[str]):
 class TextModel(LoadedModel):
     """A loaded language model. Any number of threads may use it at once, and their requests then share decode steps."""
 
-    def __init__(self, placed: PlacedModel, draft: PlacedModel | None = None) -> None:
+    def __init__(self, placed: PlacedModel, draft: PlacedModel | None = None, prompter: Prompter | None = None) -> None:
+        """`prompter` is the model's own, if the caller has made it already."""
         super().__init__(placed)
-        self.prompter = Prompter(placed.folder)
+        self.prompter = prompter or Prompter(placed.folder)
         self.prompter.defaults.warn_of_ignored_settings()
         network = placed.load_network()
         draft_network = None
@@ -136,12 +137,14 @@ class TextModel(LoadedModel):
 
     def begin_reply(self, prompt: PromptInput, settings: Settings) -> Reply:
         """Checks a request and settles its randomness, without running it."""
-        [reply] = self.begin_replies(prompt, settings, 1)
-        return reply
+        return self._reply(self.prompter.check(prompt, settings, self.network.max_length), settings)
 
     def begin_replies(self, prompt: PromptInput, settings: Settings, count: int) -> list[Reply]:
         """Several replies to one prompt. Each has the seed after that of the one before."""
-        checked = self.prompter.check(prompt, settings, self.network.max_length)
+        return self.replies_to(self.prompter.check(prompt, settings, self.network.max_length), settings, count)
+
+    def replies_to(self, checked: CheckedPrompt, settings: Settings, count: int) -> list[Reply]:
+        """Several replies to one checked prompt. Each has the seed after that of the one before."""
         replies = [self._reply(checked, settings)]
         while len(replies) < count:
             if settings.seed is not None:
