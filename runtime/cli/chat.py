@@ -2,38 +2,52 @@
 
 import contextlib
 import io
+import os
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from orbitquant.errors import InputError
 from orbitquant.runtime.cli.conversation import Conversation
-from orbitquant.runtime.cli.flags import ModelName, load_flags, sampling_flags, with_flags
+from orbitquant.runtime.cli.flags import load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note
 from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Settings
 
 _HELP = """\
-/clear     Start a new conversation.
-/exit      Leave. So does Ctrl-D.
-/help      Show this.
-Enter      Send the turn. A paste is one turn, however many lines it has.
-Alt-Enter  Start a new line. So does Esc, then Enter.
-Ctrl-C     Stop the reply, or clear what is typed."""
+/system TEXT  Replace the system message. Without a text, show it.
+/retry        Replace the last reply with a new one.
+/save FILE    Write the conversation to a file.
+/load FILE    Go on with a saved conversation.
+/clear        Start a new conversation.
+/exit         Leave. So does Ctrl-D.
+/help         Show this.
+Enter         Send the turn. A paste is one turn, however many lines it has.
+Alt-Enter     Start a new line. So does Esc, then Enter.
+Ctrl-C        Stop the reply, or clear what is typed."""
 
 
 @with_flags(options=load_flags, settings=sampling_flags)
 def chat(
     options: LoadOptions,
     settings: Settings,
-    model: ModelName = DEFAULT_MODEL,
+    named: Annotated[
+        str | None,
+        Argument(metavar="[MODEL]", help=f"A model's folder or Hugging Face id; by default {DEFAULT_MODEL}."),
+    ] = None,
+    model: Annotated[str | None, Option("--model", "-m", help="The same as MODEL.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
 ) -> None:
     """Talk with a model in the terminal."""
     from orbitquant.runtime.load import load_text_model
 
+    if named is not None and model is not None:
+        raise InputError(f"two models are named, {named} and {model}, but a chat has one. Leave one out.")
+    if model is None:
+        model = DEFAULT_MODEL if named is None else named
     loaded = load_text_model(model, options)
     if not loaded.prompter.require_tokenizer().has_template:
         raise InputError(f"{model} has no chat template. Choose an instruct model, or use `generate`.")
@@ -47,6 +61,8 @@ def chat(
                 if turn.strip() == "/exit":
                     return
                 _respond(turn, conversation)
+            except InputError as error:
+                note(f"error: {error}")
             except KeyboardInterrupt:
                 if not at_terminal:
                     raise
@@ -54,20 +70,39 @@ def chat(
 
 def _respond(turn: str, conversation: Conversation) -> None:
     """Carries out a slash command, or has the model answer the turn."""
-    match turn.strip():
-        case "":
+    match turn.strip().split(maxsplit=1):
+        case []:
             pass
-        case "/clear":
+        case ["/system"]:
+            note(conversation.system or "[there is no system message]")
+        case ["/system", text]:
+            conversation.set_system(text)
+        case ["/retry"]:
+            conversation.retry()
+        case ["/save", file]:
+            conversation.save(_path(file))
+        case ["/load", file]:
+            conversation.load(_path(file))
+        case ["/save" | "/load" as command]:
+            raise InputError(f"{command} needs a file, as in {command} chat.json.")
+        case ["/clear"]:
             conversation.clear()
-        case "/help" | "/?":
+        case ["/help" | "/?"]:
             note(_HELP)
-        case command if re.fullmatch(r"/[A-Za-z][\w-]*", command):
-            note(f"error: {command} is not a command, and was not sent. /help lists the commands.")
+        case [command] if re.fullmatch(r"/[A-Za-z][\w-]*", command):
+            raise InputError(f"{command} is not a command, and was not sent. /help lists the commands.")
         case _:
             try:
                 conversation.answer(turn)
             except InputError as error:
-                note(f"error: {error} That turn was left out.")
+                raise InputError(f"{error} That turn was left out.") from None
+
+
+def _path(typed: str) -> Path:
+    """A path as it is typed or dropped into a terminal: perhaps in quotes, and with ~ for the home folder."""
+    if not typed.isprintable():
+        raise InputError("a file's name cannot hold a line break or another control character. Type it on one line.")
+    return Path(os.path.expanduser(typed.strip("'\"")))
 
 
 def _terminal_reader() -> Callable[[], str]:

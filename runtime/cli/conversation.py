@@ -1,48 +1,97 @@
 """The turns of a chat, kept within the model's context."""
 
 import contextlib
+import os
 from bisect import bisect_left
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from orbitquant.errors import ContextLengthError
+from orbitquant.errors import ContextLengthError, InputError
+from orbitquant.runtime.cli.chat_file import Message, Transcript, Turn, read_transcript, write_transcript
 from orbitquant.runtime.cli.output import ThinkingPrinter, limit_flag, note, print_piece
+from orbitquant.runtime.support.checks import check_text
 from orbitquant.runtime.support.options import Settings
 
 if TYPE_CHECKING:
     from orbitquant.runtime.text.model import TextModel
 
-Message = dict[str, str]
-
-
-class _Turn(NamedTuple):
-    question: Message
-    reply: Message
+_SEEDS = 2**64
 
 
 class Conversation:
-    """Keeps a chat's turns, and drops the oldest when they no longer leave room for a reply."""
+    """Keeps a chat's turns, and drops the oldest from the prompt when they no longer leave room for a reply."""
 
     def __init__(self, model: "TextModel", settings: Settings, system: str | None) -> None:
         self._model = model
         self._settings = settings
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[_Turn] = []
+        self._start(Transcript(system))
         model.scheduler.shrinks_when_idle = False  # The next turn starts from this one's pages.
 
-    def clear(self) -> None:
-        self._turns = []
+    def _start(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._dropped = 0  # The oldest turns, which the model no longer sees. They are still saved.
+        self._retries = 0  # Of the latest turn.
+        self._own_files: set[Path] = set()  # Those that hold an earlier state of this conversation.
 
-    def answer(self, text: str) -> None:
+    def clear(self) -> None:
+        """Starts a new conversation with the same system message."""
+        self._start(Transcript(self._transcript.system))
+
+    @property
+    def system(self) -> str | None:
+        return self._transcript.system
+
+    def set_system(self, text: str) -> None:
+        """Replaces the system message, and keeps the turns."""
+        self._transcript.system = check_text("the system message", text)
+
+    def save(self, path: Path) -> None:
+        """Writes all turns to a file, which must be new or this conversation's own."""
+        path = Path(os.path.realpath(path))
+        if os.path.lexists(path) and path not in self._own_files:
+            raise InputError(f"{path} exists, and is not from this conversation. Name another file.")
+        write_transcript(path, self._transcript)
+        self._own_files.add(path)
+        note(f"[saved to {path}]")
+
+    def load(self, path: Path) -> None:
+        """Goes on with a saved conversation, in place of this one."""
+        path = Path(os.path.realpath(path))
+        self._start(read_transcript(path))
+        self._own_files.add(path)
+        note(f"[loaded {path}]")
+
+    def answer(self, question: str) -> None:
         """Prints the reply. If Ctrl-C cuts it short, the conversation keeps what was shown."""
-        question = {"role": "user", "content": text}
-        dropped = self._turns_to_drop(question)
+        self._answer(question, self._settings)
+        self._retries = 0
+
+    def retry(self) -> None:
+        """Replaces the latest reply with a new one. Each retry has another seed, or it would repeat the reply."""
+        if not self._transcript.turns:
+            raise InputError("there is no reply to retry. Send a message first.")
+        self._retries += 1
+        settings = self._settings
+        if settings.seed is not None:
+            settings = replace(settings, seed=(settings.seed + self._retries) % _SEEDS)
+        latest = self._transcript.turns.pop()
+        try:
+            self._answer(latest.question, settings)
+        except BaseException:
+            self._transcript.turns.append(latest)
+            raise
+
+    def _answer(self, question: str, settings: Settings) -> None:
+        first_turn = self._first_turn_that_fits(question)
         thinking = ThinkingPrinter()
         # This may refuse the question, so no turn is dropped before it.
-        stream = self._model.start(self._messages(dropped, question), self._settings, thinking)
-        if dropped:
-            turns = "turn was" if dropped == 1 else f"{dropped} turns were"
+        stream = self._model.start(self._messages(first_turn, question), settings, thinking)
+        if first_turn > self._dropped:
+            count = first_turn - self._dropped
+            turns = "turn was" if count == 1 else f"{count} turns were"
             note(f"[the context is full, so the oldest {turns} dropped]")
-            del self._turns[:dropped]
+            self._dropped = first_turn
 
         shown = ""
         with contextlib.suppress(KeyboardInterrupt), contextlib.closing(stream):
@@ -51,24 +100,21 @@ class Conversation:
                 thinking.end()
                 print_piece(piece)
         thinking.end()
-        self._turns.append(_Turn(question, {"role": "assistant", "content": shown}))
         print(flush=True)
 
         result = stream.result
         if result is None:
             note("[interrupted]")
         elif result.finish_reason == "length":
-            note(f"[cut off at {limit_flag(self._settings, len(result.token_ids))}]")
+            note(f"[cut off at {limit_flag(settings, len(result.token_ids))}]")
+        self._transcript.turns.append(Turn(question, shown))
 
-    def _messages(self, dropped: int, question: Message) -> list[Message]:
-        """The chat without that many of its oldest turns, and with a new question."""
-        messages = list(self._opening)
-        for turn in self._turns[dropped:]:
-            messages += [turn.question, turn.reply]
-        return [*messages, question]
+    def _messages(self, first_turn: int, question: str) -> list[Message]:
+        """The chat from that turn on, with a new question."""
+        return [*self._transcript.messages(first_turn), {"role": "user", "content": question}]
 
-    def _turns_to_drop(self, question: Message) -> int:
-        """How many of the oldest turns must go to leave room for a reply.
+    def _first_turn_that_fits(self, question: str) -> int:
+        """The turn from which the prompt must start to leave room for a reply.
 
         After a drop all the other turns are prefilled again. So half of their room is freed at once, and the next
         turns find their prompts in the cache.
@@ -78,22 +124,22 @@ class Conversation:
         if self._settings.max_new_tokens is not None:
             reply_room = min(reply_room, self._settings.max_new_tokens)
         prompt_room = max_length - reply_room
-        turn_count = len(self._turns)
-        if not turn_count or self._length(0, question) <= prompt_room:
-            return 0
+        turn_count = len(self._transcript.turns)
+        if self._dropped == turn_count or self._length(self._dropped, question) <= prompt_room:
+            return self._dropped
 
         length_without_turns = self._length(turn_count, question)
         target = (length_without_turns + prompt_room) // 2
         # The fewest turns whose loss brings the chat down to the target.
-        return bisect_left(range(turn_count), True, key=lambda dropped: self._length(dropped, question) <= target)
+        return bisect_left(
+            range(turn_count), True, lo=self._dropped, key=lambda first: self._length(first, question) <= target
+        )
 
-    def _length(self, dropped: int, question: Message) -> int:
-        """The tokens of the chat without its oldest turns. One far beyond the context is not tokenized to tell."""
+    def _length(self, first_turn: int, question: str) -> int:
+        """The tokens of the chat from that turn on. One far beyond the context is not tokenized to tell."""
         max_length = self._model.network.max_length
+        messages = self._messages(first_turn, question)
         try:
-            ids, _ = self._model.prompter.tokenize(
-                self._messages(dropped, question), max_length, "the chat", self._settings
-            )
+            return len(self._model.prompter.tokenize(messages, max_length, "the chat", self._settings).ids)
         except ContextLengthError:
             return max_length + 1
-        return len(ids)

@@ -1,4 +1,5 @@
 import io
+import json
 from itertools import pairwise
 
 import pytest
@@ -126,6 +127,77 @@ def test_a_turn_that_can_never_fit_drops_nothing(chat, answer):
     first = answer("Hi")
     _, out, err = chat(b"Hi\n" + b"a" * 300 + b"\nMore\n", "--max-length", 200)
     assert out == f"{first}\n{answer('Hi', first, 'More')}\n" and "dropped" not in err
+
+
+def test_the_model_may_be_named_without_a_flag_or_with_the_short_one(cli, refusal, tiny, answer, monkeypatch):
+    folder = tiny(tokenizer=True)
+    for naming in ([folder], ["-m", folder]):
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+        assert cli("chat", *naming, *FLAGS)[:2] == (0, answer("Hi") + "\n")
+    assert "two models are named" in refusal("chat", folder, "-m", folder)
+
+
+def test_a_new_system_message_keeps_the_turns(chat, answer):
+    first = answer("Hi")
+    _, out, err = chat(b"Hi\n/system Be brief.\nMore\n/system\n")
+    assert out == f"{first}\n{answer('Hi', first, 'More', system='Be brief.')}\n"
+    assert err.endswith("Be brief.\n")
+
+
+def test_retry_replaces_the_last_reply_with_another(chat, answer):
+    replies = [answer("Hi", seed=seed) for seed in (1, 2, 3)]
+    _, out, err = chat(b"/retry\nHi\n/retry\n/retry\nMore\n")
+    assert len(set(replies)) == 3
+    assert out == "\n".join([*replies, answer("Hi", replies[-1], "More"), ""])
+    assert err.startswith("error: there is no reply to retry")
+
+
+def test_a_saved_conversation_goes_on_as_if_it_had_never_stopped(chat, answer, tmp_path):
+    file = tmp_path / "my chat.json"
+    first = answer("歌", system="Be brief.")
+    expected = answer("歌", first, "More", system="Be brief.") + "\n"
+    chat(f"歌\n/save {file}\n".encode(), "--system", "Be brief.")
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    assert chat(f"/load '{file}'\nMore\n/save {file}\n".encode())[1] == expected
+    assert len(json.loads(file.read_text())["messages"]) == 5
+
+
+def test_turns_that_left_the_context_are_still_saved(chat, tmp_path):
+    questions = [f"Q{number}" for number in range(8)]
+    _, _, err = chat("\n".join([*questions, f"/save {tmp_path}/all.json"]).encode(), "--max-length", 200)
+    messages = json.loads((tmp_path / "all.json").read_text())["messages"]
+    assert "dropped]" in err
+    assert [message["content"] for message in messages[::2]] == questions
+
+
+def test_save_never_overwrites_another_file_or_another_conversation(chat, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    saves = [f"/save {tmp_path / name}" for name in ("notes.txt", "absent/chat.json", "chat.json")]
+    _, _, err = chat("\n".join(["Hi", *saves, "/clear", saves[-1]]).encode())
+    assert err.count("is not from this conversation") == 2
+    assert "cannot be written" in err
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert len(json.loads((tmp_path / "chat.json").read_text())["messages"]) == 2
+
+
+def test_a_file_that_cannot_be_loaded_leaves_the_conversation_as_it_was(chat, answer, tmp_path):
+    user = {"role": "user", "content": "Hi"}
+    causes = {
+        "{": "JSON",
+        "{}": 'no list of "messages"',
+        json.dumps({"messages": [user, user]}): "must be the assistant's",
+        json.dumps({"messages": [user]}): "has no reply",
+        json.dumps({"messages": [user | {"content": 1}]}): "the content of message 1",
+    }
+    loads = ""
+    for number, content in enumerate(causes):
+        (tmp_path / str(number)).write_text(content)
+        loads += f"/load {tmp_path}/{number}\n"
+    first = answer("Hi")
+    _, out, err = chat(f"Hi\n{loads}More\n".encode())
+    assert out == f"{first}\n{answer('Hi', first, 'More')}\n"
+    errors = [line for line in err.splitlines() if line.startswith("error: ")]
+    assert all(cause in error for cause, error in zip(causes.values(), errors, strict=True))
 
 
 def test_what_cannot_chat_is_refused(refusal, tiny, tmp_path):
