@@ -13,6 +13,7 @@ from orbitquant.runtime.support.checks import check_choice, check_stop_strings, 
 from orbitquant.runtime.support.declarations import Offered, Options, integer, number, one_of, option
 from orbitquant.runtime.support.structure_checks import (
     Json,
+    as_json_schema,
     check_grammar_text,
     check_json_object,
     check_tools,
@@ -183,7 +184,7 @@ class Settings(Sampling):
         integer(0, MAX_LOGPROBS),
         offered=Offered.BATCH,
     )
-    json_schema: Json | None = _everywhere(
+    json_schema: Any = _everywhere(  # A dict, once a pydantic class has been replaced by its schema.
         None, "A JSON schema that the answer must fit.", check_json_object, flag_type=Path | None, read_flag=read_json
     )
     strict_schema: bool = option(
@@ -193,7 +194,9 @@ class Settings(Sampling):
     grammar: str | None = _everywhere(
         None, "A Lark grammar for the answer.", check_grammar_text, flag_type=Path | None, read_flag=read_text
     )
-    tools: Sequence[Json] | None = _in_json(None, "Functions that the model may call, in OpenAI's form.", check_tools)
+    tools: Sequence[Json] | None = _in_json(
+        None, "Functions and custom tools that the model may call, in OpenAI's form.", check_tools
+    )
     tool_choice: str | Json = _in_json("auto", "auto, none, required, or one function in OpenAI's form.")
     parallel_tool_calls: bool = _in_json(True, "Let one reply hold several calls.")
     think: bool | None = option(
@@ -215,6 +218,7 @@ class Settings(Sampling):
     )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "json_schema", as_json_schema(self.json_schema))
         super().__post_init__()
         if self.generator is not None and self.seed is not None:
             raise InputError("give either a seed or a torch.Generator.")
