@@ -118,6 +118,15 @@ class Cache:
         """The keys and the values, and then for INT8 the keys' scales and the values'."""
         return [part for part in (self.keys, self.values, self.key_scales, self.value_scales) if part is not None]
 
+    def element_positions(self) -> list[Tensor]:
+        """For each of `tensors`, the position that each element of a page belongs to: int16 [1, ...] on the CPU."""
+        pages = [torch.empty(1, *tensor.shape[1:], dtype=torch.int16) for tensor in self.tensors()]
+        positions = torch.arange(self.page_size).view(1, 1, -1, 1)
+        for page, stored in zip(pages, self._by_position(*pages), strict=True):
+            in_order = positions.expand(1, self.heads, -1, page[0, 0, 0].numel())
+            stored.copy_(in_order.reshape(stored.shape))
+        return pages
+
     def store(self, sequences: Tensor, positions: Tensor, keys: Tensor, values: Tensor, enabled: Tensor) -> None:
         """Writes float32 keys and values [rows, heads, head_size], unless the boolean scalar `enabled` is false."""
         if self.page_table is None:
