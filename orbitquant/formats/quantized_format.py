@@ -28,7 +28,9 @@ class QuantizedCheckpoint(Checkpoint, ABC):
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
         self.manifest = manifest
         self.changed_companions = check_files(folder, manifest["files"])
-        super().__init__(TensorFiles([folder / name for name in manifest["files"] if is_weight_file(name)]))
+        # A subfolder's weights belong to a module of sentence-transformers.
+        shards = [folder / name for name in manifest["files"] if is_weight_file(name) and "/" not in name]
+        super().__init__(TensorFiles(shards))
         self.recipe = manifest["recipe"]
         self.activations = ACTIVATIONS[self.recipe]
         self._bases: dict[tuple[int, bytes], Basis] = {}
