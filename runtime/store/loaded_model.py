@@ -4,7 +4,7 @@ import contextlib
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Self
+from typing import NoReturn, Self
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +17,8 @@ from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.teacher_forcing import forced_logits
 from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.store.catalog import Entry
+from orbitquant.runtime.store.folder import refuse_embeddings
 from orbitquant.runtime.store.placed_model import PlacedModel
 from orbitquant.runtime.support.checks import check_integer
 from orbitquant.runtime.support.options import PromptInput, Sampling
@@ -37,6 +39,11 @@ class LoadedModel(ABC):
         return self._check_open()
 
     @property
+    def entry(self) -> Entry | None:
+        """What the cache lists for the model."""
+        return self.placed.entry
+
+    @property
     @abstractmethod
     def scheduler(self) -> Scheduler: ...
 
@@ -54,6 +61,10 @@ class LoadedModel(ABC):
         tokens = self._encode(ids)
         check_integer("prefill", prefill, 1, len(tokens))
         return forced_logits(self.scheduler, tokens, prefill)
+
+    def embed(self, *_: object, **__: object) -> NoReturn:
+        """Refuses, since only an embedding model makes vectors."""
+        refuse_embeddings(self.name)
 
     def close(self) -> None:
         """Frees the weights, the cache and the graphs. Requests that are under way fail, and so do later ones."""
@@ -93,7 +104,7 @@ class LoadedModel(ABC):
         tokens = 2 * _WARM_UP_CHUNK if self.network.backend.device.type == "cuda" else 1
         prompt = [0] * min(tokens, self.network.max_length - 1)
         new_tokens = min(2, self.network.max_length - len(prompt))
-        request = Request(prompt, Sampling(temperature=0), new_tokens, allowed)
+        request = Request(prompt, Sampling(temperature=0), new_tokens, allowed, reuses_cache=False)
         generation = Generation(request)
         generation.chunk_limit = _WARM_UP_CHUNK
         with contextlib.suppress(NumericalError):  # A real request will report it.
