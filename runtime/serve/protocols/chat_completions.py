@@ -5,11 +5,10 @@ from collections.abc import AsyncIterator
 
 from orbitquant.runtime.serve.protocols.interface import AnswerEvent, ApiRequest, Endpoint, Post
 from orbitquant.runtime.serve.protocols.openai_format import ChoicesWriter, error_body, read_request, server_sent
-from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.bodies.body import Body
 from orbitquant.runtime.text.bodies.openai_body import CHAT_ROUTE, read_chat_body
-from orbitquant.runtime.text.replies.reply import Delta
+from orbitquant.runtime.text.replies.reply import CallPiece, Delta
 
 
 class ChatWriter(ChoicesWriter):
@@ -21,7 +20,7 @@ class ChatWriter(ChoicesWriter):
 
     def __init__(self, model_name: str, body: Body, *, include_usage: bool) -> None:
         super().__init__(model_name, body, include_usage=include_usage)
-        self._calls_sent = Counter[int]()  # By choice.
+        self._calls_begun = Counter[int]()  # By choice.
 
     async def stream(self, events: AsyncIterator[AnswerEvent]) -> AsyncIterator[str]:
         role = {"delta": {"role": "assistant", "content": ""}}
@@ -44,11 +43,17 @@ class ChatWriter(ChoicesWriter):
             written["content"] = delta.text
         if delta.reasoning:
             written["reasoning_content"] = delta.reasoning
-        if delta.tool_calls:
-            numbered = enumerate(delta.tool_calls, self._calls_sent[choice])
-            written["tool_calls"] = [{"index": index, **call} for index, call in numbered]
-            self._calls_sent[choice] += len(delta.tool_calls)
+        if delta.call_pieces:
+            written["tool_calls"] = [self._call_delta(choice, piece) for piece in delta.call_pieces]
         return {"delta": written}
+
+    def _call_delta(self, choice: int, piece: CallPiece) -> Json:
+        """A piece of a call. Clients join all the strings that they get, so only the first has the id and the name."""
+        if piece.index < self._calls_begun[choice]:
+            return {"index": piece.index, "function": {"arguments": piece.arguments}}
+        self._calls_begun[choice] += 1
+        function = {"name": piece.name, "arguments": piece.arguments}
+        return {"index": piece.index, "id": piece.id, "type": "function", "function": function}
 
     def logprobs(self, choice: int, entries: list[Json]) -> Json:
         content = []
@@ -63,7 +68,7 @@ def _without_id(entry: Json) -> Json:
 
 
 def _read(post: Post) -> ApiRequest:
-    body = read_chat_body(post.fields, Settings(max_new_tokens=None), post.ignored)
+    body = read_chat_body(post.fields, post.defaults, post.ignored)
     return read_request(post, body, ChatWriter)
 
 

@@ -1,10 +1,10 @@
 """OpenAI's completions: raw prompts in, and their continuations out."""
 
 from collections import Counter
+from dataclasses import replace
 
 from orbitquant.runtime.serve.protocols.interface import ApiRequest, Endpoint, Post
 from orbitquant.runtime.serve.protocols.openai_format import ChoicesWriter, error_body, read_request
-from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.bodies.body import Body
 from orbitquant.runtime.text.bodies.openai_body import COMPLETIONS_ROUTE, read_completion_body
@@ -60,7 +60,8 @@ def _count_characters(utf8: list[int]) -> int:
 
 
 def _read(post: Post) -> ApiRequest:
-    body = read_completion_body(post.fields, Settings(max_new_tokens=_DEFAULT_MAX_TOKENS), post.ignored)
+    defaults = replace(post.defaults, max_new_tokens=post.defaults.max_new_tokens or _DEFAULT_MAX_TOKENS)
+    body = read_completion_body(post.fields, defaults, post.ignored)
     return read_request(post, body, CompletionWriter)
 
 

@@ -8,12 +8,23 @@ from collections.abc import AsyncIterator, Sequence
 from typing import ClassVar
 
 from orbitquant.runtime.serve.errors import ApiError
-from orbitquant.runtime.serve.protocols.interface import AnswerEvent, AnswerWriter, ApiRequest, End, Output, Post, Usage
+from orbitquant.runtime.serve.protocols.interface import (
+    AnswerEvent,
+    AnswerWriter,
+    ApiRequest,
+    End,
+    Output,
+    Post,
+    Usage,
+    Waiting,
+)
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.bodies.body import Body
 from orbitquant.runtime.text.bodies.fields import FieldError, read_switch
 from orbitquant.runtime.text.bodies.openai_body import USER_KEYS
 from orbitquant.runtime.text.replies.reply import Delta
+
+_HEARTBEAT = ": waiting\n\n"  # A comment, which a client skips but counts as a sign of life.
 
 
 class ChoicesWriter(AnswerWriter):
@@ -55,7 +66,9 @@ class ChoicesWriter(AnswerWriter):
         closing = "data: [DONE]\n\n"
         try:
             async for event in events:
-                if not isinstance(event, Usage):
+                if isinstance(event, Waiting):
+                    yield _HEARTBEAT
+                elif not isinstance(event, Usage):
                     yield server_sent(self.chunk(event))
                 elif self._include_usage:
                     closing = server_sent(self._frame(self.CHUNK_OBJECT, []) | {"usage": _usage(event)}) + closing
@@ -120,4 +133,5 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

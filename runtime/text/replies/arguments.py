@@ -21,7 +21,7 @@ from orbitquant.runtime.text.constraints.lark import (
 from orbitquant.runtime.text.constraints.number_patterns import INTEGER, NUMBER
 from orbitquant.runtime.text.constraints.schema import Budget, Schema
 from orbitquant.runtime.text.constraints.shape import Shape
-from orbitquant.runtime.text.replies.cursor import PATTERN_FLAGS, Cursor, Reading
+from orbitquant.runtime.text.replies.cursor import PATTERN_FLAGS, Cursor, Reading, Write
 
 GEMMA_QUOTE = '<|"|>'
 # Templates print these through Python's str(), so models have learnt both spellings.
@@ -43,6 +43,7 @@ _SCALAR_PATTERNS = {
     "integer": INTEGER.strip("/"),
     "number": NUMBER.strip("/"),
 }
+_OPENING_BRACKETS = {"array": "[", "object": "{"}
 
 
 def tool_schema(tool: Json, budget: Budget) -> Schema:
@@ -111,33 +112,35 @@ def _in_gemma_quotes(text: str) -> str:
     return f"({quote} {all_of([text, text_without(quote)])} {quote})"
 
 
-def read_gemma_value(cursor: Cursor) -> Reading[str]:
-    """The next value, as JSON. Each number keeps its spelling."""
-    pieces: list[str] = []
-    open_brackets: list[str] = []
-    expects_key = False
-    while open_brackets or not pieces:
+def read_gemma_object(cursor: Cursor, write: Write) -> Reading[None]:
+    """Writes the next object as JSON, while it is read. Each number keeps its spelling."""
+    yield from cursor.take(r"\{")
+    write("{")
+    open_brackets = ["{"]
+    expects_key = True
+    while open_brackets:
         yield from cursor.take(r"\s*(?=\S)")
-        if expects_key and cursor.text[cursor.position] not in '"<}':
+        next_character = yield from cursor.peek()
+        if expects_key and next_character not in '"<}':
             key = yield from cursor.take(_GEMMA_KEY)
-            pieces.append(f"{_as_json(key[1])}: ")
+            write(f"{_as_json(key[1])}: ")
             expects_key = False
             continue
         token = (yield from cursor.take(rf'{escaped(GEMMA_QUOTE)}|["{{}}\[\],:]|[\w.+-]++(?=.)'))[0]
         if token == GEMMA_QUOTE:
-            pieces.append(_as_json((yield from cursor.take_until(escaped(GEMMA_QUOTE)))))
+            yield from _copy_as_string(cursor, escaped(GEMMA_QUOTE), write)
         elif token == '"':
-            pieces.append((yield from cursor.take_json_string()))
+            write(token)
+            yield from cursor.copy_json_string(write)
         elif token in (",", ":"):
-            pieces.append(f"{token} ")
+            write(f"{token} ")
         else:
-            pieces.append(_PYTHON_WORDS.get(token, token))
+            write(_PYTHON_WORDS.get(token, token))
         if token in ("{", "["):
             open_brackets.append(token)
         elif token in ("}", "]"):
             open_brackets.pop()
         expects_key = token in ("{", ",") and open_brackets[-1] == "{"
-    return "".join(pieces)
 
 
 class TagGrammar(JsonGrammar):
@@ -214,25 +217,28 @@ class TagGrammar(JsonGrammar):
         # What would be read as a value of another type is left to the rules of that type.
         types = _types_of(shapes)
         others = [f"/{pattern}/" for name, pattern in _SCALAR_PATTERNS.items() if name in types]
-        others += [f'"{bracket}" {ANY_BYTES}' for name, bracket in (("array", "["), ("object", "{")) if name in types]
+        others += [f'"{bracket}" {ANY_BYTES}' for name, bracket in _OPENING_BRACKETS.items() if name in types]
         if others:
             text = all_of([text, f"~{any_of(others)}"])
         without_breaks = all_of([text, rf'~("\n" {ANY_BYTES} | {ANY_BYTES} "\n")'])
         return any_of([rf'"\n" {text} "\n"', rf'"\n"? {without_breaks} "\n"?'])
 
 
-def read_tags(cursor: Cursor, schema: Schema, closing: str) -> Reading[str]:
-    """The arguments up to the call's closing, as JSON."""
+def read_tags(cursor: Cursor, schema: Schema, closing: str, write: Write) -> Reading[None]:
+    """Writes the arguments up to the call's closing as JSON, while they are read."""
     key_pattern = _tag_key_pattern(schema.root_keys())
-    members: list[str] = []
+    write("{")
+    separator = ""
     yield from cursor.take(_NEXT_TAG)
     while True:
         tag = yield from cursor.take(rf"(?:\s*<parameter=)?(?:\s*{escaped(closing)}|({key_pattern})>)")
         key = tag[1]
         if key is None:
-            return f"{{{', '.join(members)}}}"
-        value = yield from _read_tag_value(cursor, schema.property_shapes(key), schema)
-        members.append(f"{_as_json(key)}: {value}")
+            write("}")
+            return
+        write(f"{separator}{_as_json(key)}: ")
+        separator = ", "
+        yield from _read_tag_value(cursor, schema.property_shapes(key), schema, write)
 
 
 def _tag_key_pattern(listed: list[str]) -> str:
@@ -243,27 +249,51 @@ def _tag_key_pattern(listed: list[str]) -> str:
     return "|".join([*map(re.escape, unusual), usual])
 
 
-def _read_tag_value(cursor: Cursor, shapes: list[Shape], schema: Schema) -> Reading[str]:
-    """A tag's text as JSON. It is a string, unless it spells a value of another type that the argument allows."""
+def _read_tag_value(cursor: Cursor, shapes: list[Shape], schema: Schema, write: Write) -> Reading[None]:
+    """Writes a tag's text as JSON: a string, unless it spells a value of another type that the argument allows.
+
+    The text is held back only for as long as its type is in doubt.
+    """
     types = _types_of(shapes)
     takes_any_text = _takes_any_text(shapes, schema)
-    start = cursor.position
-    written = yield from cursor.take_until(_VALUE_END)
-    text = written.removeprefix("\n").removesuffix("\n")
-    value = text if "string" in types else text.strip()
+    padding = r"\n?" if "string" in types else r"\s*"
+    ending = padding + _VALUE_END
+    yield from cursor.take(rf"(?>{padding})(?=.)")
 
-    if any(re.fullmatch(pattern, value) for name, pattern in _SCALAR_PATTERNS.items() if name in types):
-        # A template would print a number in its shortest form, so a text such as 1.10 is meant as a string.
-        if takes_any_text and re.search(r"[0-9][.eE]", value) and repr(float(value)) != value:
-            return _as_json(text)
-        return _PYTHON_WORDS.get(value, value)
+    first_character = yield from cursor.peek()
+    is_compound = any(first_character == bracket for name, bracket in _OPENING_BRACKETS.items() if name in types)
+    if is_compound and not takes_any_text:
+        yield from cursor.copy_json_compound(write)
+        yield from cursor.take(ending)
+        return
+    if is_compound:  # Only its end shows whether it is JSON or a text such as "[draft]".
+        pieces: list[str] = []
+        yield from cursor.copy_until(ending, pieces.append)
+        text = "".join(pieces)
+        write(text if is_json(text) else _as_json(text))
+        return
 
-    is_compound = ("array" in types and value.startswith("[")) or ("object" in types and value.startswith("{"))
-    while is_compound and not takes_any_text and not is_json(value):  # The closing tag was within one of its strings.
-        end = cursor.position
-        further = yield from cursor.take_until(_VALUE_END)
-        value = (cursor.text[start:end] + further).strip()
-    return value if is_compound and is_json(value) else _as_json(text)
+    scalars = "|".join(pattern for name, pattern in _SCALAR_PATTERNS.items() if name in types)
+    if scalars:
+        scalar = yield from cursor.take_if_present(f"({scalars}){ending}")
+        if scalar:
+            write(_scalar_as_json(scalar[1], takes_any_text=takes_any_text))
+            return
+    yield from _copy_as_string(cursor, ending, write)
+
+
+def _scalar_as_json(text: str, *, takes_any_text: bool) -> str:
+    # A template would print a number in its shortest form, so a text such as 1.10 is meant as a string.
+    if takes_any_text and re.search(r"[0-9][.eE]", text) and repr(float(text)) != text:
+        return _as_json(text)
+    return _PYTHON_WORDS.get(text, text)
+
+
+def _copy_as_string(cursor: Cursor, ending: str, write: Write) -> Reading[None]:
+    """Writes the bare text before an ending as a JSON string. Each character's escape is its own, so pieces join."""
+    write('"')
+    yield from cursor.copy_until(ending, lambda text: write(_as_json(text)[1:-1]))
+    write('"')
 
 
 def _takes_any_text(shapes: list[Shape], schema: Schema) -> bool:

@@ -3,13 +3,19 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.constraints.json_grammar import OUTER_SPACE, SOME_SPACE, JsonGrammar
 from orbitquant.runtime.text.constraints.lark import Lark, any_of, escaped, literal
 from orbitquant.runtime.text.constraints.schema import Schema
-from orbitquant.runtime.text.replies.arguments import GEMMA_QUOTE, GemmaGrammar, TagGrammar, read_gemma_value, read_tags
+from orbitquant.runtime.text.replies.arguments import (
+    GEMMA_QUOTE,
+    GemmaGrammar,
+    TagGrammar,
+    read_gemma_object,
+    read_tags,
+)
+from orbitquant.runtime.text.replies.call_collector import CallCollector
 from orbitquant.runtime.text.replies.cursor import Cursor, Reading
 
 Tools = Mapping[str, Schema]  # The schemas of their arguments, by their names.
@@ -20,16 +26,10 @@ _COMMA = f"{_GAP},{_GAP}"
 _NAME_KEY = f'"name"{_COLON}"'
 _ARGUMENTS_KEY = f'"(?:arguments|parameters)"{_GAP}:'
 _OPTIONAL_GAP = f"{SOME_SPACE}?"
-_LLAMA_HEAD = rf'\{{{_GAP}(?:"type"{_COLON}"function"{_COMMA})?{_NAME_KEY}'
+_NAMED_HEAD = rf'\{{{_GAP}(?:"type"{_COLON}"function"{_COMMA})?{_NAME_KEY}'
 _END_OF_WORD = r"/[\s`'\x22,;)*!?]|[.:]\s?/"
 _CALL_ID = "[A-Za-z0-9_-]{1,64}"
-
-
-class Call(NamedTuple):
-    """A tool call that has been read from a reply."""
-
-    name: str
-    arguments: str  # JSON, with each number as the model spelled it.
+_CALL_END = rf'({_COMMA}"id"{_COLON}"{_CALL_ID}")?{_GAP}\}}'  # What follows a JSON call's name and arguments.
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class CallSyntax:
 
     def forms(self, lark: Lark, tools: Tools, *, parallel: bool) -> list[CallForm]:
         """Adds the rules of a block of calls, and returns the ways in which one can begin."""
-        call_end = lark.terminal(rf'/({_COMMA}"id"{_COLON}"{_CALL_ID}")?{_GAP}\}}/')
+        call_end = lark.terminal(f"/{_CALL_END}/")
         name_first = []
         arguments_first = []
         for name, schema in tools.items():
@@ -102,19 +102,18 @@ class CallSyntax:
             forms.append(CallForm(rf"{self.opening_pattern}{_GAP}\[{_GAP}{start}", list_rest, is_last=True))
         return forms
 
-    def read(self, cursor: Cursor, tools: Tools) -> Reading[list[Call]]:
-        """Reads one block, from its opening on. The grammar has seen to it that the block is well formed."""
+    def read(self, cursor: Cursor, tools: Tools, calls: CallCollector) -> Reading[None]:
+        """Reads one block into `calls`, from its opening on. The grammar has seen to it that it is well formed."""
         opening = yield from cursor.take(rf"{self.opening_pattern}\s*(?:(\[)|(?=\{{))")
-        calls = [(yield from _read_json_call(cursor))]
+        yield from _read_json_call(cursor, calls)
         is_list = bool(opening[1])
         while is_list:
             separator = yield from cursor.take(r"\s*([,\]])")
             if separator[1] == "]":
                 break
-            calls.append((yield from _read_json_call(cursor)))
+            yield from _read_json_call(cursor, calls)
         if self.closing:
             yield from cursor.take(rf"\s*{self._closing_pattern}")
-        return calls
 
     def write(self, functions: Sequence[Json]) -> str:
         """Writes earlier calls as text, for a chat template that leaves them out."""
@@ -146,10 +145,11 @@ class TagSyntax(CallSyntax):
         rest = lark.rule(any_of(calls))
         return [CallForm(self.trigger(tools), rest), CallForm(self.unmarked_trigger, rest, begins_answer=True)]
 
-    def read(self, cursor: Cursor, tools: Tools) -> Reading[list[Call]]:
+    def read(self, cursor: Cursor, tools: Tools, calls: CallCollector) -> Reading[None]:
         name = (yield from cursor.take(rf"(?:{self.opening_pattern}\s*)?<function=([^>]+)>"))[1]
-        arguments = yield from read_tags(cursor, tools[name], self.closing)
-        return [Call(name, arguments)]
+        calls.begin(name)
+        yield from read_tags(cursor, tools[name], self.closing, calls.write)
+        calls.finish()
 
     def write(self, functions: Sequence[Json]) -> str:
         lines = []
@@ -175,11 +175,12 @@ class GemmaSyntax(CallSyntax):
         calls = [f"{literal(name)} {GemmaGrammar(lark, schema).rule()}" for name, schema in tools.items()]
         return [CallForm(self.trigger(tools), lark.rule(f"{any_of(calls)} /{_GAP}{self._closing_pattern}/"))]
 
-    def read(self, cursor: Cursor, tools: Tools) -> Reading[list[Call]]:
+    def read(self, cursor: Cursor, tools: Tools, calls: CallCollector) -> Reading[None]:
         name = (yield from cursor.take(rf"{self.trigger(tools)}([^{{]+)(?=\{{)"))[1]
-        arguments = yield from read_gemma_value(cursor)
+        calls.begin(name)
+        yield from read_gemma_object(cursor, calls.write)
+        calls.finish()
         yield from cursor.take(rf"\s*{self._closing_pattern}")
-        return [Call(name, arguments)]
 
     def write(self, functions: Sequence[Json]) -> str:
         calls = (f"call:{function['name']}{_as_json(function['arguments'])}" for function in functions)
@@ -201,10 +202,11 @@ class MistralSyntax(CallSyntax):
         calls = [f"{literal(name)} {middle} {JsonGrammar(lark, schema).rule()}" for name, schema in tools.items()]
         return [CallForm(self.opening_pattern, lark.rule(any_of(calls)), _END_OF_WORD)]
 
-    def read(self, cursor: Cursor, tools: Tools) -> Reading[list[Call]]:
-        head = yield from cursor.take(rf"{self.opening_pattern}([^\[]+)(?:\[CALL_ID\]{_CALL_ID})?\[ARGS\]")
-        arguments = yield from cursor.take_json_object()
-        return [Call(head[1], arguments)]
+    def read(self, cursor: Cursor, tools: Tools, calls: CallCollector) -> Reading[None]:
+        name = (yield from cursor.take(rf"{self.opening_pattern}([^\[]+)(?:\[CALL_ID\]{_CALL_ID})?\[ARGS\]"))[1]
+        calls.begin(name)
+        yield from cursor.copy_json_compound(calls.write)
+        calls.finish()
 
     def write(self, functions: Sequence[Json]) -> str:
         return "".join(f"{self.opening}{each['name']}[ARGS]{_as_json(each['arguments'])}" for each in functions)
@@ -221,40 +223,41 @@ class LlamaSyntax(CallSyntax):
 
     @property
     def unmarked_trigger(self) -> str:
-        return "" if self.needs_tag else f'{_LLAMA_HEAD}[^"]{{1,128}}"{_COMMA}{_ARGUMENTS_KEY}'
+        return "" if self.needs_tag else f'{_NAMED_HEAD}[^"]{{1,128}}"{_COMMA}{_ARGUMENTS_KEY}'
 
     def forms(self, lark: Lark, tools: Tools, *, parallel: bool) -> list[CallForm]:
         forms = []
         tagged = []
         for name, schema in tools.items():
-            head = rf'{_LLAMA_HEAD}{escaped(name)}"{_COMMA}{_ARGUMENTS_KEY}'
+            head = rf'{_NAMED_HEAD}{escaped(name)}"{_COMMA}{_ARGUMENTS_KEY}'
             rest = lark.rule(rf"{_OPTIONAL_GAP} {JsonGrammar(lark, schema).rule()} /{_GAP}\}}/")
             tagged.append(f"/{head}/ {rest}")
             if not self.needs_tag:
                 forms.append(CallForm(head, rest, is_last=True, begins_answer=True))
         return [*forms, CallForm(self.opening_pattern, lark.rule(any_of(tagged)), _END_OF_WORD, is_last=True)]
 
-    def read(self, cursor: Cursor, tools: Tools) -> Reading[list[Call]]:
+    def read(self, cursor: Cursor, tools: Tools, calls: CallCollector) -> Reading[None]:
         yield from cursor.take(rf"{self.opening_pattern}|(?=\{{)")
-        return [(yield from _read_json_call(cursor))]
+        yield from _read_json_call(cursor, calls)
 
     def write(self, functions: Sequence[Json]) -> str:
         return "\n".join(_as_json({"name": each["name"], "parameters": each["arguments"]}) for each in functions)
 
 
-def _read_json_call(cursor: Cursor) -> Reading[Call]:
-    name = ""
-    arguments = ""
-    while True:
-        member = yield from cursor.take(r'\s*(?:[{,]\s*"(\w+)"\s*:|\})')
-        if member[1] is None:
-            return Call(name, arguments)
-        if member[1] in ("arguments", "parameters"):
-            arguments = yield from cursor.take_json_object()
-            continue
-        value = yield from cursor.take(r'\s*"([^"]*)"')
-        if member[1] == "name":
-            name = value[1]
+def _read_json_call(cursor: Cursor, calls: CallCollector) -> Reading[None]:
+    """Reads an object with a name and arguments, in either order."""
+    name = (yield from cursor.take(rf'\s*(?:{_NAMED_HEAD}([^"]*)"{_COMMA}|\{{{_GAP}){_ARGUMENTS_KEY}'))[1]
+    if name is not None:
+        calls.begin(name)
+        yield from cursor.copy_json_compound(calls.write)
+    else:  # No client can take a call's pieces before its name.
+        pieces: list[str] = []
+        yield from cursor.copy_json_compound(pieces.append)
+        name = (yield from cursor.take(rf'{_COMMA}{_NAME_KEY}([^"]*)"'))[1]
+        calls.begin(name)
+        calls.write("".join(pieces))
+    calls.finish()
+    yield from cursor.take(_CALL_END)
 
 
 def _either(*texts: str) -> str:

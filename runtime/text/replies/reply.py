@@ -3,15 +3,16 @@
 import hashlib
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import zip_longest
 
 from orbitquant.kernels.scoring import Status
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.store.loaded_model import LoadedModel
 from orbitquant.runtime.support.structure_checks import Json
-from orbitquant.runtime.text.replies.call_syntax import Call
+from orbitquant.runtime.text.replies.call_collector import Call
 from orbitquant.runtime.text.replies.reply_parser import Parts
 from orbitquant.runtime.text.replies.reply_text import ReplyText
 from orbitquant.runtime.text.tokens.logprobs import describe_scores
@@ -50,9 +51,10 @@ class Result:
 
 @dataclass(frozen=True)
 class CallPiece:
-    """More of a tool call that is being written. A call's pieces join to its arguments, and the first may be empty.
+    """More of a tool call that is being written. A call's pieces join to its arguments, and none is empty.
 
-    All of a call's pieces come before the next call's. A call counts only once a delta has it in `tool_calls`.
+    No text and no other call comes between them. They are whole JSON only with the last, whose delta has the finished
+    call in `tool_calls`. A call that is cut off is never finished, and its reply ends with "length".
     """
 
     index: int  # The reply's calls are numbered from 0.
@@ -63,11 +65,11 @@ class CallPiece:
 
 @dataclass(frozen=True)
 class Delta:
-    """What a token adds to a result."""
+    """More of a result. A token makes at most one, unless it reaches across the start or the end of a call."""
 
     text: str = ""
     reasoning: str = ""
-    tool_calls: list[Json] = field(default_factory=list)  # Finished calls, each with or after its last piece.
+    tool_calls: list[Json] = field(default_factory=list)  # Finished calls, each with its last piece.
     logprobs: list[Json] = field(default_factory=list)
     call_pieces: list[CallPiece] = field(default_factory=list)
 
@@ -98,7 +100,8 @@ class Reply:
         self._load_s = model.load_s
         self._text_pieces: list[str] = []
         self._reasoning_pieces: list[str] = []
-        self._calls: list[Json] = []
+        self._calls: list[Json] = []  # Those that are finished.
+        self._open_call_id = ""  # Of a call that has pieces but is not finished.
         self._logprobs: list[Json] | None = None  # None if the result is to have none.
         self._first_token_at = 0.0
         self._result: Result | None = None
@@ -137,29 +140,51 @@ class Reply:
         listener(outcome)
 
     def _send(self, listener: EventListener, parts: Parts, logprobs: list[Json]) -> None:
-        """Keeps what the result needs of a token's parts, and sends them as a delta."""
+        """Keeps what the result needs of a token's parts, and sends them as deltas."""
         if not self._first_token_at:
             self._first_token_at = time.perf_counter()
         if parts.text:
             self._text_pieces.append(parts.text)
         if parts.reasoning:
             self._reasoning_pieces.append(parts.reasoning)
-        first_new_call = len(self._calls)
-        for call in parts.calls:
-            self._calls.append(self._numbered(call, len(self._calls) + 1))
         if self._logprobs is not None:
             self._logprobs += logprobs
-        if parts.text or parts.reasoning or parts.calls or logprobs:
-            listener(Delta(parts.text, parts.reasoning, self._calls[first_new_call:], logprobs))
 
-    def _numbered(self, call: Call, number: int) -> Json:
-        """Gives a call an id that follows from the seed, so that a repeated request has the same result."""
-        origin = repr((self.request.key, self._seed, number, list(self.request.prompt)))
-        name = f"call_{hashlib.sha256(origin.encode()).hexdigest()[:24]}"
-        return {"id": name, "type": "function", "function": call._asdict()}
+        # The rest of an open call comes before any words, and a new call after them.
+        words_position = 1 if self._open_call_id else 0
+        deltas = [self._call_delta(piece, call) for piece, call in zip_longest(parts.pieces, parts.calls)]
+        if parts.text or parts.reasoning:
+            deltas.insert(words_position, Delta(parts.text, parts.reasoning))
+        if logprobs:
+            last = deltas.pop() if deltas else Delta()
+            deltas.append(replace(last, logprobs=logprobs))
+        for delta in deltas:
+            listener(delta)
+
+    def _call_delta(self, piece: Call, finished: Call | None) -> Delta:
+        """The delta for a piece of a call. If that is its last, the `finished` call is kept for the result."""
+        call_id = self._open_call_id or self._new_call_id()
+        pieces = [CallPiece(len(self._calls), call_id, piece.name, piece.arguments)]
+        if finished is None:
+            self._open_call_id = call_id
+            return Delta(call_pieces=pieces)
+        self._open_call_id = ""
+        call = {"id": call_id, "type": "function", "function": finished._asdict()}
+        self._calls.append(call)
+        return Delta(tool_calls=[call], call_pieces=pieces)
+
+    def _new_call_id(self) -> str:
+        """An id that follows from the seed and the chat, so that a repeated request has the same result.
+
+        The chat's earlier ids count, since a client that keeps only its last turns may send the same tokens twice.
+        """
+        request = self.request
+        origin = repr((request.key, self._seed, len(self._calls), list(request.prompt), self._text.earlier_call_ids))
+        return f"call_{hashlib.sha256(origin.encode()).hexdigest()[:24]}"
 
     def _finish_reason(self, generation: Generation) -> str:
-        if generation.status is not Status.STOPPED and not self._text.stopped:
+        was_cut = generation.status is not Status.STOPPED and not self._text.stopped
+        if was_cut or self._open_call_id:
             return "length"
         if self._calls:
             return "tool_calls"
@@ -185,4 +210,6 @@ class Reply:
             tool_calls=self._calls,
             logprobs=self._logprobs,
             steps=generation.step_count,
+            stop_string=self._text.stop_string,
+            reasoning_tokens=self._text.reasoning_tokens,
         )

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 import regex  # type: ignore[import-untyped]
 
+from orbitquant.errors import GrammarError
 from orbitquant.runtime.text.constraints.json_grammar import OUTER_SPACE
 from orbitquant.runtime.text.constraints.lark import escaped
-from orbitquant.runtime.text.replies.arguments import is_json
-from orbitquant.runtime.text.replies.call_syntax import Call
-from orbitquant.runtime.text.replies.cursor import Cursor, Reading
+from orbitquant.runtime.text.replies.call_collector import Call, CallCollector, MalformedCallError, NewCalls
+from orbitquant.runtime.text.replies.call_syntax import CallSyntax, Tools
+from orbitquant.runtime.text.replies.cursor import Cursor
 from orbitquant.runtime.text.replies.reply_layout import ReplyLayout
 
 _AT_START = rf"\A{OUTER_SPACE}"
@@ -21,7 +22,18 @@ class Parts:
 
     text: str = ""
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)  # Those that are finished.
+    # The last piece of each of those calls, and then a piece of an unfinished call, if that has grown.
+    pieces: list[Call] = field(default_factory=list)
+
+    def followed_by(self, later: "Parts") -> "Parts":
+        """These parts together with those of the next stretch, which must not continue an unfinished call."""
+        return Parts(
+            self.text + later.text,
+            self.reasoning + later.reasoning,
+            self.calls + later.calls,
+            self.pieces + later.pieces,
+        )
 
 
 class PartsWriter:
@@ -58,8 +70,9 @@ class PartsWriter:
         self._held_text = text[len(shown) :]
         self._parts.text += shown
 
-    def add_calls(self, calls: list[Call]) -> None:
-        self._parts.calls += calls
+    def add_calls(self, new: NewCalls) -> None:
+        self._parts.calls += new.finished
+        self._parts.pieces += new.pieces
         self._held_text = ""
 
     def take(self, *, with_held_text: bool = False) -> Parts:
@@ -72,10 +85,29 @@ class PartsWriter:
         return parts
 
 
-class ReplyParser:
-    """Follows the markers of a layout. Text is held back while it may begin one, and a call until it is whole.
+class _Block:
+    """A block of calls that is being read."""
 
-    A call within the thinking is a draft. The last run of those counts if the reply ends without saying anything else.
+    def __init__(self, syntax: CallSyntax, tools: Tools) -> None:
+        self.cursor = Cursor()
+        self.calls = CallCollector(tools)
+        self._reader = syntax.read(self.cursor, tools, self.calls)
+
+    def read(self, piece: str) -> bool:
+        """Takes more text, and returns whether the block has ended within it."""
+        self.cursor.add(piece)
+        try:
+            next(self._reader)
+        except StopIteration:
+            return True
+        return False
+
+
+class ReplyParser:
+    """Follows the markers of a layout. Text is held back while it may begin one.
+
+    A call in the answer is given out as it is written, and never becomes text after that. A call within the thinking is
+    a draft, and is held back. The last run of those counts if the reply ends without saying anything else.
     """
 
     def __init__(self, layout: ReplyLayout) -> None:
@@ -87,36 +119,49 @@ class ReplyParser:
         self._is_wrapped = False  # The answer began with its opening marker.
         self._has_answered = False
         self._ends_with_call = False
-        self._cursor = Cursor()
-        self._reader: Reading[list[Call]] | None = None  # Of the open block of calls.
+        self._block: _Block | None = None
         self._drafted_calls: list[Call] = []
         self._drafted_text = ""  # Those calls as they were written, until they turn out to be only reasoning.
         self._prompt_characters = 0  # Of the pending text, which belong to the prompt.
-        self.push(layout.begun)
-        self._writer.take(with_held_text=True)
-        self._prompt_characters = len(self._cursor.text if self._reader else self._pending)
+        self._skip_prompt(layout.begun)
+
+    @property
+    def is_thinking(self) -> bool:
+        """Whether the text so far ends within the thinking."""
+        return self._is_thinking
 
     def push(self, piece: str) -> Parts:
         """Takes more of the reply's text, and returns what can be shown now."""
         self._pending += piece
         self._advance(is_final=False)
+        if self._block and self._has_shown(self._block):
+            self._release_drafted_text()
+            self._add_calls(self._block.calls.take())
         return self._writer.take()
 
     def finish(self, *, was_cut: bool) -> Parts:
-        """What was held back. A block of calls that is still open is returned as text."""
+        """What was held back. `was_cut` says that the model did not end the reply itself."""
         self._advance(is_final=True)
-        if self._reader:
-            self._add_words(self._cursor.text)
+        if self._block:
+            self._abandon(self._block, was_cut=was_cut)
         if self._drafted_calls and not self._has_answered and not was_cut:
-            self._add_calls(self._drafted_calls if self._layout.parallel else self._drafted_calls[-1:])
+            calls = self._drafted_calls if self._layout.parallel else self._drafted_calls[-1:]
+            self._add_calls(NewCalls(pieces=calls, finished=calls))
         else:
             self._release_drafted_text()
         return self._writer.take(with_held_text=not self._ends_with_call)
 
+    def _skip_prompt(self, begun: str) -> None:
+        """Reads what the prompt holds of the answer. Of that, only a block of calls that is open will be given out."""
+        self._pending = begun
+        self._advance(is_final=False)
+        self._writer.take(with_held_text=True)
+        self._prompt_characters = len(self._block.cursor.whole_text if self._block else self._pending)
+
     def _advance(self, *, is_final: bool) -> None:
         while self._pending:
-            if self._reader:
-                self._read_calls(self._reader)
+            if self._block:
+                self._read_calls(self._block)
                 continue
             found = regex.search(self._markers(), self._pending, partial=not is_final)
             start = found.start() if found else len(self._pending)
@@ -168,8 +213,7 @@ class ReplyParser:
         if marker == "calls":
             assert self._layout.syntax is not None
             self._pending = self._pending.lstrip()
-            self._cursor = Cursor()
-            self._reader = self._layout.syntax.read(self._cursor, self._layout.tools)
+            self._block = _Block(self._layout.syntax, self._layout.tools)
             return
         self._pending = self._pending[length:]
         self._prompt_characters = 0
@@ -182,33 +226,48 @@ class ReplyParser:
         elif marker == "answer_opening":
             self._is_wrapped = True
 
-    def _read_calls(self, reader: Reading[list[Call]]) -> None:
-        cursor = self._cursor
-        cursor.text += self._pending
+    def _read_calls(self, block: _Block) -> None:
+        """Gives the pending text to the open block, and takes back what follows that block's end."""
+        piece = self._pending
         self._pending = ""
         try:
-            next(reader)
-            return
-        except StopIteration as end:
-            calls: list[Call] = end.value
-        except LookupError:  # Only a reply that no grammar has checked gets here.
-            calls = []
-        self._reader = None
-        self._pending = cursor.text[cursor.position :]
-        written = cursor.text[: cursor.position]
-        if not calls or not all(call.name in self._layout.tools and is_json(call.arguments) for call in calls):
-            self._add_words(written)
-            return
-        self._prompt_characters = 0
-        if self._is_thinking:
-            self._drafted_calls = self._drafted_calls + calls if self._drafted_text else calls
-            self._drafted_text += written
+            if not block.read(piece):
+                return
+        except MalformedCallError as error:
+            if self._has_shown(block):
+                raise GrammarError(f"the model's tool call cannot be read: {error}. Ask again.") from None
+            self._add_words(block.cursor.read_text)
         else:
-            self._release_drafted_text()
-            self._add_calls(calls)
+            self._keep_calls(block)
+        self._block = None
+        self._pending = block.cursor.unread_text
 
-    def _add_calls(self, calls: list[Call]) -> None:
-        self._writer.add_calls(calls)
+    def _keep_calls(self, block: _Block) -> None:
+        """Adds what is left of a block that has ended, to the drafts or to the answer."""
+        self._prompt_characters = 0
+        new = block.calls.take()
+        if not self._is_thinking:
+            self._release_drafted_text()
+            self._add_calls(new)
+            return
+        if not self._drafted_text:  # Words have come since the last draft.
+            self._drafted_calls = []
+        self._drafted_calls += new.finished
+        self._drafted_text += block.cursor.read_text
+
+    def _abandon(self, block: _Block, *, was_cut: bool) -> None:
+        """Deals with a block that the reply's end has left open. A call that is cut off is no part of the answer."""
+        if self._is_thinking or not (was_cut or self._has_shown(block)):
+            self._add_words(block.cursor.whole_text)
+        else:
+            self._ends_with_call = True
+
+    def _has_shown(self, block: _Block) -> bool:
+        """Whether a client may have had a piece of this block, which therefore cannot become text."""
+        return not self._is_thinking and not block.calls.is_empty
+
+    def _add_calls(self, new: NewCalls) -> None:
+        self._writer.add_calls(new)
         self._has_answered = True
         self._ends_with_call = True
         self._is_at_start = self._layout.has_format or self._layout.requires_call  # Only more calls can follow then.

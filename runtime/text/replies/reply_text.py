@@ -18,6 +18,8 @@ class ReplyText:
 
     def __init__(self, prompter: Prompter, prompt: CheckedPrompt, settings: Settings) -> None:
         self.tokenizer = prompter.tokenizer
+        self.reasoning_tokens = 0  # Those that have opened, continued or closed the thinking.
+        self.earlier_call_ids = prompt.call_ids
         self._parser: ReplyParser | TemplateParser | None = None
         self._detokenizer: Detokenizer | None = None
         # A schema's grammar lets the model begin with whitespace, which is no part of the value.
@@ -54,10 +56,20 @@ class ReplyText:
         """Whether the answer has reached a stop string."""
         return self._stops.stopped
 
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that the answer has reached, if any."""
+        return self._stops.found
+
     def push(self, token: int) -> Parts:
         """Takes the next token, and returns what can be shown now, which is often nothing."""
+        was_thinking = self._is_thinking()
         parts = self._parse(self._detokenizer.push(token) if self._detokenizer else "")
+        if was_thinking or self._is_thinking():
+            self.reasoning_tokens += 1
         parts.text = self._stops.push(self._trimmed(parts.text), token)
+        if len(parts.pieces) > len(parts.calls):  # A call is under way, so the text before it has ended.
+            parts.text += self._stops.release()
         return parts
 
     def finish(self, *, was_cut: bool) -> Parts:
@@ -66,10 +78,12 @@ class ReplyText:
             return Parts()
         parts = self._parse(self._detokenizer.flush())
         if self._parser:
-            last = self._parser.finish(was_cut=was_cut)
-            parts = Parts(parts.text + last.text, parts.reasoning + last.reasoning, parts.calls + last.calls)
-        parts.text = self._stops.push(self._trimmed(parts.text)) + self._stops.held
+            parts = parts.followed_by(self._parser.finish(was_cut=was_cut))
+        parts.text = self._stops.push(self._trimmed(parts.text)) + self._stops.release()
         return parts
+
+    def _is_thinking(self) -> bool:
+        return self._parser is not None and self._parser.is_thinking
 
     def _parse(self, piece: str) -> Parts:
         return self._parser.push(piece) if self._parser else Parts(piece)

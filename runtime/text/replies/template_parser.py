@@ -6,7 +6,7 @@ from typing import Any
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.runtime.support.structure_checks import Json
-from orbitquant.runtime.text.replies.call_syntax import Call
+from orbitquant.runtime.text.replies.call_collector import Call, NewCalls
 from orbitquant.runtime.text.replies.reply_layout import ReplyLayout
 from orbitquant.runtime.text.replies.reply_parser import Parts, PartsWriter
 
@@ -15,7 +15,10 @@ _VERBATIM = {"content": "text", "content_args": {"strip": False}, "repeats": Tru
 
 
 class TemplateParser:
-    """Splits a reply as ReplyParser does, but by the fields of the tokenizer's response template."""
+    """Splits a reply as ReplyParser does, but by the fields of the tokenizer's response template.
+
+    No grammar governs its calls, and the template reads only whole ones, so each is given out in one piece.
+    """
 
     def __init__(self, layout: ReplyLayout) -> None:
         from transformers.utils.chat_parsing import ResponseParser
@@ -27,6 +30,7 @@ class TemplateParser:
         except ValueError as error:
             raise InputError(f"the tokenizer's response_template is bad ({one_line(error)}). Correct it.") from None
         self._writer = PartsWriter(expects_calls=bool(layout.tools))
+        self.is_thinking = bool(prefix)  # The text so far ends within the thinking.
         self._has_failed = False
         self._block = ""  # What has come of the open block of calls.
 
@@ -36,30 +40,34 @@ class TemplateParser:
             self._writer.add_text(piece)
             return self._writer.take()
         try:
-            self._read(self._parser.feed(piece), may_be_cut=False)
+            self._read(self._parser.feed(piece))
         except (ValueError, KeyError):
             self._give_up(piece)
         return self._writer.take()
 
     def finish(self, *, was_cut: bool) -> Parts:
-        """What was held back. With `was_cut`, a block of calls that is still open is returned as text."""
+        """What was held back. With `was_cut`, a block of calls that is still open is no part of the answer."""
         if not self._has_failed:
             try:
                 _, events = self._parser.finalize()
-                self._read(events, may_be_cut=was_cut)
             except (ValueError, KeyError):
-                self._give_up("")
+                events = []
+            self._read([event for event in events if not (was_cut and event["field"] == "tool_calls")])
+            if not was_cut:
+                self._writer.add_text(self._block)  # It is left only if the template could not read it.
         return self._writer.take(with_held_text=True)
 
     def _give_up(self, piece: str) -> None:
         """The template could not read a part. That part and all that follows become text."""
         self._has_failed = True
+        self.is_thinking = False
         self._writer.add_text(self._block + piece)
 
-    def _read(self, events: list[Json], *, may_be_cut: bool) -> None:
+    def _read(self, events: list[Json]) -> None:
         for event in events:
             is_thinking = event["field"] in THINKING_FIELDS
             is_call = event["field"] == "tool_calls"
+            self.is_thinking = is_thinking and event["type"] != "region_close"
             if event["type"] == "region_chunk":
                 if is_call:
                     self._block += event["text"]
@@ -70,11 +78,11 @@ class TemplateParser:
             elif event["type"] == "region_close" and is_thinking:
                 self._writer.end_part()
             elif event["type"] == "region_close" and is_call:
-                self._close_block([] if may_be_cut else _calls(event["value"]))
+                self._close_block(_calls(event["value"]))
 
     def _close_block(self, calls: list[Call]) -> None:
         if calls and all(call.name in self._tools for call in calls):
-            self._writer.add_calls(calls)
+            self._writer.add_calls(NewCalls(pieces=calls, finished=calls))
             self._writer.end_part()
         else:
             self._writer.add_text(self._block)
