@@ -97,7 +97,7 @@ def test_a_call_that_is_cut_off_is_no_call(chat_model, monkeypatch, manner):
     script(monkeypatch, model := chat_model(manner), WRITTEN[manner][0])
     length = len(model.prompter.tokenizer.encode_rendered(WRITTEN[manner][0].partition("slo")[0]))
     result = model.generate(HI, tools=TOOLS, max_new_tokens=length)
-    assert (result.tool_calls, result.finish_reason) == ([], "length") and "weather" in result.text
+    assert (result.tool_calls, result.text, result.finish_reason) == ([], "", "length")
 
 
 @pytest.mark.parametrize("manner", [manner for manner in MANNERS if manner != "mistral list"])  # It is as Granite's.
@@ -148,6 +148,8 @@ def test_a_tokenizers_own_response_template_is_used(tiny, tmp_path, monkeypatch)
     script(monkeypatch, model := load(folder), f"<plan>Ask.</plan>Wait.<do>{_CLOCK}</do>")
     result = model.generate(HI, tools=TOOLS)
     assert (result.reasoning, result.text, calls(result)) == ("Ask.", "Wait.", [("clock", {})])
+    cut = model.generate(HI, tools=TOOLS, max_new_tokens=len(result.token_ids) - 8)
+    assert (cut.text, cut.tool_calls, cut.finish_reason) == ("Wait.", [], "length")
 
 
 @pytest.mark.parametrize(
