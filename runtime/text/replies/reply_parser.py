@@ -134,9 +134,8 @@ class ReplyParser:
         """Takes more of the reply's text, and returns what can be shown now."""
         self._pending += piece
         self._advance(is_final=False)
-        if self._block and self._has_shown(self._block):
-            self._release_drafted_text()
-            self._add_calls(self._block.calls.take())
+        if self._block and self._is_committed(self._block):
+            self._show_calls(self._block)
         return self._writer.take()
 
     def finish(self, *, was_cut: bool) -> Parts:
@@ -234,7 +233,7 @@ class ReplyParser:
             if not block.read(piece):
                 return
         except MalformedCallError as error:
-            if self._has_shown(block):
+            if self._is_committed(block):
                 raise GrammarError(f"the model's tool call cannot be read: {error}. Ask again.") from None
             self._add_words(block.cursor.read_text)
         else:
@@ -245,26 +244,29 @@ class ReplyParser:
     def _keep_calls(self, block: _Block) -> None:
         """Adds what is left of a block that has ended, to the drafts or to the answer."""
         self._prompt_characters = 0
-        new = block.calls.take()
         if not self._is_thinking:
-            self._release_drafted_text()
-            self._add_calls(new)
+            self._show_calls(block)
             return
         if not self._drafted_text:  # Words have come since the last draft.
             self._drafted_calls = []
-        self._drafted_calls += new.finished
+        self._drafted_calls += block.calls.take().finished
         self._drafted_text += block.cursor.read_text
 
     def _abandon(self, block: _Block, *, was_cut: bool) -> None:
         """Deals with a block that the reply's end has left open. A call that is cut off is no part of the answer."""
-        if self._is_thinking or not (was_cut or self._has_shown(block)):
+        if self._is_thinking or not (was_cut or self._is_committed(block)):
             self._add_words(block.cursor.whole_text)
         else:
             self._ends_with_call = True
 
-    def _has_shown(self, block: _Block) -> bool:
+    def _is_committed(self, block: _Block) -> bool:
         """Whether a client may have had a piece of this block, which therefore cannot become text."""
         return not self._is_thinking and not block.calls.is_empty
+
+    def _show_calls(self, block: _Block) -> None:
+        """Gives out what is new of a block in the answer. Any drafts before it were only reasoning."""
+        self._release_drafted_text()
+        self._add_calls(block.calls.take())
 
     def _add_calls(self, new: NewCalls) -> None:
         self._writer.add_calls(new)
