@@ -15,7 +15,8 @@ from orbitquant.runtime.engine.sequence import PagedSequence
 # The pages that a pool starts with.
 FIRST_PAGES = 8
 FIRST_PAGES_SAVING_MEMORY = 2
-_KEPT_POSITIONS = 16384  # Of finished requests, unless two of the longest one take more.
+_KEPT_POSITIONS = 16384  # Of finished requests, unless `_KEPT_REQUESTS` of the longest one take more.
+_KEPT_REQUESTS = 4  # An agent's conversation must outlast those of its subagents and its side requests.
 _CLAIMED_POSITIONS = 2048  # A request that may be preempted claims so many new positions at a time.
 
 
@@ -112,7 +113,7 @@ class PageAllocator:
     @property
     def pages_worth_keeping(self) -> int:
         """How many pages of finished requests a pool should have room for."""
-        return max(count_pages(_KEPT_POSITIONS), 2 * count_pages(self._longest_request))
+        return max(count_pages(_KEPT_POSITIONS), _KEPT_REQUESTS * count_pages(self._longest_request))
 
     def limit_idle_pages(self) -> None:
         """Settles how many pages of finished requests each pool keeps, given how far it may grow."""
@@ -121,7 +122,7 @@ class PageAllocator:
             if self._saves_memory:
                 pool.most_idle = self._first_pages
             else:
-                pool.most_idle = max(min(count_pages(_KEPT_POSITIONS), pool.limit // 2), two_requests)
+                pool.most_idle = max(min(self.pages_worth_keeping, pool.limit // 2), two_requests)
 
     def held_bytes(self, request: list[PagedSequence]) -> int:
         """The bytes of a request's pages."""

@@ -7,6 +7,7 @@ import torch
 
 from orbitquant.kernels.backend import Backend
 from orbitquant.kernels.cache import PAGE_POSITIONS, count_pages
+from orbitquant.kernels.host import available_memory_bytes
 from orbitquant.kernels.integer_attention import SEGMENT_POSITIONS
 from orbitquant.kernels.limits import MAX_BIASES, MAX_DECODE_ROWS
 from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS
@@ -15,9 +16,9 @@ from orbitquant.runtime.engine.sizes import HEAD_ROWS, PREFILL_CHUNKS, SHORT_PRE
 from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, ProjectionSpec, RecurrenceSpec
 
 _FLOAT_BYTES = 4
-_SNAPSHOT_BYTES = 512 << 20
+_SNAPSHOT_SHARE = 1 / 8  # Of the host's available memory, which holds the snapshots of a GPU's states too.
 _LEAST_SNAPSHOTS = 3
-_MOST_SNAPSHOTS = 32
+_MOST_SNAPSHOTS = 64
 # On a GPU, a prompt of up to so many rows may keep partial results of attention as a step does, in so many bytes.
 _SPLIT_PROMPT_ROWS = 256
 _SPLIT_PROMPT_BYTES = 128 << 20
@@ -80,8 +81,8 @@ class Footprint:
         windows = dict.fromkeys(spec.window for spec in attentions if spec.stores) or [0]
         self.pools = {window: self._pool(window, attentions) for window in windows}
         self.state_bytes = sum(_state_bytes(mixer) for mixer in mixers if isinstance(mixer, RecurrenceSpec))
-        fitting = _SNAPSHOT_BYTES // max(1, self.state_bytes)
-        self.snapshots = min(max(fitting, _LEAST_SNAPSHOTS), _MOST_SNAPSHOTS)
+        self.snapshots = self._most_snapshots()
+        self.snapshot_bytes = 0 if self._on_gpu else self.state_bytes  # What one takes of this device's memory.
         self.row_bytes = _workspace_row_bytes(architecture, 1 if native and quantized else _FLOAT_BYTES)
         self._position_bytes = _table_row_bytes(attentions)
         self._attention_shapes = {
@@ -111,7 +112,7 @@ class Footprint:
 
     def working_bytes(self, length: int, max_length: int) -> int:
         """What comes and goes while it runs: a prefill's peak, the recorded steps and the snapshots."""
-        return self.prefill_bytes(length) + self.steps_bytes(length, max_length) + self.snapshots * self.state_bytes
+        return self.prefill_bytes(length) + self.steps_bytes(length, max_length) + self.snapshots * self.snapshot_bytes
 
     def prefill_bytes(self, length: int) -> int:
         """The peak of a prefill, or of scoring its tokens if that is more."""
@@ -139,6 +140,16 @@ class Footprint:
             elif self._on_gpu:
                 scratch = max(scratch, shape.heads * segments * (shape.head_size + 4) * _FLOAT_BYTES)
         return rows * (self.row_bytes + scratch)
+
+    def _most_snapshots(self) -> int:
+        """How many snapshots of the recurrent state the host has room for."""
+        if not self.state_bytes:
+            return 0
+        host_bytes = self.state_bytes
+        if self._on_gpu:  # torch rounds a pinned buffer up to a power of two.
+            host_bytes = 1 << (self.state_bytes - 1).bit_length()
+        fitting = int(_SNAPSHOT_SHARE * available_memory_bytes()) // host_bytes
+        return min(max(fitting, _LEAST_SNAPSHOTS), _MOST_SNAPSHOTS)
 
     def _prompt_attention_bytes(self, rows: int, length: int) -> int:
         """What one layer's attention takes for a chunk. PyTorch's has copies of the keys and values, and any mask."""

@@ -202,6 +202,17 @@ class Generation(Job):
             if sequence.length == sequence.capacity and not decoder.cache.extend(sequence, sequence.length + 1):
                 self._step_lacks_pages = True
                 return False
+        return self._take_due_snapshots(decoder)
+
+    def _take_due_snapshots(self, decoder: Decoder) -> bool:
+        """Saves the recurrent states that are due. False if the steps in flight must deliver their tokens first."""
+        snapshots = decoder.cache.snapshots
+        if snapshots is None:
+            return True
+        if self.drawn_or_in_flight > self.drawn:
+            return not any(snapshots.is_due(sequence) for sequence in self.sequences)
+        for sequence in self.sequences:
+            snapshots.save_if_due(sequence)
         return True
 
     def most_draft_tokens(self) -> int:
@@ -285,7 +296,10 @@ class Generation(Job):
         if status is not Status.NOT_FINITE:  # That would be about the next token, and this one is sound.
             self.status = status
         self._append(token)
-        if status in (Status.STOPPED, Status.LENGTH):  # So no later step has touched its sequences.
+        # Steps in flight skip a sampler that has ended, but know nothing of a stop string or a complete grammar.
+        sampler_has_ended = status in (Status.STOPPED, Status.LENGTH)
+        was_last_step = status is Status.RUNNING and self.finished and self.drawn_or_in_flight == self.drawn
+        if sampler_has_ended or was_last_step:
             for sequence in self.sequences:
                 sequence.has_final_state = True
 

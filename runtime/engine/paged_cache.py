@@ -131,8 +131,8 @@ class PagedCache:
         """Counts a prefill chunk that ends at `end` as cached, and offers it for reuse."""
         sequence.advance(end - sequence.length)
         self._prefixes.publish(sequence)
-        if self.snapshots and end in self.snapshots.planned_lengths(sequence):
-            self.snapshots.save(sequence, end)
+        if self.snapshots:
+            self.snapshots.save_if_due(sequence)
 
     def empty(self, sequence: PagedSequence) -> None:
         """Takes a sequence back to length 0. Its pages can be reused, also by itself, until they are evicted."""
@@ -210,7 +210,7 @@ class PagedCache:
         self._account.requests = len(self.allocator.requests)
         self._account.claimed_bytes = self.allocator.unallocated_bytes()
         if self.snapshots:
-            self._account.snapshot_bytes = len(self.snapshots.saved) * self.footprint.state_bytes
+            self._account.snapshot_bytes = len(self.snapshots.saved) * self.footprint.snapshot_bytes
         self.budget.update()
 
 

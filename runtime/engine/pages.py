@@ -97,6 +97,12 @@ class PagePool:
             if other in self.idle:
                 self._make_free(other)
 
+    def mark_used(self, page: int) -> None:
+        """Makes a page the last to be evicted, if it is idle."""
+        if page in self.idle:
+            del self.idle[page]
+            self.idle[page] = None
+
     def withdraw(self, page: int, key: PageKey) -> None:
         """Keeps new sequences from finding a page, unless it has since been given other tokens."""
         if self.index.key_of(page) != key:

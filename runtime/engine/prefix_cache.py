@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orbitquant.kernels.cache import PAGE_POSITIONS, count_pages
+from orbitquant.runtime.engine.branch_windows import refresh_branch_windows
 from orbitquant.runtime.engine.pages import PagePool
 from orbitquant.runtime.engine.prefix_index import PageKey, PageMatch
 from orbitquant.runtime.engine.sequence import PagedSequence
@@ -51,6 +52,7 @@ class PrefixCache:
 
     def publish(self, sequence: PagedSequence) -> None:
         """Lets other sequences find what this one has cached so far."""
+        refresh_branch_windows(self._pools, sequence)
         published = self._published[sequence]
         # Steps that were queued past a request's end wrote nothing, or tokens that the host has not seen.
         length = min(sequence.length, len(sequence.tokens) - 1)

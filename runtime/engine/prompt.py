@@ -29,9 +29,16 @@ class Prompt:
     ids: Sequence[int]
     spans: Sequence[EmbeddingSpan] = ()
     partition: bytes = b""  # Pages and snapshots are shared only among prompts with the same partition.
+    # The lengths at which later prompts are expected to part from it. They decide what is kept, and change no bit.
+    branch_points: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def lasting_length(self) -> int:
+        """How many of its tokens the conversation's next prompt is expected to begin with."""
+        return max(self.branch_points, default=len(self))
 
     def span_keys(self) -> dict[int, int]:
         """For each position within a span, the number that stands for its token in the cache's keys.

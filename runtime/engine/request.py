@@ -40,11 +40,12 @@ class Request:
     reuses_cache: bool = True  # Whether it may start from what earlier requests left in the cache.
     partition: bytes = b""  # Cached prompts are shared only among requests with the same partition.
     spans: Sequence[EmbeddingSpan] = ()  # Within `prompt`.
+    branch_points: Sequence[int] = ()  # The lengths at which later prompts are expected to part from `prompt`.
 
     @property
     def prompts(self) -> list[Prompt]:
         """The Prompt of each of its sequences: its own, and under guidance the negative one."""
-        prompts = [Prompt(self.prompt, self.spans, self.partition)]
+        prompts = [Prompt(self.prompt, self.spans, self.partition, self.branch_points)]
         if self.negative_prompt is not None:
             prompts.append(Prompt(self.negative_prompt, partition=self.partition))
         return prompts

@@ -7,6 +7,8 @@ from orbitquant.runtime.engine.pages import PagePool
 from orbitquant.runtime.engine.prefix_index import PageKey
 from orbitquant.runtime.engine.prompt import Prompt
 
+_REPLY_OPENING = 8  # Tokens. A chat template may write a prompt's last few otherwise once the reply is history.
+
 
 class PagedSequence:
     """A prompt and its continuation, with the pages that cache them. A request has one, and a guided request two.
@@ -22,6 +24,7 @@ class PagedSequence:
         self.tokens = list(prompt.ids)  # As far as the host knows them.
         self.final_length = len(prompt) + new_positions  # The most positions that it will cache.
         self.rope_switch = rope_switch
+        self.branch_points = _branch_points(prompt)
         self._span_keys = prompt.span_keys()
 
         # The PageAllocator writes these three.
@@ -73,3 +76,10 @@ class PagedSequence:
 
     def _needs_long_rope(self, length: int) -> bool:
         return self.rope_switch is not None and length > self.rope_switch
+
+
+def _branch_points(prompt: Prompt) -> list[int]:
+    """The lengths at which later prompts are expected to part from this one, in order. The last is before the reply."""
+    before_reply = len(prompt) - 1 - _REPLY_OPENING
+    points = {min(point, before_reply) for point in prompt.branch_points} | {before_reply}
+    return sorted(point for point in points if point > 0)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.kernels.recurrent import STATE_ROWS
@@ -27,6 +28,19 @@ class RecurrentStates:
     def take_row(self, sequence: PagedSequence, row: int) -> None:
         """Makes the state after a row of the latest step the sequence's. The row must have followed another."""
         self.table[sequence.index] = self.table[MAX_DECODE_ROWS + row]
+
+    def copy_to_host(self, sequence: PagedSequence) -> Tensor | None:
+        """A copy of a sequence's state in the host's memory, or None if there is no room for one."""
+        state = self.table[sequence.index]
+        try:
+            # A GPU copies several times as fast into pinned memory, and torch reuses such buffers.
+            copy = torch.empty_like(state, device="cpu", pin_memory=state.is_cuda)
+        except RuntimeError:  # The host's allocators have no error class of their own.
+            return None
+        return copy.copy_(state)
+
+    def copy_from_host(self, sequence: PagedSequence, state: Tensor) -> None:
+        self.table[sequence.index].copy_(state)
 
     def set_aside(self, sequence: PagedSequence) -> None:
         """Keeps a copy of a sequence's state for `bring_back`. There is room for one such copy."""

@@ -1,20 +1,25 @@
 """Turns a user's prompt and settings into a Request, with the defaults that the model's folder gives."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from orbitquant.errors import ContextLengthError, InputError
 from orbitquant.kernels.scoring import MAX_END_IDS
 from orbitquant.runtime.engine.request import Request
+from orbitquant.runtime.families.architecture import Architecture, AttentionSpec
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.loaded_model import checked_ids
 from orbitquant.runtime.support.checks import check_text
 from orbitquant.runtime.support.options import PromptInput, Settings
 from orbitquant.runtime.support.structure_checks import read_biases
 from orbitquant.runtime.text.chat.chat_format import ChatFormat
+from orbitquant.runtime.text.chat.later_chats import later_chats
 from orbitquant.runtime.text.constraints.grammar import GrammarCompiler
 from orbitquant.runtime.text.defaults import ModelDefaults
 from orbitquant.runtime.text.replies.reply_layout import ReplyLayout
@@ -35,6 +40,14 @@ def _is_assistants(message: object) -> bool:
 def _call_ids(messages: Any) -> list[object]:
     """The ids of the tool calls in a chat that has been checked."""
     return [call.get("id") for message in messages for call in message.get("tool_calls") or ()]
+
+
+def _has_full_attention_only(architecture: Architecture) -> bool:
+    """Whether a model's cache keeps every position, so that a prompt can go on from any of them."""
+    for layer in architecture.layers:
+        if not isinstance(layer.mixer, AttentionSpec) or 0 < layer.mixer.window < architecture.context:
+            return False
+    return True
 
 
 def _cache_partition(salt: str | None) -> bytes:
@@ -67,6 +80,7 @@ class Prompter:
         self.tokenizer = Tokenizer.find(folder.companions())
         self.vocabulary = folder.architecture.vocabulary
         self.defaults = ModelDefaults(folder)
+        self._needs_branch_points = not _has_full_attention_only(folder.architecture)
 
     def end_ids(self, *, chat: bool) -> list[int]:
         """The configs' end ids, and the tokenizer's, since a fine-tune's configs often keep those of its base."""
@@ -105,7 +119,8 @@ class Prompter:
         if not isinstance(prompt, str):
             chat, layout = self.chat_format.render(prompt, self._without_idle_effort(settings))
         text = check_text(name, chat.text if chat else prompt)
-        if len(text) > _MOST_CHARACTERS_PER_TOKEN * most or tokenizer.surely_exceeds(text, most):
+        # A text of up to twice the limit is still counted, since an agent shortens its history by the excess.
+        if len(text) > _MOST_CHARACTERS_PER_TOKEN * most or tokenizer.surely_exceeds(text, 2 * most):
             raise ContextLengthError(
                 f"{name} has {len(text)} characters, far more than the {most} tokens that max_length leaves room for. "
                 "Shorten it, or load the model with a larger max_length.",
@@ -140,6 +155,7 @@ class Prompter:
             logprobs=settings.logprobs,
             capture_sampling=settings.capture_sampling,
             partition=_cache_partition(settings.cache_salt),
+            branch_points=self._branch_points(prompt, ids, settings, max_length),
         )
         continues_text = not is_chat(prompt) or settings.continue_final_message
         call_ids = _call_ids(prompt) if layout.tools else ()
@@ -157,6 +173,19 @@ class Prompter:
         if isinstance(prompt, str) or is_chat(prompt):
             prompt, layout = self.tokenize(prompt, most, name, settings)
         return EncodedPrompt(checked_ids(prompt, self.vocabulary, most, name), layout)
+
+    def _branch_points(self, prompt: Any, ids: list[int], settings: Settings, max_length: int) -> list[int]:
+        """The lengths at which the prompts of later chats are likely to part from a chat's ids."""
+        if not (self._needs_branch_points and is_chat(prompt)):
+            return []
+        settings = replace(settings, continue_final_message=False)
+        points = []
+        for chat in later_chats(prompt):
+            with contextlib.suppress(InputError):  # No client can send a chat that is refused.
+                later_ids = self.tokenize(chat, max_length, "the prompt", settings).ids
+                common_length = sum(takewhile(bool, map(eq, ids, later_ids)))
+                points.append(common_length - 1)  # The last common token may merge with a real chat's next words.
+        return [point for point in points if point > 0]
 
     def _negative_ids(self, settings: Settings, most: int) -> list[int] | None:
         """The ids of the negative prompt, or None without guidance."""

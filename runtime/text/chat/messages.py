@@ -39,6 +39,8 @@ def _read_message(given: object, name: str) -> Json:
     if isinstance(message.get("content"), list | tuple):
         message |= _read_parts(message["content"], name)
     check_text(f"the content of {name}", message.get("content"))
+    if "reasoning" in message:  # Clients send a reply's thinking back under either name, and templates read this one.
+        message.setdefault("reasoning_content", message["reasoning"])
     if "tool_call_id" in message:
         check_text(f"the tool_call_id of {name}", message["tool_call_id"])
 
