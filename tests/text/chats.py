@@ -169,13 +169,14 @@ class _Script:
 
 
 def script(monkeypatch, model, *replies):
-    """Has the model write these replies, in turn. The last is repeated."""
+    """Has the model write these replies, in turn. Each is a text or its ids, and the last is repeated."""
     reply, pending = type(model)._reply, list(replies)
 
     def scripted(prompt, settings):
         made = reply(model, prompt, settings)
         text = pending.pop(0) if len(pending) > 1 else pending[0]
-        tokens = [*model.prompter.tokenizer.encode_rendered(text), EOS]
+        ids = model.prompter.tokenizer.encode_rendered(text) if isinstance(text, str) else text
+        tokens = [*ids, EOS]
         made.request = replace(made.request, constraint=partial(_Script, tokens, made.request.constraint))
         return made
 
