@@ -131,7 +131,7 @@ def test_conversations_share_an_agents_opening_from_the_second_on_and_outlast_ea
         fit_pools(budget)
         for pool in cache.pools:
             if pool.window:
-                pool.limit = pool.size = 22
+                pool.limit = 22
 
     monkeypatch.setattr(Budget, "fit_pools", fit_and_limit)
     if cache.snapshots:
