@@ -17,7 +17,7 @@ from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.samplers import IDLE_SAMPLER, Samplers
 from orbitquant.runtime.engine.sequence import PagedSequence
 from orbitquant.runtime.engine.sizes import context_bucket_for
-from orbitquant.runtime.engine.slices import Slices
+from orbitquant.runtime.engine.slices import Progress, Slices
 from orbitquant.runtime.engine.step import Row, StepShape, WriteMasks
 from orbitquant.runtime.engine.step_times import StepTimes
 
@@ -129,9 +129,15 @@ class ModelDrafter(Drafter):
         cache = self._decoder.cache
         if sequence.switches_rope_at(len(sequence.tokens)):
             cache.empty(sequence)
-        if not sequence.capacity and not cache.start_from_prefix(sequence):
-            self.close()
-            return
+        if not sequence.capacity:
+            for progress in cache.restore(sequence):
+                if progress is Progress.NEEDS_PAGES:
+                    self.close()
+                    return
+                yield progress
+            if not cache.start_from_prefix(sequence):
+                self.close()
+                return
         while sequence.length < len(sequence.tokens) - 1:
             chunk_end = self._decoder.chunk_end(sequence, len(sequence.tokens) - 1)
             if not cache.extend(sequence, chunk_end):

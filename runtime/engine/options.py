@@ -1,5 +1,6 @@
 """How the engine keeps its cache and launches its steps."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,7 @@ class EngineOptions:
     queue_depth: int = 1  # Steps launched before the host waits for the first of them.
     graph: bool = True
     prompt_cache: bool = False
+    disk_cache_bytes: int = 0  # For the prompt cache of each network that has an identity.
     speculation: bool = False
     torch_threads: int | None = None  # Only for the torch back end. The native ones have their own.
 
@@ -35,6 +37,7 @@ class EngineOptions:
             queue_depth=_QUEUED_STEPS if options.profile == "fast" and backend.device.type == "cuda" else 1,
             graph=options.graph and backend.captures_graphs,
             prompt_cache=options.prompt_cache,
+            disk_cache_bytes=math.ceil(options.disk_cache * 1e9),
             # On the torch ops a row's last bits depend on how many rows there are.
             speculation=options.speculation and backend.name != "torch",
             torch_threads=usable_threads(options.threads) if backend.name == "torch" else None,

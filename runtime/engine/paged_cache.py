@@ -9,12 +9,16 @@ from orbitquant.errors import InputError
 from orbitquant.kernels.cache import PAGE_POSITIONS, Cache, count_pages
 from orbitquant.runtime.engine.allocator import PageAllocator
 from orbitquant.runtime.engine.budget import Account, Budget
+from orbitquant.runtime.engine.disk.disk_cache import DiskCache
+from orbitquant.runtime.engine.disk.entries import UnreadableEntry
+from orbitquant.runtime.engine.disk.search import StoredPrefix
 from orbitquant.runtime.engine.footprint import Footprint
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.pages import PagePool
 from orbitquant.runtime.engine.prefix_cache import PrefixCache
 from orbitquant.runtime.engine.prompt import Prompt
 from orbitquant.runtime.engine.sequence import PagedSequence
+from orbitquant.runtime.engine.slices import Progress, Slices
 from orbitquant.runtime.engine.snapshots import StateSnapshots
 from orbitquant.runtime.engine.states import RecurrentStates
 from orbitquant.runtime.network.mixers import AttentionMixer, RecurrentMixer
@@ -22,10 +26,10 @@ from orbitquant.runtime.network.network import Network
 
 
 class PagedCache:
-    """Keeps three parts in step. The first two share the PagePools.
+    """Keeps the parts of the cache in step.
 
     The PageAllocator says which sequence holds which pages. The PrefixCache finds pages by their tokens. StateSnapshots
-    does the same for recurrent states, if the model has any.
+    does the same for recurrent states, if the model has any. The DiskCache, if there is one, keeps both for later runs.
 
     A sequence is opened, starts from its longest cached prefix, is extended page by page, and is closed. What it has
     computed is published after each prefill chunk, before each new page and at its close.
@@ -56,6 +60,11 @@ class PagedCache:
             if options.prompt_cache:
                 self.snapshots = StateSnapshots(self.states, self.footprint.snapshots)
 
+        self._disk: DiskCache | None = None
+        if options.disk_cache_bytes and network.identity:
+            state_bytes = self.footprint.state_bytes
+            self._disk = DiskCache(network, options.disk_cache_bytes, self.pools, self.snapshots, state_bytes)
+
         self._account = Account(self.footprint, network.max_length, self.pools)
         budget.add(self._account)
 
@@ -84,6 +93,23 @@ class PagedCache:
             return self.snapshots.longest_prefix(sequence, length)
         return length
 
+    def restore(self, sequence: PagedSequence) -> Slices:
+        """Brings an empty sequence's longest prefix on disk into memory, if that has only a shorter one.
+
+        The sequence is empty again afterwards. `start_from_prefix` must follow at once, before the pages are evicted.
+        """
+        most = len(sequence.tokens) - 1
+        while self._disk and most > self.reusable_length(sequence):
+            stored = self._disk.longest_prefix(sequence, most)
+            if stored.length <= self.reusable_length(sequence):
+                return
+            try:
+                yield from self._read_from_disk(self._disk, sequence, stored)
+                most = 0
+            except UnreadableEntry as damage:
+                most = damage.entry.longest_prefix_without
+            self.empty(sequence)
+
     def start_from_prefix(self, sequence: PagedSequence) -> bool:
         """Gives an empty sequence its longest cached prefix. False if it has to wait for pages.
 
@@ -108,6 +134,8 @@ class PagedCache:
             for pool, pages in prefix.pages.items():
                 pool.copy(pages[full_pages], sequence.pages[pool][full_pages])
             sequence.advance(in_last_page)
+        if self._disk:
+            self._disk.follow(sequence)
         return True
 
     def extend(self, sequence: PagedSequence, end: int) -> bool:
@@ -115,6 +143,7 @@ class PagedCache:
         if end <= sequence.capacity:
             return True
         self._prefixes.publish(sequence)  # First, since a sliding layer is about to release its oldest pages.
+        self._save_to_disk(sequence)
         if not self.allocator.extend(sequence, end):
             return False
         self._update_account()
@@ -133,10 +162,15 @@ class PagedCache:
         self._prefixes.publish(sequence)
         if self.snapshots:
             self.snapshots.save_if_due(sequence)
+        # What a later prompt is likely to go on from is written now, in case the process is killed during the reply.
+        self._save_to_disk(sequence, with_end=end == len(sequence.tokens) or end in self.snapshot_lengths(sequence))
 
     def empty(self, sequence: PagedSequence) -> None:
         """Takes a sequence back to length 0. Its pages can be reused, also by itself, until they are evicted."""
         self._prefixes.publish(sequence)
+        if self._disk:
+            self._save_to_disk(sequence, with_end=True)
+            self._disk.forget(sequence)
         self.allocator.release(sequence)
         sequence.restart()
         self._prefixes.set_published_length(sequence, 0)
@@ -148,6 +182,8 @@ class PagedCache:
         self._prefixes.withdraw(sequence)
         if self.snapshots:
             self.snapshots.withdraw(sequence)
+        if self._disk:
+            self._disk.withdraw(sequence)
         sequence.has_final_state = False
 
     def close(self, sequences: list[PagedSequence]) -> None:
@@ -169,8 +205,14 @@ class PagedCache:
         self.allocator.clear()
         self._update_account()
 
+    def flush(self) -> None:
+        """Waits until the disk cache has all that was meant for it."""
+        if self._disk:
+            self._disk.flush()
+
     def discard(self) -> None:
         """Frees the pages and the states at once. The cache is of no use afterwards."""
+        self._disk = None
         self.states = None
         self.snapshots = None
         for pool in self.pools:
@@ -198,6 +240,30 @@ class PagedCache:
         """The error for a request that does not fit even alone."""
         remedy = "fewer tokens" if self._options.cache_dtype == torch.int8 else "--kv int8 or fewer tokens"
         return InputError(f"a cache of {positions} positions does not fit in the free memory. Use {remedy}.")
+
+    def _read_from_disk(self, disk: DiskCache, sequence: PagedSequence, stored: StoredPrefix) -> Slices:
+        """Fills an empty sequence with a stored prefix, a page in each slice. What memory has of it is not read."""
+        in_memory = self._prefixes.longest_prefix(sequence, stored.length)
+        self.allocator.share(sequence, in_memory.pages, in_memory.length)
+        sequence.advance(sequence.capacity)
+        self._prefixes.set_published_length(sequence, sequence.length)
+        for number in range(sequence.length // PAGE_POSITIONS, count_pages(stored.length)):
+            end = min((number + 1) * PAGE_POSITIONS, stored.length)
+            while not self.extend(sequence, end):
+                yield Progress.NEEDS_PAGES
+            for pool, pages in sequence.pages.items():
+                if number < pool.first_page_read(stored.length):
+                    pool.release(pages.pop(number))  # It would only leave the window again.
+                else:
+                    disk.read_page(stored.pages[pool][number].entry, pool, pages[number])
+            sequence.advance(end - sequence.length)
+            yield Progress.MADE
+        if stored.snapshot:
+            disk.read_snapshot(stored.snapshot)
+
+    def _save_to_disk(self, sequence: PagedSequence, *, with_end: bool = False) -> None:
+        if self._disk:
+            self._disk.save(sequence, self._prefixes.published_length(sequence), with_end=with_end)
 
     def _plan_memory(self) -> None:
         """Settles how far the pools may grow, and how many pages of finished requests they keep."""

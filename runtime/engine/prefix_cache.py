@@ -36,9 +36,13 @@ class PrefixCache:
         self._enabled = enabled
         self._published: dict[PagedSequence, _Published] = defaultdict(_Published)
 
-    def longest_prefix(self, sequence: PagedSequence) -> CachedPrefix:
-        """The longest cached opening of a sequence. Its last token never counts, since its logits are needed."""
-        most = len(sequence.tokens) - 1
+    def longest_prefix(self, sequence: PagedSequence, most: int | None = None) -> CachedPrefix:
+        """The longest cached opening of a sequence, of up to `most` tokens.
+
+        Its last token never counts, since its logits are needed.
+        """
+        if most is None:
+            most = len(sequence.tokens) - 1
         keys = [sequence.page_key(number, most) for number in range(count_pages(most))]
         matches = {pool: [pool.index.best_match(key) for key in keys] for pool in self._pools}
         # The search runs backwards, since a sliding pool may have a prefix's last pages and lack its first.
@@ -65,6 +69,10 @@ class PrefixCache:
                     pool.index.add(pages[number], key)
                     published.keys[pool, pages[number]] = key
         published.length = length
+
+    def published_length(self, sequence: PagedSequence) -> int:
+        """How many of a sequence's positions are final, and listed for reuse."""
+        return self._published[sequence].length
 
     def set_published_length(self, sequence: PagedSequence, position: int) -> None:
         """Has a sequence's next `publish` begin at this position: at 0 after a restart, or behind shared pages."""

@@ -60,7 +60,7 @@ class PrefixIndex:
     def best_match(self, key: PageKey) -> PageMatch:
         """The page that follows the same text and holds the most leading tokens of `key`. That may be none of them."""
         candidates = self._pages_after.get(key.before, {})
-        matches = (PageMatch(_common_length(key.tokens, tokens), page) for page, tokens in candidates.items())
+        matches = (PageMatch(common_length(key.tokens, tokens), page) for page, tokens in candidates.items())
         return max(matches, default=_NO_MATCH)
 
     def covered_by(self, page: int) -> list[int]:
@@ -70,7 +70,7 @@ class PrefixIndex:
         return [other for other, tokens in siblings.items() if other != page and key.tokens[: len(tokens)] == tokens]
 
 
-def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+def common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
     """How many leading tokens the two have in common."""
     if first == second:
         return len(first)

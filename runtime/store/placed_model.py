@@ -12,6 +12,7 @@ from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.store.catalog import Entry
 from orbitquant.runtime.store.folder import ModelFolder
+from orbitquant.runtime.store.identity import model_identity
 from orbitquant.runtime.store.placement import cache_type
 from orbitquant.runtime.support.options import LoadOptions
 
@@ -66,6 +67,9 @@ class PlacedModel:
         architecture = self.folder.architecture
         max_length = max_length or self.options.max_length or self.length_that_fits()
         on_demand = not self.folder.makes_songs  # A song's stages also run the layers without the paged cache.
-        return Network(
+        network = Network(
             architecture, self.loader, max_length, selective_head=self.selects_logits, tables_on_demand=on_demand
         )
+        if self.options.disk_cache and not self.folder.makes_songs:
+            network.identity = model_identity(self.name, self.folder, self.loader, self.engine_options)
+        return network

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from orbitquant.files import cache_folder, is_clutter
 from orbitquant.notes import note_path, notes_folder, read_note, write_note
+from orbitquant.runtime.engine.disk.layout import PROMPTS_FOLDER
 from orbitquant.runtime.store.cache_layout import copies_folder, copy_folders
 from orbitquant.runtime.store.catalog import Entry
 from orbitquant.runtime.store.repository import read_earlier_pin
@@ -35,7 +36,7 @@ def _make_private() -> None:
         _close_to_others(path)
     if _holds_only(copies_folder(), [path.name for path in copies]):
         _close_to_others(copies_folder())
-        if _holds_only(cache_folder(), ("models", "notes", "self-test")):
+        if _holds_only(cache_folder(), ("models", "notes", "self-test", PROMPTS_FOLDER)):
             _close_to_others(cache_folder())
 
 

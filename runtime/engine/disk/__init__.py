@@ -1,0 +1,4 @@
+"""The disk cache: a tier below the prefix cache, which keeps pages and snapshots for later processes.
+
+Begin with `disk_cache.py`.
+"""
