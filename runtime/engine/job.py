@@ -132,6 +132,7 @@ class Job(ABC):
         """Starts a sequence from its longest cached prefix, if it is empty and the job may reuse the cache."""
         if not self.reuses_cache or sequence.capacity:
             return
+        yield from decoder.cache.restore(sequence)
         while not decoder.cache.start_from_prefix(sequence):
             yield Progress.NEEDS_PAGES
 

@@ -169,7 +169,7 @@ class Scheduler:
         self._try_in_a_turn(clear)
 
     def close(self) -> None:
-        """Fails every job, now and later, and frees the cache, the graphs and the hold on the network."""
+        """Fails every job, now and later, finishes the disk cache's writes, and frees the cache and the network."""
         self._closed = True
         if not self._turns.is_mine:  # A signal handler can call this within a turn, whose end then does the rest.
             self.run_until(lambda: self._network is None)
@@ -377,6 +377,9 @@ class Scheduler:
         if self._network:
             with self._stream():
                 synchronize(self._device)
+                if self._step_queue:
+                    for decoder in self._step_queue.decoders:
+                        decoder.cache.flush()
         self.running = [*self.running, *self.waiting.pop_all()]
         self._abandon_running(InputError(_CLOSED))
         self._network = None

@@ -1,4 +1,4 @@
-"""Names a loaded model by all that decides the bits of its cache, so that it finds on disk only what it would compute."""
+"""Names a loaded model by all that decides its cache's bits, so that it finds on disk only what it would compute."""
 
 import hashlib
 from dataclasses import asdict

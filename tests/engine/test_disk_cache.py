@@ -157,6 +157,9 @@ def test_whatever_changes_the_bits_gets_files_of_its_own(load, llama, tiny, tmp_
     def nudge(tensors):
         tensors["model.layers.0.self_attn.k_proj.weight"][0] += 1
 
+    def loosen(config):
+        config["rms_norm_eps"] = 0.1
+
     name = tiny().name
     changes = [
         dict(recipe="w4a4"),
@@ -168,7 +171,7 @@ def test_whatever_changes_the_bits_gets_files_of_its_own(load, llama, tiny, tmp_
     models = [llama, *(load(**change) for change in changes)]
     models.append(load(edited_copy(tiny(), tmp_path / name, tensors=nudge), recipe="none"))
     (tmp_path / "other").mkdir()
-    models.append(load(edited_copy(tiny(), tmp_path / "other" / name, config=dict(rms_norm_eps=0.1)), recipe="none"))
+    models.append(load(edited_copy(tiny(), tmp_path / "other" / name, config=loosen), recipe="none"))
     assert load(threads=2, max_length=500, graph=False).network.identity == llama.network.identity
     monkeypatch.setattr("orbitquant.runtime.store.identity.code_digest", lambda: "another release")
     models.append(load())
@@ -372,9 +375,10 @@ def test_a_disk_that_refuses_fails_no_request_and_warns_once(llama, monkeypatch,
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(writer.shared_writer(), "_has_warned", False)
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match=os.strerror(code)) as warned:
+    with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", refuse)
-        results = [from_disk(llama, PROMPT) for _ in range(2)]
+        with pytest.warns(UserWarning, match=os.strerror(code)) as warned:
+            results = [from_disk(llama, PROMPT) for _ in range(2)]
     assert len(warned) == 1 and [path.name for path in files("**/*") if path.is_file()] == [USAGE_FILE]
     results += [from_disk(llama, PROMPT) for _ in range(2)]
     assert [result.cached_tokens for result in results] == [0, 0, 0, 399]

@@ -87,7 +87,7 @@ def state_of(contents: np.ndarray) -> Tensor:
 
 
 def _cleaned_page(copy: HostCopy, byte_map: _ByteMap, tokens: int) -> np.ndarray | None:
-    """A page's bytes, with zeros for what other requests have left behind its tokens. None if it holds NaN or infinity."""
+    """A page's bytes, with zeros for what other requests have left behind its tokens. None if it is not finite."""
     contents = copy.read()
     if tokens < PAGE_POSITIONS:
         contents[byte_map.positions >= tokens] = 0

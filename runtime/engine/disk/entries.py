@@ -27,7 +27,7 @@ class UnreadableEntry(Exception):
 
 @dataclass(frozen=True)
 class Entry:
-    """One pool's page or a snapshot, which may or may not be stored. Its path derives from all that decides its bits."""
+    """One pool's page or a snapshot, stored or not. Its path derives from all that decides its bits."""
 
     folder: Path  # Shared by all entries that follow the same text.
     page_number: int
@@ -75,7 +75,7 @@ class Entry:
         return shorter
 
     def header(self, contents: np.ndarray) -> bytes:
-        """What precedes the contents in the file. Its checksum covers the path too, so no file can stand for another."""
+        """What precedes the contents in the file. Its checksum covers the path, so no file can stand for another."""
         checksum = zlib.crc32("/".join(self.path.parts[-3:]).encode())
         checksum = zlib.crc32(contents.data, checksum)
         return checksum.to_bytes(_CHECKSUM_BYTES) + self._token_line
