@@ -26,7 +26,7 @@ def pull(options: LoadOptions, model: Name) -> None:
     from orbitquant.runtime.load import load_model
 
     with load_model(model, options, update=True) as loaded:
-        entry = loaded.placed.entry
+        entry = loaded.entry
         if entry and entry.commit:
             note(f"{loaded.name} is ready, at commit {entry.commit[:12]}.")
         else:
