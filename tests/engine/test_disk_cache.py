@@ -319,14 +319,14 @@ def page_gb(llama):
 
 
 def test_the_least_recently_used_prompt_loses_its_end_first(load, page_gb):
-    model = load(disk_cache=10 * page_gb)
-    first, second, third = (random_ids(400, seed) for seed in (1, 2, 3))
+    model = load(disk_cache=19 * page_gb)
+    first, second, third = (random_ids(800, seed) for seed in (1, 2, 3))
     for prompt in (first, second, first, third):
         from_disk(model, prompt)
-        assert stored_bytes() <= 10 * page_gb * 1e9
+        assert stored_bytes() <= 19 * page_gb * 1e9
     roomy = load()
-    assert [from_disk(roomy, prompt).cached_tokens for prompt in (first, third)] == [399, 399]
-    assert from_disk(roomy, second).cached_tokens in (128, 256)
+    assert [from_disk(roomy, prompt).cached_tokens for prompt in (first, third)] == [799, 799]
+    assert from_disk(roomy, second).cached_tokens in (256, 384)
 
 
 def test_a_prompt_beyond_the_limit_keeps_its_opening(load, page_gb):
