@@ -32,6 +32,7 @@ class PageBytes:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self.shapes = [(tuple(tensor.shape[1:]), tensor.dtype) for tensor in self._tensors()]
+        self._sizes = [tensor[0].nbytes for tensor in self._tensors()]
 
     def copy_out(self, page: int, tokens: int) -> ReadContents:
         """Starts copying a page that holds so many tokens, without waiting for a GPU. Any thread may read the copy."""
@@ -46,9 +47,8 @@ class PageBytes:
         if not self._pool.caches:
             return
         with plain_torch(threads=1):
-            views = self._byte_views(page)
             joined = torch.from_numpy(contents).to(self._pool.table.device)
-            for view, part in zip(views, joined.split([len(view) for view in views]), strict=True):
+            for view, part in zip(self._byte_views(page), joined.split(self._sizes), strict=True):
                 view.copy_(part)
 
     @cached_property
