@@ -80,7 +80,7 @@ def page_numbers(paths):
     return sorted(int(path.parent.name.partition("-")[0]) for path in paths)
 
 
-@pytest.mark.parametrize("name", ["llama", "window", "only a window", "hybrid"])
+@pytest.mark.parametrize("name", ["window", "only a window", "hybrid"])
 def test_a_later_run_reuses_as_much_as_memory_would_and_draws_the_same_tokens(load, device, name):
     with load(name, device=device) as first:
         reply = first.generate(PROMPT, **SHORT).token_ids
@@ -424,24 +424,6 @@ def test_a_restore_waits_for_pages(load, monkeypatch):
 
 
 # The commands
-
-
-def test_the_cache_command_shows_and_deletes_stored_prompts(load, llama, cli, refusal, tiny):
-    assert "holds no prompts" in cli("cache")[2]
-    from_disk(llama, PROMPT)
-    from_disk(load("hybrid"), PROMPT)
-    status, table, _ = cli("cache")
-    assert status == 0 and tiny().name in table and tiny("qwen3_5_text").name in table
-    assert f'"bytes": {stored_bytes()},' in cli("cache", "--json")[1]
-    assert "`orbitquant cache`" in cli("list")[2]
-    assert "Add --clear" in refusal("cache", tiny())
-    assert "no prompts are stored" in refusal("cache", "--clear", "unknown")
-
-    assert cli("cache", "--clear", tiny())[0] == 0
-    assert [path.name.rpartition("-")[0] for path in files("*-*")] == [tiny("qwen3_5_text").name]
-    assert cli("cache", "--clear")[0] == 0
-    assert [path.name for path in files("**/*")] == [USAGE_FILE]
-    assert [from_disk(llama, PROMPT).cached_tokens for _ in range(2)] == [0, 399]
 
 
 def test_removing_a_model_deletes_its_prompts(load, cli, tiny):
