@@ -1,72 +1,133 @@
 """`orbitquant serve`"""
 
 import ipaddress
+import math
 import os
 import re
 import signal
 import socket
-from typing import Annotated
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
-from orbitquant.runtime.cli.flags import ModelName, Rows, load_flags, with_flags
+from orbitquant.runtime.cli.flags import Rows, load_flags, sampling_flags, with_flags
 from orbitquant.runtime.cli.output import note
 from orbitquant.runtime.support.extras import require_extra
-from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions
+from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Settings
+
+if TYPE_CHECKING:
+    from orbitquant.runtime.serve.catalog import Catalog
+
+MAX_MODELS = 16
+_DISK_CACHE_TIMEOUT_S = 20  # How long the end waits for prompts that have yet to be written.
 
 
-@with_flags(options=load_flags)
+@with_flags(options=load_flags, defaults=sampling_flags)
 def serve(
     options: LoadOptions,
-    model: ModelName = DEFAULT_MODEL,
-    name: Annotated[str | None, Option(help="What clients call the model. By default the value of --model.")] = None,
+    defaults: Settings,
+    models: Annotated[
+        list[str] | None,
+        Argument(metavar="[MODEL]...", help=f"Models' folders or Hugging Face ids; by default {DEFAULT_MODEL}."),
+    ] = None,
+    model: Annotated[list[str] | None, Option("--model", "-m", help="One more MODEL. Several may be given.")] = None,
+    name: Annotated[
+        list[str] | None, Option(help="What clients call a model. The first is for the first model, and so on.")
+    ] = None,
+    idle_unload: Annotated[
+        float | None, Option(metavar="SECONDS", help="Unload a model that has had no request for so long.")
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
         list[str] | None,
-        Option(help="Demand this bearer token, by default $ORBITQUANT_API_KEY. Several may be given, one a client."),
+        Option(help="Demand this key, by default $ORBITQUANT_API_KEY. Several may be given, one a client."),
     ] = None,
     rows: Rows = MAX_DECODE_ROWS,
-    max_queue: Annotated[int, Option(min=0, help="Requests that may wait for a row; more get a 429.")] = 128,
+    max_queue: Annotated[int, Option(min=0, help="Requests that may wait for each model; more get a 429.")] = 128,
     allow_origin: Annotated[
         list[str] | None, Option(help="Let web pages of this origin call the server; * is any. Several may be given.")
     ] = None,
 ) -> None:
-    """Serve a text model through OpenAI's HTTP interface."""
+    """Serve text and embedding models through OpenAI's and Anthropic's HTTP interfaces."""
     require_extra("serve", "fastapi", "prometheus_client", "uvicorn")
-    name = name or model
+    given_models = [*(models or ()), *(model or ())] or [DEFAULT_MODEL]
+    _check_models(given_models, options)
+    names_by_model = _names_by_model(given_models, name or [])
+    if idle_unload is not None and not 0 <= idle_unload < math.inf:
+        raise InputError(f"--idle-unload is {idle_unload}; it must be a number of seconds, from 0 up.")
     api_keys = _checked_keys(api_key)
     origins = list(map(_checked_origin, allow_origin or ()))
 
-    from orbitquant.runtime.load import load_text_model
     from orbitquant.runtime.serve.access import Access
     from orbitquant.runtime.serve.app import create_app
-    from orbitquant.runtime.serve.model_thread import ModelThread
+    from orbitquant.runtime.serve.catalog import open_catalog
+    from orbitquant.runtime.serve.pool import ModelPool
     from orbitquant.runtime.serve.request_log import RequestLog
     from orbitquant.runtime.serve.server import Server
 
-    with _listen(host, port) as listener, ModelThread(load_text_model(model, options)) as thread:
-        thread.model.prompter.require_tokenizer()
-        thread.model.scheduler.rows = rows
+    with _listen(host, port) as listener:
+        catalog = open_catalog(names_by_model, options)
         address, port = listener.getsockname()[:2]
         is_loopback = ipaddress.ip_address(address).is_loopback
-        if not api_keys and not is_loopback:
-            note(f"warning: anyone who can reach {address} can use this server. Set --api-key.")
         access = Access(api_keys=api_keys, origins=origins, host=host, is_loopback=is_loopback)
-        app = create_app(thread, name, max_queue=max_queue, access=access, log=RequestLog(note))
+        log = RequestLog(note)
+        pool = ModelPool(catalog.models, rows=rows, idle_unload_s=idle_unload, log=log)
+        app = create_app(catalog, pool, max_queue=max_queue, defaults=defaults, access=access, log=log)
 
         # Once the clients have had their last answers, the process ends without waiting for its threads: a prefill, a
-        # tokenizer or a broken device can hold one for long. The server passes a signal on when it has shut down.
+        # load or a broken device can hold one for long. The server passes a signal on when it has shut down.
         signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-        url_host = f"[{address}]" if ":" in address else address
-        note(f"Serving {name} at http://{url_host}:{port}/v1")
-        Server(app, thread, log_level="warning").run([listener])
-        if thread.failure:
-            note(f"error: the model can no longer run ({one_line(thread.failure)}). Start the server again.")
+        _announce(catalog, address, port)
+        if not api_keys and not is_loopback:
+            note(f"warning: anyone who can reach {address} can use this server. Set --api-key.")
+        closing_timeout_s = _DISK_CACHE_TIMEOUT_S if options.disk_cache else 0
+        Server(app, closing_timeout_s=closing_timeout_s, log_level="warning").run([listener])
+        if pool.failure:
+            note(f"error: {pool.failure}")
             os._exit(1)
         os._exit(0)
+
+
+def _check_models(models: list[str], options: LoadOptions) -> None:
+    """Refuses too many models, and a flag that could be meant for any one of several."""
+    if len(models) > MAX_MODELS:
+        raise InputError(f"there are {len(models)} models, and a server takes up to {MAX_MODELS}. Start a second one.")
+    if len(models) == 1:
+        return
+    if options.adapter is not None:
+        raise InputError("--adapter is for one model, and there are several. Give the adapter itself as a model.")
+    if options.revision is not None:
+        raise InputError("--revision is for one model, and there are several. Give that revision's folder as a model.")
+
+
+def _names_by_model(models: list[str], further_names: list[str]) -> dict[str, list[str]]:
+    """All that clients may call each model, beginning with the name that it is listed under."""
+    if len(further_names) > len(models):
+        raise InputError(f"there are {len(further_names)} of --name for {len(models)} model(s). Give one for each.")
+    names_by_model = {}
+    taken: set[str] = set()
+    for model, further_name in zip_longest(models, further_names):
+        names = [further_name, model] if further_name else [model]
+        for name in names:
+            if name in taken:
+                raise InputError(f"{name} is given twice. Give each model once, and each --name to one model.")
+        taken.update(names)
+        names_by_model[model] = names
+    return names_by_model
+
+
+def _announce(catalog: "Catalog", address: str, port: int) -> None:
+    """Prints the first line, and a warning for each model that has not opened. Scripts take its last word as the URL."""
+    models = ", ".join(f"{model.name} ({model.max_length} tokens)" for model in catalog.models)
+    url_host = f"[{address}]" if ":" in address else address
+    note(f"Serving {models} at http://{url_host}:{port}/v1")
+    for listing in catalog.listings:
+        if listing.model is None:
+            note(f"warning: {listing.names[0]} cannot be loaded: {listing.complaint}")
 
 
 def _checked_keys(given: list[str] | None) -> list[str]:
@@ -95,7 +156,7 @@ def _checked_origin(given: str) -> str:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Opens the listening socket. It is called before the model loads, so a port in use is reported at once."""
+    """Opens the listening socket. It is called before any model is opened, so a port in use is reported at once."""
     if not host:  # To a socket that means every interface; here it is more likely an unset shell variable.
         raise InputError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for every interface.")
     try:

@@ -53,7 +53,8 @@ class Budget:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._accounts: list[Account] = []
-        # Other threads read these two, and nothing else of a budget.
+        self.has_gained_memory = False  # Another thread sets it when it has unloaded a model to make room.
+        # Other models' threads read these two.
         self.is_busy = False
         self.promised_bytes = 0  # What it may yet allocate, and what other models must therefore leave free.
         self._length = 0  # Of the longest sequence for which it has planned.
@@ -83,46 +84,65 @@ class Budget:
         free, _ = torch.cuda.mem_get_info(self.device)
         return bool(free >= self.promised_bytes + step_bytes)
 
+    def has_room_for(self, length: int) -> bool:
+        """Whether a sequence of this length fits in the memory that is free now. Any thread may ask."""
+        return self._needed_bytes(length) <= self._spare_bytes()
+
     def fit_pools(self) -> None:
-        """Sets the pools' limits by the memory that is free now, unless a request relies on the present ones.
+        """Sets the pools' limits by the memory that is free now.
 
         Each pool gets room for one sequence that is as long as possible. What is left is then shared out evenly.
+        Open requests rely on the present limits, so those are then only raised, and only if memory has been gained.
         """
-        if self.is_busy:
+        if self.is_busy and not self.has_gained_memory:
             return
-        pools = [(account, pool) for account in self._accounts for pool in account.pools]
-        held = sum(pool.page_bytes * pool.allocated for _, pool in pools)
-        spare = _spare_bytes(self.device, margins=1, held=held, asker=self)
-
-        def page_cost(account: Account, pool: PagePool) -> int:
-            return account.footprint.pools[pool.window].page_cost
-
-        def needed_bytes(length: int) -> int:
-            total = sum(page_cost(account, pool) * account.pages_for(pool, length) for account, pool in pools)
-            for account in self._accounts:
-                total += account.working_bytes(length)
-                if self.device.type != "cuda":  # A CPU's memory counts as free until it is first written.
-                    total += account.footprint.resting_bytes(min(length, account.max_length))
-            return total
-
-        self._length = _longest(needed_bytes, spare, max(account.max_length for account in self._accounts))
-        left = max(0, spare - needed_bytes(self._length))
+        self.has_gained_memory = False
+        spare = self._spare_bytes()
+        length = _longest(self._needed_bytes, spare, max(account.max_length for account in self._accounts))
+        if self.is_busy and length <= self._length:
+            return
+        self._length = length
+        left = max(0, spare - self._needed_bytes(length))
         # A sliding window can use only a little, so it goes first and leaves more to the rest.
-        pools.sort(key=lambda pair: _useful_pages(*pair))
+        pools = sorted(self._pools(), key=lambda pair: _useful_pages(*pair))
         for done, (account, pool) in enumerate(pools):
-            least = account.pages_for(pool, self._length)
-            share = left // max(1, sum(page_cost(*pair) for pair in pools[done:]))
+            least = account.pages_for(pool, length)
+            if self.is_busy:
+                least = max(least, pool.limit)
+            share = left // max(1, sum(_page_cost(*pair) for pair in pools[done:]))
             pool.limit = max(least, min(least + share, _useful_pages(account, pool)))
-            left -= (pool.limit - least) * page_cost(account, pool)
+            left -= (pool.limit - least) * _page_cost(account, pool)
+
+    def _pools(self) -> list[tuple[Account, PagePool]]:
+        return [(account, pool) for account in self._accounts for pool in account.pools]
+
+    def _spare_bytes(self) -> int:
+        """The memory to plan with, which includes what the pools have already."""
+        held = sum(pool.page_bytes * pool.allocated for _, pool in self._pools())
+        return spare_bytes(self.device, held=held, asker=self)
+
+    def _needed_bytes(self, length: int) -> int:
+        """What the pools and the work of a sequence of this length take."""
+        total = sum(_page_cost(account, pool) * account.pages_for(pool, length) for account, pool in self._pools())
+        for account in self._accounts:
+            total += account.working_bytes(length)
+            if self.device.type != "cuda":  # A CPU's memory counts as free until it is first written.
+                total += account.footprint.resting_bytes(min(length, account.max_length))
+        return total
 
 
 _BUDGETS = weakref.WeakSet[Budget]()
 _REGISTRY_LOCK = fork_safe_lock()
 
 
-def default_max_length(footprints: Sequence[Footprint], device: torch.device, context: int) -> int:
-    """The longest sequence, of up to `context` positions, that these models can run together in the free memory."""
-    spare = _spare_bytes(device, _MARGINS_AT_LOAD)
+def default_max_length(
+    footprints: Sequence[Footprint], device: torch.device, context: int, *, unloaded_bytes: int = 0
+) -> int:
+    """The longest sequence, of up to `context` positions, that these models can run together in the free memory.
+
+    `unloaded_bytes` is the size of their weights, if those have yet to be loaded.
+    """
+    spare = spare_bytes(device, _MARGINS_AT_LOAD, held=-unloaded_bytes)
     return _longest(lambda length: sum(each.total_bytes(length) for each in footprints), spare, context)
 
 
@@ -134,7 +154,7 @@ def free_bytes(device: torch.device) -> int:
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def _spare_bytes(device: torch.device, margins: int, held: int = 0, asker: Budget | None = None) -> int:
+def spare_bytes(device: torch.device, margins: int = 1, held: int = 0, asker: Budget | None = None) -> int:
     """The memory to plan with: what is free or already the asker's, less the margins and other models' promises.
 
     Of the models that are idle, only the one with the largest promise counts. That leaves room for any one to start.
@@ -159,6 +179,10 @@ def _longest(needed_bytes: Callable[[int], int], spare: int, most: int) -> int:
     lengths = range(_LENGTH_STEP, most, _LENGTH_STEP)
     fitting = bisect_left(lengths, True, key=lambda length: needed_bytes(length) > spare)
     return min(most, max(1, fitting) * _LENGTH_STEP)
+
+
+def _page_cost(account: Account, pool: PagePool) -> int:
+    return account.footprint.pools[pool.window].page_cost
 
 
 def _useful_pages(account: Account, pool: PagePool) -> int:

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import time
 from dataclasses import asdict
 
 from fastapi import FastAPI, Request, Response
@@ -9,13 +8,15 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from orbitquant.runtime.serve.access import Access
+from orbitquant.runtime.serve.catalog import Catalog
 from orbitquant.runtime.serve.delivery import json_response
-from orbitquant.runtime.serve.errors import ApiError, check_model_name
+from orbitquant.runtime.serve.errors import ApiError
 from orbitquant.runtime.serve.intake import EndpointApp, Intake
-from orbitquant.runtime.serve.model_thread import ModelThread
-from orbitquant.runtime.serve.monitor import Monitor
+from orbitquant.runtime.serve.monitor import Monitor, tally_of
+from orbitquant.runtime.serve.pool import ModelPool
 from orbitquant.runtime.serve.protocols import ENDPOINTS, error_body
 from orbitquant.runtime.serve.request_log import RequestLog
+from orbitquant.runtime.support.options import Settings
 
 _POST_ROUTES = [endpoint.path for endpoint in ENDPOINTS]
 _GET_ROUTES = ("/v1/models", "/health", "/metrics")
@@ -23,14 +24,21 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 
 
 def create_app(
-    thread: ModelThread, name: str, *, max_queue: int, access: Access | None = None, log: RequestLog | None = None
+    catalog: Catalog,
+    pool: ModelPool,
+    *,
+    max_queue: int,
+    defaults: Settings | None = None,
+    access: Access | None = None,
+    log: RequestLog | None = None,
 ) -> FastAPI:
-    """Makes the app that serves a model under that name. By default it is for local programs, without a key."""
+    """Makes the app that serves a catalog's models from a pool. By default it is for local programs, without a key."""
     access = access or Access()
-    intake = Intake(thread, name, max_queue, access, log)
+    intake = Intake(catalog, pool, max_queue=max_queue, defaults=defaults or Settings(), access=access, log=log)
     monitor = Monitor((*_POST_ROUTES, *_GET_ROUTES), intake.load, log)
     app = FastAPI(openapi_url=None)
     app.state.intake = intake
+    app.state.pool = pool
     app.state.log = log
 
     # A request passes through these from the last to the first.
@@ -49,23 +57,20 @@ def create_app(
         # FastAPI's annotation asks for a handler, but any ASGI app will do.
         app.add_route(endpoint.path, EndpointApp(intake, endpoint), methods=["POST"])  # type: ignore[arg-type]
 
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "orbitquant"}
-
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
         access.authorize(request.headers)
-        return json_response({"object": "list", "data": [card]})
+        return json_response(catalog.page())
 
     @app.get("/v1/models/{asked:path}")
     async def retrieve_model(request: Request, asked: str) -> Response:
         access.authorize(request.headers)
-        check_model_name(asked, name)
-        return json_response(card)
+        return json_response(catalog.card(catalog.find(asked), asked))
 
     @app.get("/health")
     async def health() -> Response:
         load = asdict(intake.load())
-        if thread.failure:
+        if pool.failure:
             return json_response({"status": "failed", **load}, 503)
         if intake.stopping:
             return json_response({"status": "stopping", **load}, 503)
@@ -79,6 +84,7 @@ def create_app(
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
+        tally_of(request.scope).note_error(error)
         return json_response(error_body(request.scope["path"], error), error.status, _ERROR_HEADERS.get(error.status))
 
     @app.exception_handler(HTTPException)

@@ -3,9 +3,9 @@
 import asyncio
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from fastapi import Response
+from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Send
 
@@ -31,6 +31,13 @@ async def deliver(send: Send, message: Message) -> None:
     for start in range(0, len(body), _PIECE_BYTES):
         await _send_in_time(send, {**message, "body": body[start : start + _PIECE_BYTES], "more_body": True})
     await _send_in_time(send, {**message, "body": b""})
+
+
+async def on_disconnect(http: Request, abort: Callable[[ClientDisconnect], object]) -> None:
+    """Waits until the client of a request whose body has been read leaves, and then calls `abort`."""
+    while (await http.receive())["type"] != "http.disconnect":
+        pass
+    abort(ClientDisconnect())
 
 
 async def _send_in_time(send: Send, message: Message) -> None:

@@ -7,130 +7,226 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from orbitquant.errors import ContextLengthError, InputError
+from orbitquant.errors import InputError
 from orbitquant.runtime.serve.access import Access, presented_keys
+from orbitquant.runtime.serve.catalog import Catalog
+from orbitquant.runtime.serve.counting import count_tokens
+from orbitquant.runtime.serve.defaults import RequestDefaults
 from orbitquant.runtime.serve.delivery import json_response
-from orbitquant.runtime.serve.errors import ApiError, check_model_name
+from orbitquant.runtime.serve.embedding_exchange import EmbeddingExchange
+from orbitquant.runtime.serve.errors import ApiError, bad_request
 from orbitquant.runtime.serve.exchange import Exchange
-from orbitquant.runtime.serve.model_thread import ModelThread
-from orbitquant.runtime.serve.monitor import Load, tally_of
-from orbitquant.runtime.serve.protocols.interface import ApiRequest, Endpoint, Post, Tokenization
+from orbitquant.runtime.serve.monitor import Load, Tally, tally_of
+from orbitquant.runtime.serve.pool import ModelPool
+from orbitquant.runtime.serve.protocols.interface import (
+    AnyRequest,
+    ApiRequest,
+    Count,
+    EmbeddingRequest,
+    Endpoint,
+    Post,
+    Tokenization,
+)
 from orbitquant.runtime.serve.request_log import RequestLog
+from orbitquant.runtime.serve.served_model import ServedModel
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.support.structure_checks import Json
-from orbitquant.runtime.text.bodies.fields import MAX_REQUEST_BYTES, FieldError, IgnoredFields, abridged, parse_request
+from orbitquant.runtime.text.bodies.fields import MAX_REQUEST_BYTES, FieldError, IgnoredFields, parse_request
 
 BODY_TIMEOUT_S = 60
+# Until its body is read, a request may turn out to be a count, which takes no place in a model's queue.
+MAX_READING_BEYOND_QUEUE = 128
+MAX_READING_BYTES = 8 * MAX_REQUEST_BYTES  # Of all bodies that are being read.
 _LARGE_BODY_BYTES = 64 << 10
+
 Returned = TypeVar("Returned")
+AnyExchange = Exchange | EmbeddingExchange
+
+
+@dataclass(eq=False)
+class _OpenRequest:
+    """How far a request has come."""
+
+    reading: asyncio.Task[AnyExchange | Json] | None = None
+    held_bytes: int = 0  # Of its body, until that has been read.
+    queued_for: ServedModel | None = None
+    exchange: AnyExchange | None = None
+
+
+class _Addressed(NamedTuple):
+    """A request, and the model that it names."""
+
+    request: AnyRequest
+    model: ServedModel
 
 
 class Intake:
     """Keeps the open requests of all endpoints, from the first byte of a body to the last of its answer."""
 
     def __init__(
-        self, thread: ModelThread, model_name: str, max_queue: int, access: Access, log: RequestLog | None
+        self,
+        catalog: Catalog,
+        pool: ModelPool,
+        *,
+        max_queue: int,
+        defaults: Settings,
+        access: Access,
+        log: RequestLog | None,
     ) -> None:
         self.stopping = False
-        self._thread = thread
-        self._model_name = model_name
+        self._catalog = catalog
+        self._pool = pool
+        self._defaults = RequestDefaults(defaults)
         self._access = access
         self._log = log
-        self._max_open = thread.model.scheduler.rows + max_queue
-        # The task that reads each open request, and the request's exchange once it has one.
-        self._open: dict[asyncio.Task[Exchange | Json], Exchange | None] = {}
-        # Tokenizing must neither stall the event loop nor take many cores from the model. Large bodies and grammars
-        # each have a thread of their own, so that plain requests never wait behind them.
+        self._max_per_model = pool.rows + max_queue
+        self._open: set[_OpenRequest] = set()
+        # Tokenizing must neither stall the event loop nor take many cores from the models. Large bodies, grammars and
+        # counts each have a thread of their own, so that plain requests never wait behind them.
         self._small_reader = ThreadPoolExecutor(1, "reader")
         self._large_reader = ThreadPoolExecutor(1, "large-reader")
         self._grammar_reader = ThreadPoolExecutor(1, "grammar-reader")
+        self._counter = ThreadPoolExecutor(1, "counter")
 
     def load(self) -> Load:
         """Counts the choices that run and that wait. An open request counts as at least one."""
-        running = len(self._thread.model.scheduler.running)
+        running = self._pool.running
         unfinished = 0
-        for exchange in self._open.values():
-            jobs = exchange.unfinished_jobs if exchange else 0
+        for request in self._open:
+            jobs = request.exchange.unfinished_jobs if request.exchange else 0
             unfinished += max(1, jobs)
         return Load(running=running, waiting=max(0, unfinished - running))
 
     def stop(self) -> None:
         """Ends every open request with an error, and refuses later ones."""
         self.stopping = True
-        for reading, exchange in self._open.items():
-            reading.cancel()
-            if exchange:
-                exchange.abort(_stopping_error())
+        for request in self._open:
+            if request.reading:
+                request.reading.cancel()
+            if request.exchange:
+                request.exchange.abort(_stopping_error())
 
     async def serve(self, endpoint: Endpoint, http: Request, send: Send) -> None:
         """Admits a request, reads it and answers it."""
         self._access.authorize(http.headers)
         if self.stopping:
             raise _stopping_error()
-        if len(self._open) >= self._max_open:
-            message = f"the server is full, with {self._max_open} requests. Try again shortly, or raise --max-queue."
-            raise ApiError(429, message, "rate_limit_exceeded")
+        unqueued = sum(request.queued_for is None for request in self._open)
+        if unqueued >= self._max_per_model + MAX_READING_BEYOND_QUEUE:
+            raise ApiError(429, f"the server is reading {unqueued} requests. Try again shortly.", "rate_limit_exceeded")
 
-        reading = asyncio.create_task(self._read(endpoint, http))  # A task, so that `stop` can cancel it.
-        self._open[reading] = None
+        request = _OpenRequest()
+        request.reading = asyncio.create_task(self._read(endpoint, http, request))  # So that `stop` can cancel it.
+        self._open.add(request)
         try:
-            await asyncio.wait([reading])
+            await asyncio.wait([request.reading])
+            request.held_bytes = 0
             if self.stopping:
                 raise _stopping_error()
-            outcome = reading.result()
-            if isinstance(outcome, Exchange):
-                self._open[reading] = outcome
+            outcome = request.reading.result()
+            if isinstance(outcome, AnyExchange):
+                request.exchange = outcome
                 await outcome.respond(http, send)
             else:
                 await json_response(outcome)(http.scope, http.receive, send)
         except ClientDisconnect:
             pass
         finally:
-            del self._open[reading]
+            self._open.remove(request)
 
-    async def _read(self, endpoint: Endpoint, http: Request) -> Exchange | Json:
+    async def _read(self, endpoint: Endpoint, http: Request, open_request: _OpenRequest) -> AnyExchange | Json:
         """Receives and checks a body. Returns the exchange that is to run it, or the answer if nothing has to run."""
-        content = await _receive_body(http)
+        content = await self._receive_body(http, open_request)
         reader = self._large_reader if len(content) > _LARGE_BODY_BYTES else self._small_reader
         ignored = IgnoredFields()
-        outcome: Exchange | Json
+        tally = tally_of(http.scope)
+        outcome: AnyExchange | Json
         try:
-            parsed = await _run_on(reader, partial(self._parse, endpoint, content, ignored))
-            if isinstance(parsed, ApiRequest):
-                outcome = await self._prepare(parsed, http, reader)
+            request, model = await _run_on(reader, partial(self._parse, endpoint, content, ignored, tally))
+            if isinstance(request, Count | Tokenization):
+                outcome = await _run_on(self._counter, partial(_answer_without_weights, request, model, len(content)))
+            elif isinstance(request, EmbeddingRequest):
+                outcome = EmbeddingExchange(self._pool, model, request, tally, endpoint.prompt_field)
+                self._enqueue(open_request, model)
             else:
-                outcome = parsed
-        except ContextLengthError as error:
-            raise ApiError(400, abridged(error), "context_length_exceeded", endpoint.prompt_field) from None
-        except FieldError as error:
-            raise ApiError(400, abridged(error), field=error.field) from None
+                self._enqueue(open_request, model)
+                outcome = await self._prepare(request, model, http, reader)
         except InputError as error:
-            raise ApiError(400, abridged(error)) from None
+            raise bad_request(error, endpoint.prompt_field) from error
         if self._log:
             self._log.warn_once(ignored)
         return outcome
 
-    def _parse(self, endpoint: Endpoint, content: bytes, ignored: IgnoredFields) -> ApiRequest | Json:
-        fields = parse_request(content, "the body")
-        check_model_name(fields.get("model", self._model_name), self._model_name)
-        request = endpoint.read(Post(fields, len(content), self._model_name, ignored, Settings()))
-        if isinstance(request, Tokenization):
-            return request.answer(self._thread.model.prompter, self._thread.model.max_length)
-        return request
+    async def _receive_body(self, http: Request, open_request: _OpenRequest) -> bytes:
+        declared_bytes = int(http.headers.get("content-length", 0))
+        body = bytearray()
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                async for part in http.stream():
+                    body += part
+                    open_request.held_bytes = len(body)
+                    self._check_size(max(declared_bytes, len(body)))
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s. Send it again.") from None
+        return bytes(body)
 
-    async def _prepare(self, request: ApiRequest, http: Request, reader: ThreadPoolExecutor) -> Exchange:
+    def _check_size(self, body_bytes: int) -> None:
+        """Refuses a body that is too large, either by itself or beside the others that are being read."""
+        if body_bytes > MAX_REQUEST_BYTES:
+            message = f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB. Send a shorter prompt."
+            raise ApiError(413, message, "request_too_large")
+        if body_bytes > _LARGE_BODY_BYTES and sum(request.held_bytes for request in self._open) > MAX_READING_BYTES:
+            message = f"the server is reading {MAX_READING_BYTES >> 20} MiB of bodies. Try again shortly."
+            raise ApiError(429, message, "rate_limit_exceeded")
+
+    def _parse(self, endpoint: Endpoint, content: bytes, ignored: IgnoredFields, tally: Tally) -> _Addressed:
+        fields = parse_request(content, "the body")
+        name = fields.get("model", self._catalog.default_name)
+        model = self._catalog.find(name).require_model()
+        tally.model_name = model.name
+        request = endpoint.read(Post(fields, len(content), name, ignored, self._defaults.for_model(model)))
+        self._check_kind(request, model)
+        return _Addressed(request, model)
+
+    def _check_kind(self, request: AnyRequest, model: ServedModel) -> None:
+        """Refuses a text model that is asked for embeddings, and an embedding model that is asked for text."""
+        wants_embeddings = isinstance(request, EmbeddingRequest)
+        if model.embeds == wants_embeddings:
+            return
+        cause = "is no embedding model." if wants_embeddings else "is an embedding model, and writes no text."
+        suitable = [repr(other.name) for other in self._catalog.models if other.embeds == wants_embeddings]
+        way_out = f"Ask for {' or '.join(suitable)}." if suitable else "Start the server with such a model too."
+        raise FieldError("model", f"the model {model.name!r} {cause} {way_out}")
+
+    def _enqueue(self, open_request: _OpenRequest, model: ServedModel) -> None:
+        """Gives a request a place with its model. Each model has its own queue, so a slow one fills no other's."""
+        queued = sum(request.queued_for is model for request in self._open)
+        if queued >= self._max_per_model:
+            message = f"the server is full, with {queued} requests. Try again shortly, or raise --max-queue."
+            raise ApiError(429, message, "rate_limit_exceeded")
+        open_request.queued_for = model
+
+    async def _prepare(
+        self, request: ApiRequest, model: ServedModel, http: Request, reader: ThreadPoolExecutor
+    ) -> Exchange:
         """Tokenizes a request's prompts and compiles any grammar."""
-        keys = presented_keys(http.headers)
-        tally = tally_of(http.scope)
-        if request.body.settings.answer_formats or request.body.settings.tools:
+        settings = self._defaults.with_answer_format(request.body.settings)
+        if settings.answer_formats or settings.tools:
             reader = self._grammar_reader
-        return await _run_on(reader, lambda: Exchange(self._thread, _in_clients_partition(request, keys), tally))
+        keys = presented_keys(http.headers)
+
+        def make_exchange() -> Exchange:
+            salted = replace(settings, cache_salt=_clients_salt(request, keys))
+            settled = replace(request, body=replace(request.body, settings=salted))
+            return Exchange(self._pool, model, settled, tally_of(http.scope))
+
+        return await _run_on(reader, make_exchange)
 
 
 @dataclass(frozen=True)
@@ -144,33 +240,24 @@ class EndpointApp:
         await self.intake.serve(self.endpoint, Request(scope, receive), send)
 
 
-def _in_clients_partition(request: ApiRequest, keys: Sequence[str]) -> ApiRequest:
-    """Gives a request a cache salt that only the same client's requests have.
+def _answer_without_weights(request: Count | Tokenization, model: ServedModel, body_bytes: int) -> Json:
+    assert model.prompter
+    if isinstance(request, Count):
+        return request.answer(count_tokens(model.prompter, model.max_length, request.body, body_bytes))
+    return request.answer(model.prompter, model.max_length)
+
+
+def _clients_salt(request: ApiRequest, keys: Sequence[str]) -> str:
+    """A cache salt that only the same client's requests have.
 
     A reused prompt shows in the usage and in the time taken, so one client could otherwise test guesses at another's.
     """
     client = json.dumps([keys, request.users, request.body.settings.cache_salt])
-    settings = replace(request.body.settings, cache_salt=hashlib.sha256(client.encode()).hexdigest())
-    return replace(request, body=replace(request.body, settings=settings))
+    return hashlib.sha256(client.encode()).hexdigest()
 
 
 async def _run_on(reader: ThreadPoolExecutor, work: Callable[[], Returned]) -> Returned:
     return await asyncio.wrap_future(reader.submit(work))
-
-
-async def _receive_body(http: Request) -> bytes:
-    declared_bytes = int(http.headers.get("content-length", 0))
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            async for part in http.stream():
-                body += part
-                if max(declared_bytes, len(body)) > MAX_REQUEST_BYTES:
-                    message = f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB. Send a shorter prompt."
-                    raise ApiError(413, message, "request_too_large")
-    except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s. Send it again.") from None
-    return bytes(body)
 
 
 def _stopping_error() -> ApiError:

@@ -1,8 +1,8 @@
-"""A thread that runs the scheduler, so that the event loop answers while the model computes."""
+"""The thread of a loaded model, which lets the event loop answer while the model computes."""
 
 import contextlib
 import threading
-from typing import Self
+from collections.abc import Callable
 
 import torch
 
@@ -11,26 +11,35 @@ from orbitquant.kernels.graph import synchronize
 from orbitquant.runtime.engine.job import Job
 from orbitquant.runtime.text.model import TextModel
 
+FailureListener = Callable[[BaseException], object]
+
 
 class ModelThread:
-    """The scheduler's thread, which runs for the length of a `with` block. Jobs' listeners are called on it."""
+    """Runs a text model's scheduler until it is stopped. Jobs' listeners are called on this thread."""
 
-    def __init__(self, model: TextModel) -> None:
+    def __init__(self, model: TextModel, on_failure: FailureListener) -> None:
+        """`on_failure` gets whatever has ended the thread, after which no job runs."""
         self.model = model
-        self.failure: BaseException | None = None  # What has ended the thread, after which no job runs.
+        self._on_failure = on_failure
+        self._budget = model.scheduler.decoder.cache.budget
         self._has_work = threading.Event()
         self._stopping = False
         self._must_probe = False
-        self._thread = threading.Thread(target=self._run, name="scheduler")
-
-    def __enter__(self) -> Self:
+        self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
         self._thread.start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stopping = True
-        self._has_work.set()
-        self._thread.join()
+    @property
+    def running(self) -> int:
+        """The number of jobs that have a row."""
+        return len(self.model.scheduler.running)
+
+    def has_room_for(self, length: int) -> bool:
+        """Whether the memory that is free now lets the model run a sequence of this length."""
+        return self._budget.has_room_for(length)
+
+    def use_freed_memory(self) -> None:
+        """Lets the next request take memory that another model has given up."""
+        self._budget.has_gained_memory = True
 
     def submit(self, job: Job) -> None:
         """Hands a job to the scheduler. Any thread may call it."""
@@ -42,9 +51,18 @@ class ModelThread:
         self._has_work.set()
 
     def check_model(self) -> None:
-        """Has the thread try a tiny request, and sets `failure` if even that fails. Any thread may call it."""
+        """Has the thread try a tiny request, and end if even that fails. Any thread may call it."""
         self._must_probe = True
         self._has_work.set()
+
+    def stop(self) -> None:
+        """Has the thread end after the work in hand."""
+        self._stopping = True
+        self._has_work.set()
+
+    def join(self) -> None:
+        """Waits until the stopped thread has ended."""
+        self._thread.join()
 
     def _run(self) -> None:
         try:
@@ -55,13 +73,14 @@ class ModelThread:
                 scheduler.run_until_idle(lambda: self._stopping or self._must_probe)
                 if self._must_probe:
                     self._probe()
-        except BaseException as error:  # noqa: BLE001 (the server reports it and exits)
-            self.failure = error
+        except BaseException as error:  # noqa: BLE001 (the model's requests get it)
+            self._on_failure(error)
 
     def _probe(self) -> None:
         """Runs a tiny request, which raises if the model is broken."""
         self._must_probe = False
         synchronize(self.model.network.backend.device)  # A fault that ended the CUDA context is raised again here.
         with contextlib.suppress(InputError, MemoryError, torch.OutOfMemoryError):  # Memory returns as requests end.
+            self._budget = self.model.scheduler.decoder.cache.budget  # A failed step has the decoder made anew.
             self.model.warm_up()
         self._has_work.set()  # Other jobs may be unfinished.

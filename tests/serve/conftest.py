@@ -6,12 +6,16 @@ import time
 import httpx
 import openai
 import pytest
+import torch
 
 import orbitquant
 from orbitquant.runtime.engine.step_queue import StepQueue
 from orbitquant.runtime.serve.app import create_app
-from orbitquant.runtime.serve.model_thread import ModelThread
+from orbitquant.runtime.serve.catalog import Catalog, Listing
+from orbitquant.runtime.serve.pool import ModelPool
+from orbitquant.runtime.serve.served_model import MemoryNeed, ServedModel
 from orbitquant.runtime.serve.server import Server
+from orbitquant.runtime.text.model import TextModel
 
 MAX_QUEUE = 2
 
@@ -21,13 +25,27 @@ def model(tiny):
     return orbitquant.load(tiny(tokenizer=True), calibration="none", max_length=256, threads=1)
 
 
+class BorrowedModel(ServedModel):
+    """A model that a test has loaded, and that outlives the server."""
+
+    def unload(self, model):
+        pass
+
+
+def borrowed(model, name="org/tiny"):
+    prompter = model.prompter if isinstance(model, TextModel) else None
+    served = BorrowedModel(name, model.max_length, prompter, MemoryNeed(torch.device("cpu")), lambda: model)
+    return Listing([name], served)
+
+
 @contextlib.contextmanager
-def running_server(model, max_queue, **options):
-    """Gives a server's address, the server and the thread that runs it."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, ModelThread(model) as model_thread:
+def running_server(model, max_queue, *, pool=None, **options):
+    """Serves a loaded model or a Catalog. Gives the address, the server and the thread that runs it."""
+    catalog = model if isinstance(model, Catalog) else Catalog([borrowed(model)])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # A client that stops reading soon fills it.
-        app = create_app(model_thread, "org/tiny", max_queue=max_queue, **options)
-        server = Server(app, model_thread, log_config=None)
+        app = create_app(catalog, pool or ModelPool(catalog.models), max_queue=max_queue, **options)
+        server = Server(app, closing_timeout_s=60, log_config=None)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -1,11 +1,12 @@
 """A protocol is one module: a made-up one gets its own answers, events, heartbeats and errors from the same server."""
 
-import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from orbitquant.runtime.serve import app, protocols
-from orbitquant.runtime.serve.protocols.interface import AnswerWriter, ApiRequest, End, Endpoint, Output
+from orbitquant.runtime.serve import app, counting, exchange, protocols
+from orbitquant.runtime.serve.protocols.interface import AnswerWriter, ApiRequest, Count, End, Endpoint, Output, Waiting
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.text.bodies.body import Body
 from tests.serve.conftest import serving
@@ -20,19 +21,17 @@ class PlainWriter(AnswerWriter):
         return {"said": choices[0].delta.text, "tokens": usage.completion_tokens}
 
     async def stream(self, events):
-        while True:
-            upcoming = asyncio.ensure_future(anext(events))
-            while not upcoming.done():
-                await asyncio.wait([upcoming], timeout=0.01)
+        async for event in events:
+            if isinstance(event, Waiting):
                 yield "ping\n"
-            event = upcoming.result()
-            if not isinstance(event, Output | End):
-                return
-            yield event.delta.text.encode().hex() + "\n"
+            elif isinstance(event, Output | End):
+                yield event.delta.text.encode().hex() + "\n"
 
 
 def read(post):
     body = Body([post.fields["say"]], Settings(**SETTINGS))
+    if "count" in post.fields:
+        return Count(body, lambda tokens: {"tokens": tokens})
     return ApiRequest(body, stream="live" in post.fields, users=[], writer=PlainWriter())
 
 
@@ -50,7 +49,8 @@ def test_it_writes_its_own_answer(http, model):
     assert http.post(PATH, json={"say": "Hi"}).json() == {"said": model.generate("Hi", **SETTINGS).text, "tokens": 8}
 
 
-def test_it_can_send_heartbeats_while_the_model_is_silent(http, model, resume):
+def test_it_can_send_heartbeats_while_the_model_is_silent(http, model, resume, monkeypatch):
+    monkeypatch.setattr(exchange, "HEARTBEAT_S", 0.01)
     with http.stream("POST", PATH, json={"say": "Hi", "live": True}) as response:
         pieces = []
         pings = 0
@@ -62,6 +62,24 @@ def test_it_can_send_heartbeats_while_the_model_is_silent(http, model, resume):
             if pings > len(pieces) + 2:
                 resume.set()
     assert "".join(pieces) == model.generate("Hi", **SETTINGS).text
+
+
+def test_a_burst_of_counts_passes_a_full_queue_and_a_model_that_stands_still(http, resume):
+    def count(length):
+        return http.post(PATH, json={"say": "a" * length, "count": True}).json()
+
+    with contextlib.ExitStack() as streams, ThreadPoolExecutor(26) as pool:
+        for _ in range(8):
+            streams.enter_context(http.stream("POST", PATH, json={"say": "Hi", "live": True}))
+        assert http.post(PATH, json={"say": "Hi"}).status_code == 429
+        lengths = range(100, 2700, 100)
+        assert list(pool.map(count, lengths)) == [{"tokens": 1 + length} for length in lengths]
+
+
+def test_a_count_has_a_limit_past_the_context(http, monkeypatch):
+    monkeypatch.setattr(counting, "MAX_COUNTED_PAST_CONTEXT", 44)
+    assert http.post(PATH, json={"say": "a" * 299, "count": True}).json() == {"tokens": 300}
+    assert http.post(PATH, json={"say": "a" * 300, "count": True}).status_code == 400
 
 
 def test_every_refusal_on_its_route_has_its_format(http):

@@ -62,13 +62,15 @@ def test_a_signal_ends_every_request_and_the_process_during_an_endless_prefill(t
     ):
         wait_until(lambda: load(http) == (1, 2))
         server.send_signal(signals[0])
-        [chunk] = filter(None, stream.iter_lines())
+        [chunk] = [line for line in stream.iter_lines() if line.startswith("data: ")]
         for later in signals[1:]:
             server.send_signal(later)
         assert json.loads(chunk.removeprefix("data: "))["error"]["code"] == "server_shutting_down"
         assert whole.recv(12) == unfinished.recv(12) == b"HTTP/1.1 503"
         assert server.wait(60) == status
-        assert [line.split()[1:4] for line in server.stderr] == [["POST", PATH, "503"]] * 3
+        loaded, *requests = server.stderr
+        assert loaded.startswith("Loaded ")
+        assert [line.split()[1:4] for line in requests] == [["POST", PATH, "503"]] * 3
 
 
 def test_a_fault_that_lasts_ends_the_process_with_a_failure(tiny):

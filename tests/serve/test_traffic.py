@@ -95,20 +95,39 @@ def test_punctuation_within_a_string_is_not_counted(http):
 def test_a_large_body_holds_up_no_small_one(http, model, monkeypatch):
     entered = threading.Event()
     released = threading.Event()
-    begin_replies = model.begin_replies
+    check = model.prompter.check
 
     def slow_if_long(prompt, *rest):
         if len(prompt) > 2:
             entered.set()
             released.wait(120)
-        return begin_replies(prompt, *rest)
+        return check(prompt, *rest)
 
-    monkeypatch.setattr(model, "begin_replies", slow_if_long)
+    monkeypatch.setattr(model.prompter, "check", slow_if_long)
     with ThreadPoolExecutor(1) as pool:
         large = pool.submit(http.post, PATH, json=dict(prompt="a" * 100_000))
         assert entered.wait(60) and http.post(PATH, json=dict(prompt="Hi")).status_code == 200
         released.set()
     assert large.result().status_code == 400
+
+
+def test_the_bodies_that_are_being_read_have_a_limit_together(http, url, monkeypatch):
+    monkeypatch.setattr(intake, "MAX_READING_BYTES", 150_000)
+    large = dict(prompt="Hi", max_tokens=1, metadata={"log": "a" * 100_000})
+    with sent(url, large, withheld=1):
+        wait_until(lambda: load(http) == (0, 1))
+        wait_until(lambda: http.post(PATH, json=large).status_code == 429)
+        assert http.post(PATH, json=dict(prompt="Hi", max_tokens=1)).status_code == 200
+    wait_until(lambda: load(http) == (0, 0))
+    assert http.post(PATH, json=large).status_code == 200
+
+
+def test_the_requests_that_are_being_read_have_a_limit(http, url, monkeypatch):
+    monkeypatch.setattr(intake, "MAX_READING_BEYOND_QUEUE", 1 - 8 - MAX_QUEUE)
+    with sent(url, LONG, withheld=1):
+        wait_until(lambda: load(http) == (0, 1))
+        assert http.post(PATH, json=LONG).status_code == 429
+    wait_until(lambda: load(http) == (0, 0))
 
 
 def test_a_body_that_never_ends_does_not_keep_its_place(http, url, monkeypatch):
