@@ -27,14 +27,10 @@ class ResponseOutput:
             self._words(_Reasoning).extend(delta.reasoning)
         if delta.text:
             self._words(_Message).extend(delta.text)
-
-        # One delta may end a call and begin the next. Finished calls go first, so that their items do not overlap.
-        finished = {call["id"]: call["function"] for call in delta.tool_calls}
-        for call_id, function in finished.items():
-            self._call(call_id, function["name"]).finish(function["arguments"])
         for piece in delta.call_pieces:
-            if piece.id not in finished:
-                self._call(piece.id, piece.name).push(piece.arguments)
+            self._call(piece.id, piece.name).push(piece.arguments)
+        for call in delta.tool_calls:
+            self._call(call["id"], call["function"]["name"]).finish(call["function"]["arguments"])
 
     def end(self, status: str) -> None:
         """Closes the last words with the response's status. A complete reply that says nothing is an empty message."""
