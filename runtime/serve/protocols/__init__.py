@@ -4,10 +4,24 @@ To add a protocol, write a module with its `Endpoint`, and list that here.
 """
 
 from orbitquant.runtime.serve.errors import ApiError
-from orbitquant.runtime.serve.protocols import chat_completions, completions, openai_format, tokenize
+from orbitquant.runtime.serve.protocols import (
+    chat_completions,
+    completions,
+    embeddings,
+    openai_format,
+    responses,
+    tokenize,
+)
 from orbitquant.runtime.support.structure_checks import Json
 
-ENDPOINTS = (chat_completions.ENDPOINT, completions.ENDPOINT, tokenize.ENDPOINT)
+ENDPOINTS = (
+    chat_completions.ENDPOINT,
+    completions.ENDPOINT,
+    responses.ENDPOINT,
+    responses.COUNT_ENDPOINT,
+    embeddings.ENDPOINT,
+    tokenize.ENDPOINT,
+)
 
 
 def error_body(path: str, error: ApiError) -> Json:
