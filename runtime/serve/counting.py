@@ -1,5 +1,6 @@
 """Tokenizes a prompt that may be longer than the context, within limits that bound the tokenizer's memory."""
 
+import math
 from collections.abc import Callable
 
 from orbitquant.errors import ContextLengthError
@@ -34,7 +35,8 @@ def bounded_ids(tokenize: Callable[[], list[int] | None], max_tokens: int, body_
 def prompt_ids(prompter: Prompter, body: Body, max_tokens: int) -> list[int] | None:
     """The prompt's ids, or None if a part of it already shows that they are too many."""
     [prompt] = body.prompts
+    half = math.ceil(max_tokens / 2)  # The prompter reads up to twice the limit that it is given.
     try:
-        return prompter.tokenize(prompt, max_tokens, "the prompt", body.settings).ids
+        return prompter.tokenize(prompt, half, "the prompt", body.settings).ids
     except ContextLengthError:
         return None
