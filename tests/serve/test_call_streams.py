@@ -49,6 +49,7 @@ def test_each_choices_pieces_gather_to_the_calls_of_the_whole_answer(client, mod
     assert [choice.finish_reason for choice in gathered(chunks).choices] == ["tool_calls", "tool_calls"]
     pieces = [call.function.arguments for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
     assert max(map(len, pieces)) < len(OSLO[1]["city"])
+    assert whole.usage.completion_tokens_details.reasoning_tokens == 2 * len("Hm.\n</think>")
 
 
 def test_a_call_that_is_cut_off_is_never_json_and_the_one_before_it_stands(client, model, monkeypatch):
