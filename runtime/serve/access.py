@@ -32,9 +32,11 @@ class Access:
         """Raises a 401 unless the request has one of the keys."""
         if not self.api_keys:
             return
-        token = _bearer_token(headers).encode()
-        if not any(secrets.compare_digest(token, key.encode()) for key in self.api_keys):
-            raise ApiError(401, "the API key is missing or wrong. Send `Authorization: Bearer KEY`.", "invalid_api_key")
+        for given in (_bearer_token(headers), headers.get("x-api-key", "")):
+            if any(secrets.compare_digest(given.encode(), key.encode()) for key in self.api_keys):
+                return
+        message = "the API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise ApiError(401, message, "invalid_api_key")
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
         """Answers 403, on every route, to what a web page may have sent without the user's consent."""
@@ -98,7 +100,8 @@ class Access:
 def presented_keys(headers: Headers) -> list[str]:
     """The credentials of a request, whether or not the server checks them. They tell one client from another."""
     authorization = _bearer_token(headers) or headers.get("authorization", "")
-    return [authorization, *(headers.get(name, "") for name in _OTHER_KEY_HEADERS)]
+    keys = {authorization, *(headers.get(name, "") for name in _OTHER_KEY_HEADERS)}
+    return sorted(keys - {""})  # A key stands for the same client in any of the headers.
 
 
 def _bearer_token(headers: Headers) -> str:

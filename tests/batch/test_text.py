@@ -83,7 +83,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_is_done(cli, job, tmp_pat
         b'{"prompt": "Hi", "id": "a\\n"}': "the id is",
         b'{"prompt": "Hi", "id": "FIRST"}': "line 1 has the id",
         b'{"prompt": "%s"}' % (b"a" * 3000): "max_length",
-        b'{"prompt": "%s"}' % (b"a" * MAX_REQUEST_BYTES): "4 MiB",
+        b'{"prompt": "%s"}' % (b"a" * MAX_REQUEST_BYTES): "32 MiB",
     }
     lines = [b'{"prompt": "Hi", "id": "first"}', b"", *bad, b'{"prompt": "Hi", "id": "last"}']
     status, _, err = cli(*job(b"\r\n".join(lines), *SHORT))

@@ -8,6 +8,7 @@ from orbitquant.runtime.serve.protocols import (
     chat_completions,
     completions,
     embeddings,
+    messages,
     openai_format,
     responses,
     tokenize,
@@ -19,6 +20,8 @@ ENDPOINTS = (
     completions.ENDPOINT,
     responses.ENDPOINT,
     responses.COUNT_ENDPOINT,
+    messages.ENDPOINT,
+    messages.COUNT_ENDPOINT,
     embeddings.ENDPOINT,
     tokenize.ENDPOINT,
 )

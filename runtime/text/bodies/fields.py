@@ -13,7 +13,7 @@ from orbitquant.runtime.support.declarations import Offered
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.support.structure_checks import nests_deeper
 
-MAX_REQUEST_BYTES = 4 << 20
+MAX_REQUEST_BYTES = 32 << 20
 MAX_NESTING = 32
 MAX_VALUES = 300_000  # Above the token ids that fill a context of 262,144.
 MAX_NON_NUMBERS = 100_000  # Strings, lists and objects, which cost more to build than numbers do.
@@ -22,6 +22,7 @@ MAX_IGNORED_FIELDS = 256  # Further names are not kept, so that no client can fl
 
 _LONGEST_FIELD_NAME = 80
 _LONGEST_MESSAGE = 600
+_LEAST_TOP_P = 1e-30
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 
 
@@ -171,3 +172,15 @@ def read_settings(fields: Mapping[str, Any], defaults: Settings, offered: Offere
         with blaming_field(key):
             settings = replace(settings, **{key: fields[key]})
     return settings
+
+
+def in_our_ranges(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Maps other APIs' values into our ranges: their seeds are signed, and top_p may be 0, for only the best token."""
+    mapped = dict(fields)
+    seed = fields.get("seed")
+    if isinstance(seed, int) and -(2**63) <= seed < 0:
+        mapped["seed"] = seed + 2**64
+    top_p = fields.get("top_p")
+    if top_p == 0 and top_p is not False:
+        mapped["top_p"] = _LEAST_TOP_P
+    return mapped

@@ -17,6 +17,7 @@ from orbitquant.runtime.text.bodies.fields import (
     FieldError,
     IgnoredFields,
     blaming_field,
+    in_our_ranges,
     read_integer,
     read_settings,
     read_switch,
@@ -53,7 +54,6 @@ _UNSUPPORTED_VLLM_FORMATS = (
     *("choice", "json_object", "structural_tag"),
     *("whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"),
 )
-_LEAST_TOP_P = 1e-30
 
 
 def read_chat_body(body: Json, defaults: Settings, ignored: IgnoredFields) -> Body:
@@ -66,7 +66,7 @@ def read_chat_body(body: Json, defaults: Settings, ignored: IgnoredFields) -> Bo
         fields["tools"] = [_without_unknown_keys(tool, ignored) for tool in fields["tools"]]
 
     settings = replace(defaults, max_new_tokens=limit, logprobs=_read_chat_logprobs(fields))
-    settings = read_settings(_in_our_ranges(fields), settings, Offered.SERVER)
+    settings = read_settings(in_our_ranges(fields), settings, Offered.SERVER)
     settings = _with_answer_format(fields, settings, defaults, ignored)
     settings = _with_template_keywords(fields, settings)
     return Body([messages], settings, choices)
@@ -83,7 +83,7 @@ def read_completion_body(body: Json, defaults: Settings, ignored: IgnoredFields)
     limit = 1 if only_echoes else _read_limit(fields, defaults.max_new_tokens)
 
     settings = replace(defaults, max_new_tokens=limit, logprobs=_read_completion_logprobs(fields))
-    settings = read_settings(_in_our_ranges(fields), settings, Offered.SERVER)
+    settings = read_settings(in_our_ranges(fields), settings, Offered.SERVER)
     settings = _with_answer_format(fields, settings, defaults, ignored)
     return Body(prompts, settings, choices, echo, generates=not only_echoes)
 
@@ -225,15 +225,3 @@ def _with_template_keywords(fields: Json, settings: Settings) -> Settings:
         keywords = {"reasoning_effort": effort} | keywords
         settings = replace(settings, think=effort != "none")
     return replace(settings, template_kwargs=keywords)
-
-
-def _in_our_ranges(fields: Json) -> Json:
-    """Maps OpenAI's values into our ranges: its seeds are signed, and its top_p may be 0, for only the best token."""
-    mapped = dict(fields)
-    seed = fields.get("seed")
-    if isinstance(seed, int) and -(2**63) <= seed < 0:
-        mapped["seed"] = seed + 2**64
-    top_p = fields.get("top_p")
-    if top_p == 0 and top_p is not False:
-        mapped["top_p"] = _LEAST_TOP_P
-    return mapped

@@ -33,17 +33,22 @@ class _Content:
 
 def read_messages(messages: object, ignored: IgnoredFields | None = None) -> list[Json]:
     """Checks and converts messages. Their unknown keys are added to `ignored`, or without that are refused."""
-    if not isinstance(messages, list) or not messages:
-        raise FieldError("messages", "messages must be a list of one or more objects with a role and a content.")
-    if len(messages) > MAX_MESSAGES:
-        raise FieldError("messages", f"there are more than {MAX_MESSAGES} messages. Leave out the oldest.")
     converted = []
-    for number, message in enumerate(messages, 1):
+    for number, message in enumerate(check_message_list(messages), 1):
         name = f"message {number}"
         with blaming_field("messages"):
             _check_keys(message, name, is_strict=ignored is None)
             converted.append(_read_message(message, name, ignored or IgnoredFields()))
     return converted
+
+
+def check_message_list(messages: object) -> list[Any]:
+    """Returns the value if it is a list of one to MAX_MESSAGES items."""
+    if not isinstance(messages, list) or not messages:
+        raise FieldError("messages", "messages must be a list of one or more objects with a role and a content.")
+    if len(messages) > MAX_MESSAGES:
+        raise FieldError("messages", f"there are more than {MAX_MESSAGES} messages. Leave out the oldest.")
+    return messages
 
 
 def _check_keys(message: object, name: str, *, is_strict: bool) -> None:
