@@ -3,6 +3,7 @@
 Unknown fields are added to `ignored`. `model` and the fields for streaming are left to the caller.
 """
 
+import reprlib
 from dataclasses import replace
 from typing import Any
 
@@ -63,6 +64,7 @@ def read_chat_body(body: Json, defaults: Settings, ignored: IgnoredFields) -> Bo
     choices = _read_choices(fields, prompt_count=1)
     limit = _read_limit(fields, defaults.max_new_tokens)
     if isinstance(fields.get("tools"), list):
+        _refuse_custom_tools(fields["tools"])
         fields["tools"] = [_without_unknown_keys(tool, ignored) for tool in fields["tools"]]
 
     settings = replace(defaults, max_new_tokens=limit, logprobs=_read_chat_logprobs(fields))
@@ -131,6 +133,14 @@ def _read_limit(fields: Json, default: int | None) -> int | None:
     if given and not limiting:
         return None
     return read_token_limit(fields, limiting, default)
+
+
+def _refuse_custom_tools(tools: list[Any]) -> None:
+    """Refuses a custom tool, since its calls would come back in the form of a function's."""
+    for tool in tools:
+        if isinstance(tool, dict) and tool.get("type") == "custom" and isinstance(tool.get("custom"), dict):
+            name = reprlib.repr(tool["custom"].get("name"))
+            raise FieldError("tools", f"the tool {name} is a custom tool. Make it a function, or use /v1/responses.")
 
 
 def _without_unknown_keys(tool: Any, ignored: IgnoredFields) -> Any:
