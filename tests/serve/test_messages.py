@@ -1,6 +1,5 @@
 """Anthropic's Messages API, through Anthropic's client."""
 
-import asyncio
 import json
 import re
 
@@ -8,12 +7,11 @@ import anthropic
 import pytest
 from pydantic import BaseModel
 
+from orbitquant.runtime.serve import exchange
 from orbitquant.runtime.serve.access import Access
 from orbitquant.runtime.serve.errors import ApiError
 from orbitquant.runtime.serve.protocols import messages
-from orbitquant.runtime.serve.protocols.interface import End, Output, Usage, Waiting
 from orbitquant.runtime.text.bodies.fields import MAX_REQUEST_BYTES
-from orbitquant.runtime.text.replies.reply import Delta
 from tests.serve.conftest import serving
 from tests.text.chats import CLOCK, HI, WEATHER, chat_folder, load, script
 from tests.text.test_anthropic_bodies import anthropic_tool
@@ -236,48 +234,36 @@ def test_a_body_above_32_mib_is_too_large(http):
     assert "32 MiB" in response.json()["error"]["message"]
 
 
-def streamed(*events):
-    """What the writer sends for these events. An error among them is raised."""
-
-    async def source():
-        for event in events:
-            if isinstance(event, ApiError):
-                raise event
-            yield event
-
-    async def collect():
-        return "".join([chunk async for chunk in messages.MessageWriter("org/tiny", 9).stream(source())])
-
-    return asyncio.run(collect())
+def test_a_full_queue_has_anthropics_error_type():
+    assert messages.error_body(ApiError(429, "the server is full."))["error"]["type"] == "rate_limit_error"
 
 
-def replay(monkeypatch, body):
-    """Has the server send this stream, whatever the request."""
-
-    async def stream(self, events):
-        yield body
-
-    monkeypatch.setattr(messages.MessageWriter, "stream", stream)
-
-
-@pytest.mark.parametrize("pinging_s, heartbeat", [(1000, "ping"), (0, "message_delta")])
-def test_heartbeats_add_nothing_to_the_message(client, monkeypatch, pinging_s, heartbeat):
-    monkeypatch.setattr(messages, "MAX_PINGING_S", pinging_s)
-    thought = Output(0, Delta(reasoning="Hm"))
-    body = streamed(Waiting(), thought, Waiting(), thought, End(0, Delta("Yes."), "stop"), Usage(5, 2, 3))
-    assert re.findall("event: (.*)", body)[:2] == ["message_start", heartbeat]
-
-    replay(monkeypatch, body)
-    with client.messages.stream(messages=HI, **ASK) as stream:
-        message = stream.get_final_message()
-    thinking, text = message.content
-    assert (thinking.thinking, text.text, message.stop_reason) == ("HmHm", "Yes.", "end_turn")
-    assert (message.usage.input_tokens, message.usage.output_tokens) == (3, 3)
+def test_a_failure_within_a_stream_is_an_error_event(client, model, monkeypatch):
+    script(monkeypatch, model, "No call.")
+    stream = client.messages.create(messages=HI, tools=TOOLS, tool_choice={"type": "any"}, stream=True, **ASK)
+    with pytest.raises(anthropic.APIStatusError, match="forbids the script") as caught:
+        list(stream)
+    assert caught.value.body["error"]["type"] == "overloaded_error"
 
 
-@pytest.mark.parametrize("status, kind", [(429, "rate_limit_error"), (500, "api_error"), (503, "overloaded_error")])
-def test_a_failure_within_a_stream_is_an_error_event(client, monkeypatch, status, kind):
-    replay(monkeypatch, streamed(Output(0, Delta("Ye")), ApiError(status, "it broke")))
-    with pytest.raises(anthropic.APIStatusError) as caught:
-        list(client.messages.create(messages=HI, stream=True, **ASK))
-    assert caught.value.body == {"type": "error", "error": {"type": kind, "message": "it broke"}}
+def test_a_waiting_stream_has_pings(http, monkeypatch, resume):
+    monkeypatch.setattr(exchange, "HEARTBEAT_S", 0.01)
+    body = ASK | dict(messages=HI, stream=True, ignore_eos=True)
+    with http.stream("POST", "/v1/messages", json=body, headers={"x-api-key": "ann"}) as response:
+        assert "event: ping" in response.iter_lines()
+
+
+def test_a_long_wait_has_empty_deltas_that_leave_the_message_as_it_is(client, model, monkeypatch, resume):
+    monkeypatch.setattr(exchange, "HEARTBEAT_S", 0.01)
+    monkeypatch.setattr(messages, "MAX_PINGING_S", 0)
+    script(monkeypatch, model, "<think>\nHm.\n</think>\n\nYes.")
+    ask = ASK | dict(messages=HI, thinking={"type": "adaptive"})
+    with client.messages.stream(**ask) as stream:
+        heartbeat = next(event for event in stream if event.type == "message_delta")
+        resume.set()
+        streamed = stream.get_final_message()
+    whole = client.messages.create(**ask)
+    assert heartbeat.delta.stop_reason is None
+    assert [block.type for block in streamed.content] == ["thinking", "text"]
+    assert streamed.stop_reason == "end_turn"
+    assert streamed.usage.output_tokens == whole.usage.output_tokens
