@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from orbitquant.runtime.serve import exchange
 from orbitquant.runtime.serve.errors import ApiError
 from orbitquant.runtime.serve.protocols import responses
 from orbitquant.runtime.serve.protocols.custom_input import CustomInputReader, custom_input
-from orbitquant.runtime.serve.protocols.interface import End, Output, Post, Usage, Waiting
+from orbitquant.runtime.serve.protocols.interface import Output, Post
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.text.bodies.fields import IgnoredFields
 from orbitquant.runtime.text.replies.reply import Delta
@@ -83,14 +84,12 @@ def parsed_events(text):
     return events
 
 
-def written_events(*events):
-    """What the route streams for these events of the server, of which an error is raised."""
+def events_until(error):
+    """What the route streams if the server raises this error in the middle of a reply."""
 
     async def server_events():
-        for event in events:
-            if isinstance(event, ApiError):
-                raise event
-            yield event
+        yield Output(0, Delta("Hel"))
+        raise error
 
     async def collect():
         post = Post({"input": "Hi"}, 0, "org/tiny", IgnoredFields(), Settings())
@@ -228,12 +227,15 @@ def test_a_refusal_has_the_code_that_clients_act_on(client, fields, code, param,
     assert (caught.value.code, caught.value.param) == (code, param)
 
 
-def test_the_heartbeat_is_an_event_that_leaves_the_open_item_open():
-    events = written_events(Waiting(), Output(0, Delta("a")), Waiting(), End(0, Delta("b"), "stop"), Usage())
-    names = [event["type"].removeprefix("response.") for event in events]
-    assert names[:3] == ["created", "in_progress", "in_progress"]
-    assert names[5:8] == ["output_text.delta", "in_progress", "output_text.delta"]
-    assert events[-1]["response"]["output"][0]["content"][0]["text"] == "ab"
+def test_a_waiting_stream_repeats_that_it_is_in_progress(client, say, resume, monkeypatch):
+    monkeypatch.setattr(exchange, "HEARTBEAT_S", 0.01)
+    say("Hello")
+    with client.responses.stream(**ASK) as stream:
+        next(event for event in stream if event.type == "response.output_text.delta")
+        assert [next(stream).type for _ in range(2)] == ["response.in_progress"] * 2
+        resume.set()
+        [message] = stream.get_final_response().output
+    assert message.content[0].text == "Hello"
 
 
 @pytest.mark.parametrize(
@@ -245,13 +247,13 @@ def test_the_heartbeat_is_an_event_that_leaves_the_open_item_open():
     ],
 )
 def test_an_error_within_a_stream_fails_the_response(error, code):
-    *_, reported, failed = written_events(Output(0, Delta("a")), error)
+    *_, reported, failed = events_until(error)
     assert (reported["type"], reported["code"], reported["error"]["code"]) == ("error", code, code)
     assert (failed["type"], failed["response"]["status"]) == ("response.failed", "failed")
     assert failed["response"]["error"] == {"code": code, "message": error.message, "param": None}
 
 
-@given(st.text(), st.booleans(), st.integers(1, 7))
+@given(st.text('a"\\/u\n\x01é🦩', min_size=5), st.booleans(), st.integers(1, 7))
 def test_a_custom_input_is_read_whole_however_its_arguments_are_cut(text, escapes, step):
     arguments = json.dumps({"input": text}, ensure_ascii=escapes)
     reader = CustomInputReader()

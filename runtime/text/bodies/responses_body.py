@@ -3,7 +3,7 @@
 So both routes give the model the same prompt, and take the same further fields, such as `seed` and `top_k`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orbitquant.errors import InputError
 from orbitquant.runtime.support.checks import check_choice, check_text
@@ -37,8 +37,9 @@ def read_responses_body(fields: Json, defaults: Settings, ignored: IgnoredFields
 
     chat = {key: value for key, value in fields.items() if key not in (*_CONVERTED_KEYS, *_IDLE_KEYS)}
     chat["messages"] = _read_instructions(fields) + read_input(fields.get("input"))
-    if tools.chat_tools:
-        chat["tools"] = tools.chat_tools
+    if tools.chat_tools:  # They go straight into the settings, since a chat completion takes no custom tools.
+        with blaming_field("tools"):
+            defaults = replace(defaults, tools=tools.chat_tools)
     if "tool_choice" in fields:
         chat["tool_choice"] = tools.chat_choice(fields["tool_choice"])
 
