@@ -5,7 +5,7 @@ import textwrap
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,8 @@ class Matcher(Constraint):
 
     def _check(self) -> None:
         if self._inner.is_error():
-            raise GrammarError(f"the reply's grammar cannot be followed further: {_reason(self._inner)}. Simplify it.")
+            reason = failure_reason(self._inner)
+            raise GrammarError(f"the reply's grammar cannot be followed further: {reason}. Simplify it.")
 
 
 class GrammarCompiler:
@@ -94,7 +95,7 @@ class GrammarCompiler:
         """Returns a function that makes a matcher for a reply, of which the prompt already holds the text `begun`."""
         start = self._compiled(lark.source())
         if start.is_error():
-            raise InputError(f"{lark.subject} cannot be enforced: {_reason(start)}. Change it.")
+            raise InputError(f"{lark.subject} cannot be enforced: {failure_reason(start)}. Change it.")
         if begun:
             start = start.deep_copy()
             if not start.consume_tokens(self._tokenizer.greedy_tokenize(begun)):
@@ -137,6 +138,19 @@ class _Vocabulary:
         return ids
 
 
+@cache
+def byte_tokenizer() -> Any:
+    """llguidance's tokenizer whose ids are the bytes themselves."""
+    import llguidance
+
+    return llguidance.LLTokenizer("byte")
+
+
+def byte_matcher(lark: Lark) -> Any:
+    """llguidance's matcher of a grammar, for trying it out without a model. It takes bytes as its tokens."""
+    return _compile_on_large_stack(byte_tokenizer(), lark.source())
+
+
 def _compile(tokenizer: Any, source: str) -> Any:
     import llguidance
 
@@ -167,7 +181,7 @@ def _compile_on_large_stack(tokenizer: Any, source: str) -> Any:
     return outcome.result()
 
 
-def _reason(matcher: Any) -> str:
+def failure_reason(matcher: Any) -> str:
     """llguidance's message, without the excerpt of the grammar."""
     text = re.split(r"\n +\d+ \||\n<non-verbose", matcher.get_error())[0]
     if text == _NO_TEXT_FITS:

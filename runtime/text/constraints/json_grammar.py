@@ -10,14 +10,16 @@ import reprlib
 from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
+from orbitquant.runtime.text.constraints.grammar import byte_tokenizer
 from orbitquant.runtime.text.constraints.lark import NO_TEXT, Lark, all_of, any_of, literal, text_without
 from orbitquant.runtime.text.constraints.member_order import Member, Members, members_rule
 from orbitquant.runtime.text.constraints.number_patterns import Bound, number_terminal
 from orbitquant.runtime.text.constraints.schema import Schema
 from orbitquant.runtime.text.constraints.shape import UNREACHABLE_COUNT, Shape, type_of
+from orbitquant.runtime.text.constraints.string_grammar import StringGrammar
 from orbitquant.runtime.text.constraints.string_patterns import (
     FORMATS,
     PatternError,
@@ -110,6 +112,8 @@ class JsonGrammar:
         if shape.choices is not None:
             return []
         rules = []
+        if "string" in shape.types and self._schema.recursive_grammar:
+            rules.append(self._recursive_string(self._schema.recursive_grammar))
         if "array" in shape.types:
             rules.append(self._array(shape, space))
         if "object" in shape.types:
@@ -166,10 +170,16 @@ class JsonGrammar:
         text = self._text(shape, in_json=True)
         return _in_quotes(text) if text else ""
 
+    def _recursive_string(self, grammar: StringGrammar) -> str:
+        """The rules of a string under a recursive grammar, which no terminal can follow."""
+        return _in_quotes(grammar.write(self._lark, in_json=True))
+
     def _text(self, shape: Shape, *, in_json: bool) -> str:
         """The terminal of what stands between the quotes of a shape's strings."""
-        if "string" not in shape.possible_types:
+        if "string" not in shape.possible_types or self._schema.recursive_grammar:
             return ""
+        if self._schema.string_grammar:
+            return self._schema.string_grammar.write(self._lark, in_json=in_json)
         least = shape.least("minLength")
         most = shape.most("maxLength")
         if least >= UNREACHABLE_COUNT or (most is not None and least > most):
@@ -386,13 +396,6 @@ def _has_text(expression: str, name: str = "VALUE") -> bool:
     """Whether llguidance finds a text for an expression. One without would fail only once a reply had got there."""
     import llguidance
 
-    matcher = llguidance.LLMatcher(_byte_tokenizer(), f'start: {name} "!"\n{name}: {expression}', log_level=0)
+    matcher = llguidance.LLMatcher(byte_tokenizer(), f'start: {name} "!"\n{name}: {expression}', log_level=0)
     matcher.compute_bitmask()
     return not matcher.is_error()
-
-
-@cache
-def _byte_tokenizer() -> Any:
-    import llguidance
-
-    return llguidance.LLTokenizer("byte")

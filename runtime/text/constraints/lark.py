@@ -24,8 +24,8 @@ _UNSUPPORTED_ATTRIBUTE = re.compile(r"\b(stop|max_tokens|temperature)\s*=")
 _MAX_INLINE_KEYS = 2000
 _MAX_INLINE_ITEMS = 10_000
 _ITEM_COUNT = re.compile(r'"m(?:in|ax)Items"\s*:\s*([0-9]{1,20})')
-_LONG_TEXT = 1000
-_LONG_LITERAL = re.compile(rf'"(?:\\.|[^"\\\n]){{{_LONG_TEXT}}}')
+LONG_TEXT = 1000
+_LONG_LITERAL = re.compile(rf'"(?:\\.|[^"\\\n]){{{LONG_TEXT}}}')
 
 
 def literal(text: str) -> str:
@@ -92,6 +92,10 @@ class Lark:
         """Any text, up to the end of the terminal's first occurrence."""
         return self.lazy_rule(f"{ANY_TEXT} {terminal}")
 
+    def ending_by_character(self, text: str) -> str:
+        """Rules for a text that ends a rule whose terminals are single characters. Once whole, it wins over that rule."""
+        return " ".join([*map(literal, text[:-1]), self.lazy_rule(literal(text[-1]))])
+
     def json(self, schema: Json) -> str:
         """A number under llguidance's own compiler of schemas."""
         return self.rule("%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}}))
@@ -103,7 +107,7 @@ class Lark:
         trailing_backslashes = len(pattern) - len(pattern.rstrip("\\"))
         if trailing_backslashes % 2:  # The conversion would drop it in silence.
             raise InputError("regex ends in a lone backslash. Double it, or take it out.")
-        if len(pattern) > _LONG_TEXT:
+        if len(pattern) > LONG_TEXT:
             self.has_long_fixed_text = True
         # Whoever writes \d means 0 to 9, and not the digits of every script.
         return self._part(f"start: /{regex_to_lark(pattern, use_ascii='d')}/")

@@ -11,8 +11,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from orbitquant.errors import InputError
+from orbitquant.runtime.support.custom_tools import ToolGrammar
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.constraints.shape import TYPES, Shape, identity, type_of
+from orbitquant.runtime.text.constraints.string_grammar import StringGrammar, read_string_grammar
 
 MAX_STEPS = 200_000  # Of reading a request's schemas. A property takes about three.
 MAX_ALTERNATIVES = 500  # Of one value, apart from constants. The parser follows them all at once.
@@ -83,10 +85,30 @@ class Schema:
         self.root = self._document
         self.subject = subject
         self.strict = strict
+        self.string_grammar: StringGrammar | None = None  # That each of its strings must follow.
         self._budget = budget
         self._way_out = way_out
         self._read: dict[int, Json] = {}  # By the identity of a schema within the root.
         self._constants: dict[int, Json] = {}
+
+    def constrain_strings(self, grammar: ToolGrammar, subject: str) -> None:
+        """Has each string follow a grammar, which is refused under the name `subject` if it cannot be enforced."""
+        self.string_grammar = read_string_grammar(grammar, subject)
+        self._budget.spend(self.string_grammar.steps, subject)
+
+    @property
+    def recursive_grammar(self) -> StringGrammar | None:
+        """The grammar of its strings, if they have one and it is recursive."""
+        if self.string_grammar and self.string_grammar.is_recursive:
+            return self.string_grammar
+        return None
+
+    def may_end_string(self, text: str) -> bool:
+        """Whether a closing marker ends a bare string that has this text so far.
+
+        Only a recursive grammar cannot keep that marker out of the text. There it closes the string once the text fits.
+        """
+        return self.recursive_grammar is None or self.recursive_grammar.fits(text)
 
     def cannot_enforce(self, reason: str) -> None:
         """Refuses a strict schema. For any other it returns, and the caller goes on without the keyword."""

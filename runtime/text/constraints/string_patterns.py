@@ -25,16 +25,16 @@ _BASIC_PLANE = (range(0xD800), range(0xE000, 0x10000))
 _OTHER_PLANES = range(0x10000, sys.maxunicode + 1)
 _ALL_CHARACTERS = (*_BASIC_PLANE, _OTHER_PLANES)
 _UNESCAPED_IN_JSON = (range(0x20, 0x22), range(0x23, 0x5C), range(0x5D, sys.maxunicode + 1))
-_START_ANCHORS = ("^", r"\A")
-_END_ANCHORS = ("$", r"\z", r"\Z")
+START_ANCHORS = ("^", r"\A")
+END_ANCHORS = ("$", r"\z", r"\Z")
 _LEADING_FLAGS = re.compile(r"\(\?([is]+)\)")
 _PIECE = re.compile(
     r"""(?P<opening>\((?:\?(?P<flags>[is]*):|\?P?<\w+>|(?!\?)))
-    |(?P<quantifier>[*+?]|\{[0-9]{1,9}(?:,[0-9]{0,9})?\})\??
+    |(?P<quantifier>[*+?]|\{[0-9]{1,9}(?:,[0-9]{0,9})?\})(?P<lazy>\?)?
     |(?P<anchor>[$^]|\\[AzZ])
     |(?P<structure>[|)])
     |(?P<characters>\[\^?(?:\\.|\[:\w+:\]|[^\]\\])++\]
-        |\\[pP]\{[^}]*\}|\\[pP]\w|\\x\w\w|\\u\w{4}|\\[^bB1-9k]|[^\\(\[])""",
+        |\\[pP]\{[^}]*\}|\\[pP]\w|\\x\w\w|\\u\w{4}|\\U\w{8}|\\[^bB1-9k]|[^\\(\[])""",
     re.VERBOSE | re.DOTALL,
 )
 
@@ -87,12 +87,13 @@ class PatternError(ValueError):
 
 
 @dataclass
-class _Item:
+class PatternItem:
     """A character class, an anchor or a group of a pattern, with its quantifier."""
 
     text: str = ""
-    alternatives: "list[list[_Item]] | None" = None
+    alternatives: "list[list[PatternItem]] | None" = None
     quantifier: str = ""
+    is_lazy: bool = False
     flags: str = ""  # The letters that a group sets for what it holds.
 
     def is_anchor(self, spellings: tuple[str, ...]) -> bool:
@@ -109,41 +110,37 @@ class _Edge(Enum):
 
 def any_character(*, in_json: bool) -> str:
     """A pattern for one character. With `in_json`, it is written as within a JSON string, and otherwise bare."""
-    return _spellings(_ALL_CHARACTERS, in_json)
+    return character_pattern(_ALL_CHARACTERS, in_json)
 
 
 def exact_text(text: str, *, in_json: bool) -> str:
     """A pattern for one text. In JSON, whatever is not an ASCII letter or digit may be escaped."""
     if not in_json:
         return escaped(text)
-    return re.sub(r"[^A-Za-z0-9_]", lambda found: _spellings(_single(found[0]), True), text)
+    return re.sub(r"[^A-Za-z0-9_]", lambda found: character_pattern(_single(found[0]), True), text)
 
 
 @lru_cache(256)
 def matching_text(pattern: str, *, in_json: bool) -> str:
     """A pattern for the texts in which a schema's pattern finds a match."""
-    flags = ""
-    leading = _LEADING_FLAGS.match(pattern)
-    if leading:
-        flags = leading[1]
-        pattern = pattern[leading.end() :]
-    result = _write_group(_parse(pattern), _Edge.OPEN, _Edge.OPEN, flags, in_json)
+    flags, pattern = split_flags(pattern)
+    result = _write_group(parse_pattern(pattern), _Edge.OPEN, _Edge.OPEN, flags, in_json)
     if len(result) > _MAX_WRITTEN_CHARACTERS:
         raise PatternError("it has too many large character classes")
     return result
 
 
-def _write_group(alternatives: list[list[_Item]], before: _Edge, after: _Edge, flags: str, in_json: bool) -> str:
+def _write_group(alternatives: list[list[PatternItem]], before: _Edge, after: _Edge, flags: str, in_json: bool) -> str:
     sequences = [_write_sequence(items, before, after, flags, in_json) for items in alternatives]
     return f"({'|'.join(sequences)})"
 
 
-def _write_sequence(items: list[_Item], before: _Edge, after: _Edge, flags: str, in_json: bool) -> str:
+def _write_sequence(items: list[PatternItem], before: _Edge, after: _Edge, flags: str, in_json: bool) -> str:
     """A pattern for one alternative, with any text at each of its open edges."""
-    while before is not _Edge.INNER and items and items[0].is_anchor(_START_ANCHORS):
+    while before is not _Edge.INNER and items and items[0].is_anchor(START_ANCHORS):
         before = _Edge.ANCHORED
         items = items[1:]
-    while after is not _Edge.INNER and items and items[-1].is_anchor(_END_ANCHORS):
+    while after is not _Edge.INNER and items and items[-1].is_anchor(END_ANCHORS):
         after = _Edge.ANCHORED
         items = items[:-1]
     any_text = any_character(in_json=in_json) + "*"
@@ -161,7 +158,7 @@ def _write_sequence(items: list[_Item], before: _Edge, after: _Edge, flags: str,
         if left is _Edge.OPEN:
             pieces.append(any_text)
         if item.alternatives is None:
-            pieces.append(_spellings(_members(flags, item.text), in_json))
+            pieces.append(character_pattern(class_members(flags, item.text), in_json))
         else:
             pieces.append(_write_group(item.alternatives, _Edge.INNER, _Edge.INNER, group_flags, in_json))
         pieces.append(item.quantifier)
@@ -178,10 +175,19 @@ def class_count(pattern: str) -> int:
     return len([characters for characters in classes if has_flags or len(characters) > 1])
 
 
-def _parse(pattern: str) -> list[list[_Item]]:
+def split_flags(pattern: str) -> tuple[str, str]:
+    """The letters of the flags with which a pattern begins, and the rest of the pattern."""
+    leading = _LEADING_FLAGS.match(pattern)
+    if not leading:
+        return "", pattern
+    return leading[1], pattern[leading.end() :]
+
+
+def parse_pattern(pattern: str) -> list[list[PatternItem]]:
+    """The alternatives of a pattern, each as a list of items."""
     if len(pattern) > _MAX_PATTERN_CHARACTERS:
         raise PatternError(f"it has more than {_MAX_PATTERN_CHARACTERS} characters")
-    open_groups: list[list[list[_Item]]] = [[[]]]
+    open_groups: list[list[list[PatternItem]]] = [[[]]]
     position = 0
     while position < len(pattern) or len(open_groups) > 1:
         piece = _PIECE.match(pattern, position)
@@ -191,15 +197,16 @@ def _parse(pattern: str) -> list[list[_Item]]:
         items = open_groups[-1][-1]
         if piece["opening"]:
             open_groups.append([[]])
-            items.append(_Item(alternatives=open_groups[-1], flags=piece["flags"] or ""))
+            items.append(PatternItem(alternatives=open_groups[-1], flags=piece["flags"] or ""))
         elif piece["quantifier"] and items and not items[-1].quantifier:
             items[-1].quantifier = piece["quantifier"]
+            items[-1].is_lazy = bool(piece["lazy"])
         elif piece["structure"] == "|":
             open_groups[-1].append([])
         elif piece["structure"] and len(open_groups) > 1:
             open_groups.pop()
         elif piece["anchor"] or piece["characters"]:
-            items.append(_Item(piece[0]))
+            items.append(PatternItem(piece[0]))
         else:
             raise PatternError("it is malformed")
     return open_groups[0]
@@ -210,13 +217,13 @@ def _single(character: str) -> Ranges:
 
 
 @lru_cache(1024)
-def _members(flags: str, characters: str) -> Ranges:
+def class_members(flags: str, characters: str) -> Ranges:
     """The code points that a character class matches under the flags with these letters."""
-    if characters in _START_ANCHORS + _END_ANCHORS:
+    if characters in START_ANCHORS + END_ANCHORS:
         raise PatternError("it has an anchor in its middle")
     if len(characters) == 1 and characters != "." and not flags:
         return _single(characters)
-    if re.search(r"\\[dDwW]", characters) and not re.search(r"\\[pP]", characters):
+    if re.search(r"\\[dDwW]", characters) and not re.search(r"\\[pP]", characters) and "u" not in flags:
         flags += "a"  # JSON Schema follows ECMAScript, in which these are ASCII.
     prefix = f"(?{flags})" if flags else ""
     try:
@@ -237,7 +244,7 @@ def _overlap(first: Ranges, second: Ranges) -> Ranges:
 
 
 @lru_cache(4096)
-def _spellings(members: Ranges, in_json: bool) -> str:
+def character_pattern(members: Ranges, in_json: bool) -> str:
     """A pattern for one of these characters."""
     if not members:
         raise PatternError("it has a class without characters")
