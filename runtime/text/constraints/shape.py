@@ -1,6 +1,5 @@
 """What one alternative of a JSON schema allows, once its references and combinations are resolved."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -117,6 +116,6 @@ def identity(value: Any) -> Any:
 
 def _finds(pattern: str, key: str) -> bool:
     try:
-        return bool(regex.search(pattern, key, re.ASCII, timeout=0.01))
+        return bool(regex.search(pattern, key, regex.ASCII, timeout=0.01))
     except (regex.error, TimeoutError):
         return False
