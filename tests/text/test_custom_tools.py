@@ -12,7 +12,7 @@ from orbitquant import InputError
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.text.bodies.fields import IgnoredFields
 from orbitquant.runtime.text.bodies.openai_body import read_chat_body
-from tests.text.chats import HI, MANNERS, WEATHER, Stage, calls
+from tests.text.chats import HI, MANNERS, WEATHER, calls, chat_folder, load, script
 
 EDITS = r"""start: opening edit+ closing
 opening: "=== Edits" LF
@@ -118,6 +118,19 @@ def test_a_closing_marker_never_cuts_an_input_short(stage, manner, ending):
     nested_text = custom('start: "(" start ")" | /[^()]+/')
     assert passes(stage, manner, nested_text, f"((a\n{ending}b))")
     assert not passes(stage, manner, nested_text, f"a\n{ending}b")
+
+
+def test_a_model_whose_own_calls_cannot_be_constrained_is_asked_for_ours(tiny, tmp_path, monkeypatch):
+    fields = {"tool_calls": {"open": "<do>", "close": "</do>", "content": "json"}, "content": {}}
+    response_template = {"start_anchor": "[assistant]", "fields": fields}
+    folder = chat_folder(tiny(), tmp_path / "model", "hermes", response_template=response_template)
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text().replace("tool_call>", "do>"))
+    model = load(folder)
+    script(monkeypatch, model, written("no tools", "a"), written("no tools", "b"))
+    assert calls(model.generate(HI, tools=[custom("a", "regex")])) == [("edit", {"input": "a"})]
+    with pytest.raises(InputError, match="forbids"):
+        model.generate(HI, tools=[custom("a", "regex")])
 
 
 def _random_input(stage, manner, tool, seed):
