@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from orbitquant.runtime.support.custom_tools import as_function
+from orbitquant.runtime.support.custom_tools import as_function, tool_grammar
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.constraints.json_grammar import OUTER_SPACE, SOME_SPACE, SPACE, JsonGrammar
 from orbitquant.runtime.text.constraints.lark import (
@@ -21,6 +21,7 @@ from orbitquant.runtime.text.constraints.lark import (
 from orbitquant.runtime.text.constraints.number_patterns import INTEGER, NUMBER
 from orbitquant.runtime.text.constraints.schema import Budget, Schema
 from orbitquant.runtime.text.constraints.shape import Shape
+from orbitquant.runtime.text.constraints.string_grammar import StringGrammar
 from orbitquant.runtime.text.replies.cursor import PATTERN_FLAGS, Cursor, Reading, Write
 
 GEMMA_QUOTE = '<|"|>'
@@ -53,13 +54,17 @@ def tool_schema(tool: Json, budget: Budget) -> Schema:
     if _lists_all_its_keys(root):
         # An argument that a tool does not list is more likely the model's mistake than the author's wish.
         root.setdefault("additionalProperties", False)
-    return Schema(
+    schema = Schema(
         root,
         f"the schema of the tool {function['name']!r}",
         strict=function.get("strict") is True,
         budget=budget,
         way_out='Change it, or give the tool "strict": false.',
     )
+    grammar = tool_grammar(tool)
+    if grammar:
+        schema.constrain_strings(grammar, f"the grammar of the tool {function['name']!r}")
+    return schema
 
 
 def _lists_all_its_keys(schema: Json) -> bool:
@@ -85,6 +90,11 @@ class GemmaGrammar(JsonGrammar):
         if not text:
             return ""
         return any_of(filter(None, [_in_gemma_quotes(text), super()._string(shape)]))
+
+    def _recursive_string(self, grammar: StringGrammar) -> str:
+        text = grammar.write(self._lark, in_json=False)
+        bare = f"{literal(GEMMA_QUOTE)} {text} {self._lark.ending_by_character(GEMMA_QUOTE)}"
+        return any_of([bare, super()._recursive_string(grammar)])
 
     def _key(self, key: str) -> str:
         spellings = [super()._key(key), literal(GEMMA_QUOTE + key + GEMMA_QUOTE)]
@@ -112,7 +122,7 @@ def _in_gemma_quotes(text: str) -> str:
     return f"({quote} {all_of([text, text_without(quote)])} {quote})"
 
 
-def read_gemma_object(cursor: Cursor, write: Write) -> Reading[None]:
+def read_gemma_object(cursor: Cursor, schema: Schema, write: Write) -> Reading[None]:
     """Writes the next object as JSON, while it is read. Each number keeps its spelling."""
     yield from cursor.take(r"\{")
     write("{")
@@ -127,8 +137,10 @@ def read_gemma_object(cursor: Cursor, write: Write) -> Reading[None]:
             expects_key = False
             continue
         token = (yield from cursor.take(rf'{escaped(GEMMA_QUOTE)}|["{{}}\[\],:]|[\w.+-]++(?=.)'))[0]
-        if token == GEMMA_QUOTE:
-            yield from _copy_as_string(cursor, escaped(GEMMA_QUOTE), write)
+        if token == GEMMA_QUOTE and expects_key:
+            yield from _copy_as_string(cursor, escaped(GEMMA_QUOTE), write, may_end=lambda _: True)
+        elif token == GEMMA_QUOTE:
+            yield from _copy_as_string(cursor, escaped(GEMMA_QUOTE), write, may_end=schema.may_end_string)
         elif token == '"':
             write(token)
             yield from cursor.copy_json_string(write)
@@ -186,6 +198,8 @@ class TagGrammar(JsonGrammar):
         return all_of([f"/{_TAG_KEY}/", *conditions]) + ' ">"'
 
     def _member_value(self, schemas: Sequence[Any], space: str) -> str:
+        if self._schema.recursive_grammar:
+            return self._recursive_string(self._schema.recursive_grammar)
         shapes = self._schema.shapes(schemas)
         ending = f"/{_VALUE_END}/"
         terminals = []
@@ -205,6 +219,13 @@ class TagGrammar(JsonGrammar):
             after = self._lark.terminal(f"{padding}? {ending}")
             alternatives.append(f"{padding}? {any_of(compounds)} {after}")
         return self._lark.rule(any_of(alternatives)) if alternatives else ""
+
+    def _recursive_string(self, grammar: StringGrammar) -> str:
+        """The string between its two line breaks, and then _VALUE_END, all of it character by character."""
+        text = grammar.write(self._lark, in_json=False)
+        closing = " ".join(map(literal, "\n</parameter>"))
+        next_tag = any_of(map(self._lark.ending_by_character, ["<parameter=", "</function>"]))
+        return self._lark.rule(rf'"\n" {text} {closing} /[ \t\r\n]/{{0,13}} {next_tag}')
 
     def _bare_text(self, shapes: list[Shape]) -> str:
         """A string with the line break on each side of it, which a model may leave out."""
@@ -257,6 +278,8 @@ def _read_tag_value(cursor: Cursor, shapes: list[Shape], schema: Schema, write: 
     types = _types_of(shapes)
     takes_any_text = _takes_any_text(shapes, schema)
     padding = r"\n?" if "string" in types else r"\s*"
+    if schema.recursive_grammar:
+        padding = r"\n"
     ending = padding + _VALUE_END
     yield from cursor.take(rf"(?>{padding})(?=.)")
 
@@ -279,7 +302,7 @@ def _read_tag_value(cursor: Cursor, shapes: list[Shape], schema: Schema, write: 
         if scalar:
             write(_scalar_as_json(scalar[1], takes_any_text=takes_any_text))
             return
-    yield from _copy_as_string(cursor, ending, write)
+    yield from _copy_as_string(cursor, ending, write, may_end=schema.may_end_string)
 
 
 def _scalar_as_json(text: str, *, takes_any_text: bool) -> str:
@@ -289,15 +312,27 @@ def _scalar_as_json(text: str, *, takes_any_text: bool) -> str:
     return _PYTHON_WORDS.get(text, text)
 
 
-def _copy_as_string(cursor: Cursor, ending: str, write: Write) -> Reading[None]:
-    """Writes the bare text before an ending as a JSON string. Each character's escape is its own, so pieces join."""
+def _copy_as_string(cursor: Cursor, ending: str, write: Write, *, may_end: Callable[[str], bool]) -> Reading[None]:
+    """Writes bare text as a JSON string, up to the first ending before which `may_end` accepts the text."""
+    pieces: list[str] = []
+
+    def copy(text: str) -> None:
+        pieces.append(text)
+        write(_as_json(text)[1:-1])  # Each character's escape is its own, so the pieces join.
+
     write('"')
-    yield from cursor.copy_until(ending, lambda text: write(_as_json(text)[1:-1]))
+    while True:
+        found_ending = yield from cursor.copy_until(ending, copy)
+        if may_end("".join(pieces)):
+            break
+        copy(found_ending)
     write('"')
 
 
 def _takes_any_text(shapes: list[Shape], schema: Schema) -> bool:
     """Whether a tag may hold any text. Under a strict schema, one that reads as another type must fit that type."""
+    if schema.string_grammar:
+        return False
     if any(not shape.parts for shape in shapes):
         return True
     if schema.strict and _types_of(shapes) != {"string"}:

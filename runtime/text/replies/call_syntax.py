@@ -178,7 +178,7 @@ class GemmaSyntax(CallSyntax):
     def read(self, cursor: Cursor, tools: Tools, calls: CallCollector) -> Reading[None]:
         name = (yield from cursor.take(rf"{self.trigger(tools)}([^{{]+)(?=\{{)"))[1]
         calls.begin(name)
-        yield from read_gemma_object(cursor, calls.write)
+        yield from read_gemma_object(cursor, tools[name], calls.write)
         calls.finish()
         yield from cursor.take(rf"\s*{self._closing_pattern}")
 

@@ -74,8 +74,8 @@ class Cursor:
         found = yield from self.take("(?=(.))")
         return found[1]
 
-    def copy_until(self, ending: str, write: Write) -> Reading[None]:
-        """Copies the text before the first match of a short pattern, and moves past that match."""
+    def copy_until(self, ending: str, write: Write) -> Reading[str]:
+        """Copies the text before the first match of a short pattern, moves past that match, and returns it."""
         compiled = regex.compile(ending, _REGEX_FLAGS)
         while True:
             found = compiled.search(self._text, self._position, partial=True)
@@ -83,7 +83,7 @@ class Cursor:
             write(self._text[self._position : end])
             if found and not found.partial:
                 self._position = found.end()
-                return
+                return str(found[0])
             self._position = end
             yield
 
