@@ -140,7 +140,7 @@ def _random_input(stage, manner, tool, seed):
     before_input = re.match(r'(?s).*?input(": "|>|:<\|"\|>)', written(manner, ""))[0]
     tokens = stage.tokenizer.encode_rendered(before_input)
     assert stage.follows(matcher, tokens)
-    favourites = stage.tokenizer.encode_rendered("\n\\n\"'<]=Do")
+    favourites = stage.tokenizer.encode_rendered("\n\\n\"'</]=Do")
     generator = random.Random(seed)
     while not matcher.is_complete:
         allowed = stage.allowed_tokens(matcher).tolist()
