@@ -26,7 +26,7 @@ class _Actor:
     """The worker's side: one model in a Ray process."""
 
     def describe(self, options: WorkerOptions) -> ModelFacts:
-        return describe_model(options.model, options.loading)
+        return describe_model(options.model, options.loading, options.embeds)
 
     def load(self, options: WorkerOptions, cpus: int) -> int:
         """Loads the model, and returns how many tasks it can work on at once."""

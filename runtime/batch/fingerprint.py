@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from orbitquant.runtime.batch.tasks import Task, TextRequest
+from orbitquant.runtime.embed.body import EmbeddingBody
 from orbitquant.runtime.load import planned_cache_type
 from orbitquant.runtime.store.sources import open_model
 from orbitquant.runtime.support.checks import check_stop_strings
@@ -33,22 +34,24 @@ class ModelFacts:
     default_recipe: str
     has_adapter: bool
     context: int  # The model's own number of positions.
-    kv: str  # The type of the cache, with its default filled in.
+    kv: str | None  # The type of the cache, with its default filled in. An encoder has none.
     has_template: bool = False
     sampling_defaults: dict[str, Any] | None = None
     vae_digests: list[str] | None = None
 
 
-def describe_model(name: str, options: LoadOptions) -> ModelFacts:
-    """Finds a model's facts without loading its weights."""
-    folder = open_model(name, options)
+def describe_model(name: str, options: LoadOptions, embeds: bool | None = None) -> ModelFacts:
+    """Finds a model's facts without loading its weights. `embeds` is as for `open_model`."""
+    folder = open_model(name, options, embeds=embeds)
     facts = ModelFacts(
         identity=folder.identity(options),
         default_recipe=folder.identity(replace(options, recipe=None))["recipe"],
         has_adapter=folder.adapter is not None,
         context=folder.architecture.context,
-        kv=planned_cache_type(folder, options),
+        kv=None if folder.architecture.is_encoder else planned_cache_type(folder, options),
     )
+    if folder.embeds:
+        return facts
     if folder.makes_songs:
         from orbitquant.runtime.song.source import SongSource
 
@@ -73,6 +76,8 @@ class Run:
         if isinstance(task.request, TextRequest):
             prompt, settings = task.request.for_model(has_template=self.facts.has_template)
             asked = {"prompt": prompt, **deciding_settings(settings, self.facts.sampling_defaults)}
+        elif isinstance(task.request, EmbeddingBody):
+            asked = asdict(task.request)
         else:
             asked = self._what_decides_song(task.request)
         arithmetic = {"kv": self.facts.kv, "attention": attention, "dtype": self.options.dtype}

@@ -10,6 +10,7 @@ from typing import Any
 
 from orbitquant.runtime.batch.fingerprint import ATTENTION_SCHEDULES, Run, digest
 from orbitquant.runtime.batch.tasks import Task, TextRequest
+from orbitquant.runtime.embed.body import EmbeddingBody
 from orbitquant.runtime.store.conversion import earlier_digests
 
 _SETTINGS = (
@@ -62,8 +63,10 @@ def legacy_fingerprints(run: Run, task: Task) -> Iterator[str]:
 
 
 def _hashed_request(task: Task) -> dict[str, Any] | None:
-    """The request as this form hashes it, or None if it uses a setting that came later."""
+    """The request as this form hashes it, or None if it asks for something that came later."""
     request = task.request
+    if isinstance(request, EmbeddingBody):
+        return None
     if not isinstance(request, TextRequest):
         config = {
             "abc": _pick(request.config.abc, _STAGE_KEYS),

@@ -23,7 +23,7 @@ class OtherDefaultCache(InputError):
 
 
 class Results:
-    """The results in an output folder: the file ID.json for a text, and the folder ID for a song."""
+    """The results in an output folder: the file ID.json for a text or for vectors, and the folder ID for a song."""
 
     def __init__(self, folder: Path, run: Run) -> None:
         self._folder = folder
@@ -35,7 +35,7 @@ class Results:
         Anything else under the task's name raises InputError, so it is neither overwritten nor taken for the result.
         """
         path = self._record_path(task)
-        target = path if isinstance(task.request, TextRequest) else path.parent
+        target = path.parent if task.is_song else path
         if not os.path.lexists(target):
             return None
         complaint = f"{target} is not the result of this request, model and flags"
@@ -105,14 +105,14 @@ class Results:
             result.save(self._folder / task.id, format=self._run.audio_format)
 
     def _record_path(self, task: Task) -> Path:
-        if isinstance(task.request, TextRequest):
+        if not task.is_song:
             return self._folder / f"{task.id}.json"
         from orbitquant.runtime.song.storage import RESULT
 
         return self._folder / task.id / RESULT
 
     def _write_record(self, task: Task, record: dict[str, Any]) -> None:
-        indent = None if isinstance(task.request, TextRequest) else 2  # Texts have one line, to join into JSON Lines.
+        indent = 2 if task.is_song else None  # The others have one line, to join into JSON Lines.
         text = json.dumps(record, ensure_ascii=False, indent=indent)
         try:
             # Metadata may hold half a surrogate pair, which backslashreplace writes as a valid JSON escape.
@@ -130,6 +130,8 @@ def _read_record(task: Task, path: Path) -> dict[str, Any] | None:
         required = [_batch_section(task, record)["fingerprint"]]
         if isinstance(task.request, TextRequest):
             required += [positions_taken(record), record["finish_reason"]]
+        if task.embeds:
+            required.append(record["embeddings"])
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError):  # It may hold anything.
         return None
     return record if all(required) else None
@@ -166,7 +168,7 @@ def _variants(task: Task, record: dict[str, Any]) -> Iterator[Task]:
 
 def _batch_section(task: Task, record: dict[str, Any]) -> Any:
     """The section of a record that holds the fingerprint and the labels."""
-    return record if isinstance(task.request, TextRequest) else record["runtime"]
+    return record["runtime"] if task.is_song else record
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from orbitquant.errors import InputError
+from orbitquant.runtime.embed.body import EMBEDDING_KEYS, EMBEDDINGS_ROUTE, EmbeddingBody, read_embedding_body
 from orbitquant.runtime.support.checks import check_choice, check_text
 from orbitquant.runtime.support.declarations import Offered
 from orbitquant.runtime.support.options import PromptInput, Settings
@@ -86,8 +87,16 @@ class Task:
 
     line: int
     id: str  # The name of its result.
-    request: "TextRequest | SongRequest"
+    request: "TextRequest | EmbeddingBody | SongRequest"
     labels: dict[str, Any]
+
+    @property
+    def is_song(self) -> bool:
+        return not isinstance(self.request, TextRequest | EmbeddingBody)
+
+    @property
+    def embeds(self) -> bool:
+        return isinstance(self.request, EmbeddingBody)
 
 
 @dataclass(frozen=True)
@@ -124,10 +133,13 @@ def read_tasks(
             if first_line != line:
                 raise InputError(f"line {first_line} has the id {task_id!r} too. Give each request its own.")
 
-            request: TextRequest | SongRequest
+            request: TextRequest | EmbeddingBody | SongRequest
             if "body" in fields or "custom_id" in fields:
                 request = _read_openai_request(fields, defaults, ignored or IgnoredFields())
                 fields.setdefault("metadata", fields["body"].get("metadata"))
+            elif "input" in fields and not fields.keys() & {"prompt", "messages"}:
+                check_keys(fields, ("id", "metadata", *EMBEDDING_KEYS))
+                request = read_embedding_body(fields, IgnoredFields())
             elif _is_song(fields):
                 request = _read_song_request(fields | {"id": task_id}, defaults, ode_steps, path.parent)
             else:
@@ -209,20 +221,33 @@ def _is_song(fields: dict[str, Any]) -> bool:
     return has_style or has_lyrics
 
 
-def _read_openai_request(fields: dict[str, Any], defaults: Settings, ignored: IgnoredFields) -> TextRequest:
+def _read_openai_request(
+    fields: dict[str, Any], defaults: Settings, ignored: IgnoredFields
+) -> TextRequest | EmbeddingBody:
     check_keys(fields, _OPENAI_KEYS)
     check_choice("method", fields.get("method", "POST"), ("POST",))
     body = fields.get("body")
     if not isinstance(body, dict):
-        raise InputError("body must be an object, with messages or a prompt.")
-    route = fields.get("url", CHAT_ROUTE if "messages" in body else COMPLETIONS_ROUTE)
-    check_choice("url", route, tuple(_BODY_READERS))
+        raise InputError("body must be an object, with messages, a prompt or an input.")
+    route = fields.get("url", _implied_route(body))
+    check_choice("url", route, (*_BODY_READERS, EMBEDDINGS_ROUTE))
+    if route == EMBEDDINGS_ROUTE:
+        return read_embedding_body(without_nulls(body), ignored)
     asked = _BODY_READERS[route](without_nulls(body), defaults, ignored)
     if asked.echo:
         raise InputError("echo is the server's alone. Leave it out, or call model.score for a prompt's scores.")
     if len(asked.prompts) * asked.choices > 1:
         raise InputError("a line has one result, so it takes one prompt and an n of 1. Write a line for each.")
     return TextRequest(asked.prompts[0], system=None, raw=route == COMPLETIONS_ROUTE, settings=asked.settings)
+
+
+def _implied_route(body: dict[str, Any]) -> str:
+    """The route of an OpenAI line that has no url."""
+    if "messages" in body:
+        return CHAT_ROUTE
+    if "input" in body and "prompt" not in body:
+        return EMBEDDINGS_ROUTE
+    return COMPLETIONS_ROUTE
 
 
 def _read_text_request(fields: dict[str, Any], defaults: Settings) -> TextRequest:

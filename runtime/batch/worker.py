@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from orbitquant.errors import InputError, NumericalError
 from orbitquant.runtime.batch.fingerprint import ModelFacts, describe_model
 from orbitquant.runtime.batch.tasks import Failure, Task, TextRequest
+from orbitquant.runtime.embed.body import EmbeddingBody
+from orbitquant.runtime.embed.model import EmbeddingModel
 from orbitquant.runtime.engine.group import Group
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.load import load_model
-from orbitquant.runtime.store.folder import refuse_songs
+from orbitquant.runtime.store.folder import refuse_embeddings, refuse_generating, refuse_songs
 from orbitquant.runtime.support.options import LoadOptions, Settings
 from orbitquant.runtime.text.model import TextModel
 from orbitquant.runtime.text.replies.reply import Delta, Event, Result
@@ -29,7 +31,7 @@ _RESULT_KEYS = (
 
 @dataclass(frozen=True)
 class Finished:
-    """A line's result: the record of a text, or a song."""
+    """A line's result: the record of a text or of vectors, or a song."""
 
     line: int
     result: "dict[str, Any] | Song"
@@ -47,6 +49,7 @@ class WorkerOptions:
     rows: int
     capture_sampling: bool
     song_draw: str
+    embeds: bool | None = None  # Whether the tasks ask for vectors. None if only some of them do.
 
     def with_cache_of(self, facts: ModelFacts) -> "WorkerOptions":
         """The options with the type of cache that fingerprints will state, whichever back end a load ends up on."""
@@ -80,6 +83,8 @@ class TextWorker:
         return outcomes
 
     def _submit(self, task: Task) -> None:
+        if task.embeds:
+            refuse_embeddings(self._options.model)
         if not isinstance(task.request, TextRequest):
             refuse_songs(self._options.model)
         prompt, settings = task.request.for_model(has_template=self._has_template)
@@ -134,7 +139,7 @@ class SongWorker:
         return [self._generate(task) for task in tasks]
 
     def _generate(self, task: Task) -> Outcome:
-        if isinstance(task.request, TextRequest):
+        if isinstance(task.request, TextRequest | EmbeddingBody):
             return Failure(task.line, "this model makes songs, not text. Give style and lyrics.")
         try:
             song = self._model.source.begin(task.request, self._options.song_draw)
@@ -144,7 +149,59 @@ class SongWorker:
         return Finished(task.line, song)
 
 
-Worker = TextWorker | SongWorker
+@dataclass(frozen=True)
+class _EncodedLine:
+    """A line whose texts an embedding model has accepted."""
+
+    line: int
+    body: EmbeddingBody
+    ids: list[list[int]]
+
+
+class EmbeddingWorker:
+    """Embeds the texts of many lines together."""
+
+    capacity = 64  # Enough lines to find texts of like length, and few enough that a kill loses little.
+
+    def __init__(self, model: EmbeddingModel) -> None:
+        self._model = model
+
+    def work(self, tasks: Sequence[Task]) -> list[Outcome]:
+        """Runs these tasks to their end, and returns their outcomes."""
+        outcomes: list[Outcome] = []
+        by_dimensions: dict[int | None, list[_EncodedLine]] = {}
+        for task in tasks:
+            try:
+                encoded = self._encode(task)
+                by_dimensions.setdefault(encoded.body.dimensions, []).append(encoded)
+            except InputError as error:
+                outcomes.append(Failure.from_error(task.line, error))
+        for dimensions, lines in by_dimensions.items():
+            outcomes += self._embed(lines, dimensions)
+        return outcomes
+
+    def _encode(self, task: Task) -> _EncodedLine:
+        if not isinstance(task.request, EmbeddingBody):
+            refuse_generating(self._model.name)
+        return _EncodedLine(task.line, task.request, self._model.encode(task.request.inputs))
+
+    def _embed(self, lines: Sequence[_EncodedLine], dimensions: int | None) -> list[Outcome]:
+        try:
+            vectors = self._model.embed_ids([ids for line in lines for ids in line.ids], dimensions)
+        except (InputError, NumericalError) as error:
+            if len(lines) == 1:
+                return [Failure.from_error(lines[0].line, error)]
+            # Each line is tried alone, so that only the one at fault fails.
+            return [outcome for line in lines for outcome in self._embed([line], dimensions)]
+
+        outcomes: list[Outcome] = []
+        for line, own_vectors in zip(lines, vectors.split([len(line.ids) for line in lines]), strict=True):
+            record = {"embeddings": line.body.written(own_vectors), "prompt_tokens": sum(map(len, line.ids))}
+            outcomes.append(Finished(line.line, record))
+        return outcomes
+
+
+Worker = TextWorker | SongWorker | EmbeddingWorker
 
 
 def load_worker(options: WorkerOptions) -> Worker:
@@ -152,6 +209,8 @@ def load_worker(options: WorkerOptions) -> Worker:
     model = load_model(options.model, options.loading)
     if isinstance(model, TextModel):
         return TextWorker(model, options)
+    if isinstance(model, EmbeddingModel):
+        return EmbeddingWorker(model)
     return SongWorker(model, options)
 
 
@@ -163,7 +222,7 @@ class ThisProcess:
 
     def describe_model(self) -> ModelFacts:
         """Finds the model's facts, and settles the type of cache for `run`."""
-        facts = describe_model(self._options.model, self._options.loading)
+        facts = describe_model(self._options.model, self._options.loading, self._options.embeds)
         self._options = self._options.with_cache_of(facts)
         return facts
 

@@ -29,7 +29,7 @@ def batch(
     ode_steps: OdeSteps = None,
     vae: Vae = None,
 ) -> None:
-    """Answer a file of text or song requests."""
+    """Answer a file of requests for text, songs or embeddings."""
     check_choice("format", format, AUDIO_FORMATS)
     if ode_steps is not None:
         check_integer("ode_steps", ode_steps, 1)

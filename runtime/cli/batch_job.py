@@ -41,7 +41,7 @@ class BatchJob:
         lines = list(read_tasks(requests, self.settings, ode_steps, ignored))
         for name in ignored.names:
             note(ignored_field_warning(name))
-        if any(isinstance(line, Task) and not isinstance(line.request, TextRequest) for line in lines):
+        if any(isinstance(line, Task) and line.is_song for line in lines):
             song_library("soundfile")  # Now, rather than when the first song is to be saved.
         with claim_folder(output):
             tally = _Tally(lines)
@@ -50,7 +50,7 @@ class BatchJob:
         tally.conclude()
 
     def _work(self, tally: "_Tally", output: Path) -> None:
-        with self._workers() as workers:
+        with self._workers(tally.pending.values()) as workers:
             facts = workers.describe_model()
             if facts is None:  # Every worker is lost, which the tally will report.
                 return
@@ -60,15 +60,21 @@ class BatchJob:
             if tally.pending:
                 tally.collect(workers.run(list(tally.pending.values())), results)
 
-    def _workers(self) -> contextlib.AbstractContextManager[ThisProcess | Cluster]:
+    def _workers(self, tasks: Iterable[Task]) -> contextlib.AbstractContextManager[ThisProcess | Cluster]:
         loading = self.options
         if loading.adapter:
             loading = replace(loading, adapter=_absolute(loading.adapter))
         # These two name releases, even if there is a folder of that name.
         if loading.vae is not None and loading.vae not in ("standard", "legacy"):
             loading = replace(loading, vae=_absolute(loading.vae))
+        kinds = {task.embeds for task in tasks}
         options = WorkerOptions(
-            _absolute(self.model), loading, self.rows, self.settings.capture_sampling, song_draw=self.settings.draw
+            _absolute(self.model),
+            loading,
+            self.rows,
+            self.settings.capture_sampling,
+            song_draw=self.settings.draw,
+            embeds=kinds.pop() if len(kinds) == 1 else None,
         )
         if self.ray_address is None:
             return contextlib.nullcontext(ThisProcess(options))

@@ -59,8 +59,9 @@ class EmbeddingModel:
         network = self._network
         if network is None:
             raise InputError(f"{self.name} was closed. Load it again.")
-        self.check_dimensions(dimensions)
-        dimensions = dimensions or self.width
+        if dimensions is None:
+            dimensions = self.width
+        check_integer("dimensions", dimensions, 1, self.width)
         pools = [Pool(self._pooling_modes, len(each), self._texts.unpooled_tokens) for each in ids]
         network.fill(ids, pools)
         with plain_torch():
@@ -74,11 +75,6 @@ class EmbeddingModel:
                 if self._layers.normalizes:
                     vectors = functional.normalize(vectors)
             return vectors
-
-    def check_dimensions(self, dimensions: int | None) -> None:
-        """Refuses a number of dimensions that the model's vectors do not have."""
-        if dimensions is not None:
-            check_integer("dimensions", dimensions, 1, self.width)
 
     def generate(self, *_: Any, **__: Any) -> NoReturn:
         """Raises InputError, since an embedding model generates nothing. The other such methods do the same."""
