@@ -1,5 +1,7 @@
 """Prompt reuse for models with recurrent layers, which can go on only from a snapshot."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -57,3 +59,23 @@ def test_a_prefill_that_is_given_up_between_layers_leaves_no_snapshot(pair, monk
     job.cancelled = True
     drain(pair[0])
     assert reused(pair, ids).cached_tokens == 0
+
+
+def test_a_reply_with_more_snapshots_than_fit_keeps_them_evenly_spread(tiny, device, monkeypatch):
+    monkeypatch.setattr("orbitquant.runtime.engine.snapshots._INTERVALS_BEGIN", 30)
+    monkeypatch.setattr("orbitquant.runtime.engine.snapshots._LEAST_INTERVAL", 3)
+    folder = tiny("qwen3_5_text", tokenizer=True)
+    model = orbitquant.load(folder, calibration="none", device=device, kv="int8", threads=1, speculation=False)
+    snapshots = model.scheduler.decoder.cache.snapshots
+    snapshots._most = 6
+    prompt = random_ids(30, 15)
+    reply = model.generate(prompt, **ASK | dict(max_new_tokens=32)).token_ids
+    lengths = sorted(key.length for key in snapshots.saved)
+    assert (lengths[0], lengths[-1]) == (21, 61)
+    assert max(later - earlier for earlier, later in pairwise(lengths)) <= 15
+
+    retold = prompt + reply[:24]
+    from_a_snapshot = model.generate(retold, **ASK | dict(max_new_tokens=1))
+    model.scheduler.clear_cache()
+    assert from_a_snapshot.cached_tokens > len(prompt)
+    assert from_a_snapshot.logprobs == model.generate(retold, **ASK | dict(max_new_tokens=1)).logprobs
