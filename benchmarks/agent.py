@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import harness, models
 from orbitquant.files import cache_folder
+from orbitquant.runtime.engine.disk.layout import PROMPTS_FOLDER
 from orbitquant.runtime.support.options import DEFAULT_MODEL
 
 CONTEXT = 8192
@@ -228,7 +229,7 @@ def cache_without_prompts() -> Iterator[str]:
     """A temporary cache folder with the user's models, so that the user's own stored prompts are left alone."""
     with tempfile.TemporaryDirectory() as folder:
         for entry in cache_folder().iterdir():
-            if entry.name != "prompt-cache":
+            if entry.name != PROMPTS_FOLDER:
                 Path(folder, entry.name).symlink_to(entry)
         yield folder
 
