@@ -216,7 +216,7 @@ def test_tokens_are_counted_past_the_context(client):
     ],
 )
 def test_refusals_have_anthropics_format(client, route, keys, status, kind):
-    ask = {"model": "org/tiny", "messages": HI, "extra_body": {"max_tokens": 1}}
+    ask = {"model": "org/tiny", "messages": HI}
     if route == "create":
         ask["max_tokens"] = 1
     with pytest.raises(anthropic.APIStatusError) as caught:

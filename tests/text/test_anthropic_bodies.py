@@ -113,6 +113,23 @@ def test_results_follow_the_order_of_their_calls_and_say_what_failed_or_cannot_b
     ]
 
 
+@pytest.mark.parametrize(
+    "sent, kept",
+    [
+        ({"everywhere": False, "path": "a"}, ["path"]),
+        ({"everywhere": True, "path": "a"}, ["everywhere", "path"]),
+        ({"path": "a", "everywhere": False}, ["path", "everywhere"]),
+        ({"everywhere": False}, ["everywhere"]),
+    ],
+)
+def test_only_a_default_that_the_client_put_in_front_of_a_call_is_dropped(sent, kept):
+    properties = {"path": {"type": "string"}, "everywhere": {"type": "boolean", "default": False}}
+    edit = {"name": "edit", "input_schema": {"type": "object", "properties": properties}}
+    [messages] = read(messages=[*HI, assistant(call("a", "edit", **sent))], tools=[edit]).prompts
+    [edit_call] = messages[1]["tool_calls"]
+    assert list(edit_call["function"]["arguments"]) == kept
+
+
 def test_thinking_is_kept_apart_and_the_work_of_anthropics_servers_is_left_out():
     reply = assistant(
         {"type": "thinking", "thinking": "Hm.", "signature": ""},

@@ -52,7 +52,7 @@ def read_conversation(messages: object, tools: Tools) -> list[Json]:
         elif turn.role == "user":
             converted += _user_messages(turn.blocks, calls, tools)
         else:
-            message = _assistant_message(turn.blocks)
+            message = _assistant_message(turn.blocks, tools)
             calls = message.get("tool_calls", [])
             converted.append(message)
     return converted
@@ -135,7 +135,7 @@ def _result_message(result: _Block, tools: Tools) -> Json:
     return {"role": "tool", "content": text, "tool_call_id": result.string("tool_use_id")}
 
 
-def _assistant_message(blocks: list[_Block]) -> Json:
+def _assistant_message(blocks: list[_Block], tools: Tools) -> Json:
     texts = []
     thoughts = []
     calls = []
@@ -143,7 +143,7 @@ def _assistant_message(blocks: list[_Block]) -> Json:
         if block.kind == "thinking":
             thoughts.append(block.string("thinking"))
         elif block.kind == "tool_use":
-            calls.append(_read_call(block))
+            calls.append(_read_call(block, tools))
         elif not _is_anthropics_own(block):
             texts.append(_read_text(block))
 
@@ -156,11 +156,12 @@ def _assistant_message(blocks: list[_Block]) -> Json:
     return message
 
 
-def _read_call(block: _Block) -> Json:
+def _read_call(block: _Block, tools: Tools) -> Json:
     arguments = block.fields.get("input")
     if not isinstance(arguments, dict):
         raise InputError(f"the input of {block.place} must be an object.")
-    function = {"name": block.string("name"), "arguments": arguments}
+    name = block.string("name")
+    function = {"name": name, "arguments": tools.as_written(name, arguments)}
     return {"id": block.string("id"), "type": "function", "function": function}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+from itertools import takewhile
 
 from orbitquant.errors import InputError
 from orbitquant.runtime.support.checks import check_choice, check_text
@@ -44,6 +45,26 @@ class Tools:
             return f"The tool {name} is no longer available."
         self._loaded.add(name)
         return f"You can now call this tool: {json.dumps(self._functions[name], ensure_ascii=False)}"
+
+    def as_written(self, name: str, arguments: Json) -> Json:
+        """A call's arguments without a default value that the client has put in front of them.
+
+        Claude Code does that to every edit, which would then match none of the tokens that the model wrote for it.
+        """
+        schema = self._functions[name]["parameters"] if name in self._functions else {}
+        properties = schema.get("properties")
+        if not isinstance(properties, dict) or not arguments:
+            return arguments
+        first = next(iter(arguments))
+        declared = properties.get(first)
+        if not isinstance(declared, dict) or "default" not in declared:
+            return arguments
+        is_default = json.dumps(arguments[first]) == json.dumps(declared["default"])
+        declared_earlier = takewhile(lambda key: key != first, properties)
+        is_out_of_order = any(key in arguments for key in declared_earlier)
+        if is_default and is_out_of_order:
+            return {key: value for key, value in arguments.items() if key != first}
+        return arguments
 
     def choose(self, choice: object) -> Json:
         """The settings that Anthropic's tool_choice asks for. Call it once the messages have loaded their tools."""
