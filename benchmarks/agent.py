@@ -1,30 +1,23 @@
-"""An agent's conversation over HTTP, beside llama.cpp's server; and a long prompt from the disk cache after a restart.
+"""An agent's conversation over HTTP, beside llama.cpp's server.
 
 The agent writes its tools and calls into its messages, so that both servers read the same prompts with any template.
 """
 
 import contextlib
 import json
-import os
 import random
 import socket
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from http.client import HTTPConnection, HTTPResponse
-from itertools import takewhile
-from operator import eq
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import harness, models
-from orbitquant.files import cache_folder
-from orbitquant.runtime.engine.disk.layout import PROMPTS_FOLDER
+from benchmarks import harness
+from orbitquant.runtime.engine.prefix_index import common_length
 from orbitquant.runtime.support.options import DEFAULT_MODEL
 
 CONTEXT = 8192
@@ -75,15 +68,6 @@ class Client:
                         times.append(time.perf_counter() - began)
         return Answer(text, usage["prompt_tokens_details"]["cached_tokens"], times[0])
 
-    def next_token(self, ids: Sequence[int]) -> Answer:
-        """The token that follows some ids. Its text is the token's log-probability, which shows any changed bit."""
-        began = time.perf_counter()
-        body = {"prompt": ids, "max_tokens": 1, "temperature": 0, "logprobs": 1, "ignore_eos": True}
-        answer = self._fetch("/v1/completions", body)
-        seconds = time.perf_counter() - began
-        scores = json.dumps(answer["choices"][0]["logprobs"])
-        return Answer(scores, answer["usage"]["prompt_tokens_details"]["cached_tokens"], seconds)
-
     def is_ready(self) -> bool:
         with contextlib.suppress(ConnectionError), contextlib.closing(self._connect()) as connection:
             connection.request("GET", "/health")
@@ -119,13 +103,12 @@ class LlamaClient(Client):
 
 
 @contextlib.contextmanager
-def started(command: Sequence[object], kind: type[Client] = Client, **variables: str) -> Iterator[Client]:
-    """Runs a server on a free port, with these further environment variables, and gives a client once it is ready."""
+def started(command: Sequence[object], kind: type[Client] = Client) -> Iterator[Client]:
+    """Runs a server on a free port, and gives a client once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(words, stdout=quiet, stderr=quiet, env=os.environ | variables) as server:
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             client = kind(port)
             while not client.is_ready():
@@ -135,9 +118,6 @@ def started(command: Sequence[object], kind: type[Client] = Client, **variables:
             yield client
         finally:
             server.terminate()
-
-
-# The conversation
 
 
 def prose(words: int, seed: str) -> str:
@@ -160,7 +140,7 @@ def measure_turn(client: Client, messages: Sequence[Message], earlier_ids: list[
     """
     answer = client.chat(messages)
     ids = client.chat_ids(messages)
-    shared = sum(takewhile(bool, map(eq, ids, earlier_ids)))
+    shared = common_length(ids, earlier_ids)
     earlier_ids[:] = ids + client.text_ids(answer.text)
     figures = {"prompt": len(ids), "shared": shared, "reused": answer.cached_tokens}
     return figures | {"first token, s": answer.first_token_s}, answer.text
@@ -202,45 +182,12 @@ def medians(runs: Sequence[harness.Figures]) -> dict[str, float]:
     return {key: statistics.median_low(run[key] for run in runs) for key in runs[0]}
 
 
-# The restart
-
-
-def after_a_restart(start: Callable[[], AbstractContextManager[Client]], tokens: int, runs: int) -> harness.Row:
-    """The time to a prompt's next token when it is computed, and when a new server restores it from the disk."""
-    measured = []
-    for run in range(runs):
-        ids = [run + 3, *models.prompt(tokens - 1)]
-        answers = []
-        for _ in range(2):
-            with start() as client:
-                client.next_token([0])  # This loads the model.
-                answers.append(client.next_token(ids))
-        computed, restored = answers
-        if restored.text != computed.text:
-            raise SystemExit(f"The restored prompt gave {restored.text}, and the computed one {computed.text}.")
-        times = {"computing, s": computed.first_token_s, "restoring, s": restored.first_token_s}
-        share = restored.first_token_s / computed.first_token_s
-        measured.append({"prompt": tokens, "restored": restored.cached_tokens, **times, "as a share": share})
-    return medians(measured)
-
-
-@contextlib.contextmanager
-def cache_without_prompts() -> Iterator[str]:
-    """A temporary cache folder with the user's models, so that the user's own stored prompts are left alone."""
-    with tempfile.TemporaryDirectory() as folder:
-        for entry in cache_folder().iterdir():
-            if entry.name != PROMPTS_FOLDER:
-                Path(folder, entry.name).symlink_to(entry)
-        yield folder
-
-
 def main(argv: list[str] | None = None) -> None:
     flags = harness.parser(__doc__)
     flags.add_argument("--model", default=DEFAULT_MODEL, help="a folder or a hub id")
     flags.add_argument("--system", type=int, default=4000, help="words of the system prompt with its tools")
     flags.add_argument("--turns", type=int, default=6, help="turns of the conversation")
     flags.add_argument("--result", type=int, default=200, help="words of each tool's result")
-    flags.add_argument("--restore", type=int, default=8000, help="tokens to restore after a restart, or 0")
     flags.add_argument("--llama-server", type=Path, help="llama.cpp's program of that name")
     flags.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
     arguments = flags.parse_args(argv)
@@ -257,11 +204,6 @@ def main(argv: list[str] | None = None) -> None:
             clients["llama.cpp"] = servers.enter_context(started(theirs, LlamaClient))
         rows = conversations(clients, arguments.runs, arguments.system, arguments.turns, arguments.result)
     report.table("An agent's turns", rows)
-
-    if arguments.restore:
-        with cache_without_prompts() as folder:
-            start = partial(started, [*ours, "--disk-cache", 4], ORBITQUANT_CACHE=folder)
-            report.table("After a restart", [after_a_restart(start, arguments.restore, arguments.runs)])
     report.finish()
 
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from benchmarks import harness, models
 from orbitquant.runtime.engine.disk import disk_cache
 from orbitquant.runtime.engine.disk.layout import model_folders, stored_files
@@ -17,6 +19,7 @@ _LIMIT_GB = 100
 
 def run_once(name: str, options: LoadOptions, prompt: list[int], new_tokens: int) -> tuple[harness.Row, list[int]]:
     """Loads the model anew, and returns the figures and the tokens of one request."""
+    torch.manual_seed(0)  # A shape's random weights must be the same at each load.
     with models.load(name, options) as model:
         began = time.perf_counter()
         result = model.generate(prompt, max_new_tokens=new_tokens, seed=0, ignore_eos=True)
@@ -53,7 +56,7 @@ def compare(name: str, options: LoadOptions, prompt: list[int], new_tokens: int,
 
 def main(argv: list[str] | None = None) -> None:
     flags = harness.parser(__doc__)
-    flags.add_argument("--model", default=DEFAULT_MODEL, help="a folder or a hub id")
+    flags.add_argument("--model", default=DEFAULT_MODEL, help=f"{', '.join(models.SHAPES)}, a folder or a hub id")
     flags.add_argument("--long", type=int, default=8000, help="tokens of the prompt")
     flags.add_argument("--new", type=int, default=150, help="tokens of the reply")
     flags.add_argument("--folder", type=Path, default=Path.cwd(), help="where a temporary disk cache is made")

@@ -12,7 +12,7 @@ import typer
 import orbitquant
 from orbitquant.errors import InputError, NumericalError, one_line
 from orbitquant.runtime.cli.batch import batch
-from orbitquant.runtime.cli.cache import list_models, pull, remove_model
+from orbitquant.runtime.cli.cache import list_models, pull, remove_model, show_prompts
 from orbitquant.runtime.cli.chat import chat
 from orbitquant.runtime.cli.doctor import doctor
 from orbitquant.runtime.cli.generate import generate
@@ -31,6 +31,7 @@ for command in (generate, chat, serve, batch, quantize, verify, doctor, pull):
     app.command()(command)
 app.command("list")(list_models)
 app.command("rm")(remove_model)
+app.command("cache")(show_prompts)
 
 
 def _print_version(asked: bool) -> None:

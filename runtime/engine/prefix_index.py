@@ -1,6 +1,7 @@
 """Finds a pool's cached pages by the tokens that they were computed from."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
@@ -70,7 +71,7 @@ class PrefixIndex:
         return [other for other, tokens in siblings.items() if other != page and key.tokens[: len(tokens)] == tokens]
 
 
-def common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many leading tokens the two have in common."""
     if first == second:
         return len(first)

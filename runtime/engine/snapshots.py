@@ -136,14 +136,12 @@ class StateSnapshots:
 
     def add(self, key: SnapshotKey, state: Tensor) -> None:
         """Takes in a snapshot that was kept elsewhere, and that a sequence is about to start from."""
-        if key not in self.saved:
-            self._make_room(is_expected=True)
-            self.saved[key] = Snapshot(state, is_expected=True)
+        self._make_room(is_expected=True)
+        self.saved[key] = Snapshot(state, is_expected=True)
 
-    def expected_of(self, sequence: PagedSequence) -> dict[SnapshotKey, Tensor]:
-        """The states within a sequence from which later prompts are likely to go on."""
-        keys = self._prefixes_of(sequence, len(sequence.tokens))
-        return {key: self.saved[key].state for key in keys if self.saved[key].is_expected}
+    def expected_of(self, sequence: PagedSequence, most: int) -> list[SnapshotKey]:
+        """The snapshots within a sequence's first `most` tokens from which later prompts are likely to go on."""
+        return [key for key in self._prefixes_of(sequence, most) if self.saved[key].is_expected]
 
     def withdraw(self, sequence: PagedSequence) -> None:
         """Drops the snapshots that were taken of a sequence."""

@@ -1,6 +1,7 @@
 """Runs one request for embeddings on its model's thread."""
 
 import asyncio
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -17,7 +18,7 @@ from orbitquant.runtime.serve.pool import Lease, ModelPool
 from orbitquant.runtime.serve.protocols.interface import EmbeddingRequest
 from orbitquant.runtime.serve.served_model import ServedModel
 
-_INPUTS_PER_TURN = 128  # Between two turns, other requests run and a client that has left is dropped.
+_TOKENS_PER_TURN = 4096  # Between two turns, other requests run and a client that has left is dropped.
 _PLANNED_TOKENS = 2048  # Loading makes room for a text of so many tokens. Texts are cut into shorter chunks for search.
 
 
@@ -74,7 +75,20 @@ class EmbeddingExchange:
         self._tally.usage.prompt_tokens = tokens
 
         vectors = []
-        for start in range(0, len(ids), _INPUTS_PER_TURN):
-            turn = ids[start : start + _INPUTS_PER_TURN]
+        for turn in _turns(ids):
             vectors.append(await thread.run(partial(model.embed_ids, turn, self._request.dimensions)))
         return await thread.run(lambda: json_response(self._request.answer(torch.cat(vectors), tokens)))
+
+
+def _turns(texts: list[list[int]]) -> Iterator[list[list[int]]]:
+    """Splits the texts' ids into the runs that are embedded in one turn. A longer text gets a turn of its own."""
+    turn: list[list[int]] = []
+    tokens = 0
+    for ids in texts:
+        if turn and tokens + len(ids) > _TOKENS_PER_TURN:
+            yield turn
+            turn = []
+            tokens = 0
+        turn.append(ids)
+        tokens += len(ids)
+    yield turn

@@ -5,12 +5,11 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import takewhile
-from operator import eq
 from typing import Any, NamedTuple
 
 from orbitquant.errors import ContextLengthError, InputError
 from orbitquant.kernels.scoring import MAX_END_IDS
+from orbitquant.runtime.engine.prefix_index import common_length
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.families.architecture import Architecture, AttentionSpec
 from orbitquant.runtime.store.folder import ModelFolder
@@ -183,8 +182,8 @@ class Prompter:
         for chat in later_chats(prompt):
             with contextlib.suppress(InputError):  # No client can send a chat that is refused.
                 later_ids = self.tokenize(chat, max_length, "the prompt", settings).ids
-                common_length = sum(takewhile(bool, map(eq, ids, later_ids)))
-                points.append(common_length - 1)  # The last common token may merge with a real chat's next words.
+                # The last common token may merge with a real chat's next words.
+                points.append(common_length(ids, later_ids) - 1)
         return [point for point in points if point > 0]
 
     def _negative_ids(self, settings: Settings, most: int) -> list[int] | None:

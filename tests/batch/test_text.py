@@ -1,8 +1,8 @@
 import contextlib
 import json
+import os
 import resource
 import signal
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -69,7 +69,8 @@ def test_bad_lines_are_reported_by_number_and_the_rest_is_done(cli, job, tmp_pat
         b'{"prompt": "Hi", "lyrics": "la"}': "'lyrics' is not supported",
         b'{"prompt": "Hi", "max_tokens": 2, "max_new_tokens": 3}': "disagree",
         b'{"prompt": "Hi", "metadata": {"score": NaN}}': "NaN",
-        b'{"custom_id": "a", "url": "/v1/embeddings", "body": {}}': "url is",
+        b'{"custom_id": "a", "url": "/v1/moderations", "body": {}}': "url is",
+        b'{"input": "Hi"}': "is not an embedding model",
         b'{"custom_id": "b", "method": "GET", "body": {}}': "method is",
         b'{"custom_id": "c", "body": "Hi"}': "body must be",
         b'{"custom_id": "d", "body": {"prompt": "Hi", "n": 2}}': "an n of 1",
@@ -128,9 +129,16 @@ def test_metadata_is_carried_and_kept_up_to_date(cli, job, tmp_path):
         assert results(tmp_path / "out")["000001"] == first | labels
 
 
-def test_requests_can_be_piped_in(job, model, tmp_path):
-    command = [sys.executable, "-m", "orbitquant", *job([], *SHORT, "--input", "-")]
-    subprocess.run(command, input=b'{"prompt": "Hi", "raw": true}', check=True, timeout=300)
+def test_requests_can_be_piped_in(cli, job, model, tmp_path):
+    reading, writing = os.pipe()
+    os.write(writing, b'{"prompt": "Hi", "raw": true}')
+    os.close(writing)
+    with open(os.dup(0)) as own_input, open(reading):
+        os.dup2(reading, 0)
+        try:
+            assert cli(*job([], *SHORT, "--input", "-"))[0] == 0
+        finally:
+            os.dup2(own_input.fileno(), 0)
     assert results(tmp_path / "out")["000001"]["text"] == model.generate("Hi", seed=1, max_new_tokens=10).text
 
 

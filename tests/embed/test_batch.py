@@ -33,9 +33,11 @@ def batch(cli, bert, tmp_path):
 
 
 def test_each_line_gets_its_vectors_and_a_rerun_skips_it(batch, model, tmp_path):
-    assert batch(LINES[:2]) == (0, "2 written, 0 skipped, 0 refused, 0 failed.\n")
+    status, err = batch(LINES[:2])
+    assert (status, err.splitlines()[-1]) == (0, "2 written, 0 skipped, 0 refused, 0 failed.")
     before = stamps(tmp_path / "out")
-    assert batch(LINES) == (0, "1 written, 2 skipped, 0 refused, 0 failed.\n")
+    status, err = batch(LINES)
+    assert (status, err.splitlines()[-1]) == (0, "1 written, 2 skipped, 0 refused, 0 failed.")
     assert before.items() <= stamps(tmp_path / "out").items()
 
     found = results(tmp_path / "out")

@@ -37,8 +37,20 @@ def test_a_string_and_the_models_own_ids_give_the_same_vector(client, model):
         assert_close(vectors_of(response), model.embed(["Hi"], dimensions=6))
 
 
-def test_a_request_may_have_2048_texts(client):
-    assert len(client.embeddings.create(model=NAME, input=["a"] * 2048, dimensions=1).data) == 2048
+def test_2048_texts_are_embedded_in_turns_of_few_tokens_and_keep_their_order(client, model, monkeypatch):
+    texts = [str(number) for number in range(2048)]
+    expected = model.embed(texts, dimensions=2)
+    embed_ids = model.embed_ids
+    turn_tokens = []
+
+    def counting(ids, dimensions):
+        turn_tokens.append(sum(map(len, ids)))
+        return embed_ids(ids, dimensions)
+
+    monkeypatch.setattr(model, "embed_ids", counting)
+    response = client.embeddings.create(model=NAME, input=texts, dimensions=2)
+    assert_close(vectors_of(response), expected, atol=1e-3, rtol=0)
+    assert len(turn_tokens) == 3 and max(turn_tokens) <= 4096
 
 
 @pytest.mark.parametrize(

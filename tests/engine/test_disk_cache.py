@@ -1,6 +1,7 @@
 """The disk cache gives a later run what an earlier one computed, and never anything else."""
 
 import errno
+import json
 import os
 import shutil
 import stat
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import orbitquant
+from benchmarks import disk_cache as benchmark
 from orbitquant.errors import NumericalError
 from orbitquant.runtime.engine.disk import quota, writer
 from orbitquant.runtime.engine.disk.layout import USAGE_FILE, disk_bytes, prompts_folder
@@ -423,10 +425,40 @@ def test_a_restore_waits_for_pages(load, monkeypatch):
     assert_no_page_leaks(model)
 
 
-# The commands
+# The commands and the benchmark
+
+
+def test_stored_prompts_are_shown_and_deleted_by_model_or_all_at_once(load, llama, cli, refusal, tiny):
+    def shown():
+        return {each["model"]: each["files"] for each in json.loads(cli("cache", "--json")[1])["models"]}
+
+    assert "holds no prompts" in cli("cache")[2]
+    other = tiny("mistral")
+    from_disk(llama, PROMPT)
+    from_disk(load(other), PROMPT[:10])
+    assert shown() == {tiny().name: 4, other.name: 1}
+    assert other.name in cli("cache")[1]
+    assert "`orbitquant cache` shows them" in cli("list")[2]
+
+    assert "Add --clear" in refusal("cache", other)
+    assert "no prompts are stored for absent" in refusal("cache", "--clear", "absent")
+    assert cli("cache", "--clear", other)[0] == 0
+    assert shown() == {tiny().name: 4}
+    assert cli("cache", "--clear")[0] == 0
+    assert not files()
+    assert [from_disk(llama, PROMPT).cached_tokens for _ in range(2)] == [0, 399]
 
 
 def test_removing_a_model_deletes_its_prompts(load, cli, tiny):
     folder = tiny(spread=0.15)
     from_disk(load(folder), PROMPT)
     assert files() and cli("rm", folder)[0] == 0 and not files()
+
+
+def test_the_benchmark_restores_its_prompt_and_leaves_the_users_prompts_alone(tmp_path):
+    report = tmp_path / "report.json"
+    flags = ["--model", "tiny", "--long", 200, "--new", 2, "--folder", tmp_path, "--json", report]
+    benchmark.main(list(map(str, flags)))
+    rows = json.loads(report.read_text())["tables"]["A long prompt"]
+    assert [(row["cached"], row["same tokens"]) for row in rows] == [(0, True), (0, True), (199, True), (199, True)]
+    assert not files()

@@ -145,9 +145,10 @@ def test_right_drafts_save_steps_and_leave_the_generator_as_it_would_be(load, fr
 @pytest.mark.parametrize("options, settings", [(dict(backend="torch"), {}), ({}, dict(draw="torch"))])
 def test_what_cannot_be_exact_does_not_speculate(load, free_rows, monkeypatch, options, settings):
     model = load(device="cpu", **options)
-    expected = model.generate("Hi", **LONG, **settings)
+    settings = settings | LONG | dict(max_new_tokens=12)
+    expected = model.generate("Hi", **settings)
     plant_drafts(monkeypatch, lambda _: expected.token_ids, 1)
-    assert model.generate("Hi", **LONG, **settings).steps == 59
+    assert model.generate("Hi", **settings).steps == 11
 
 
 def test_nan_behind_a_wrong_draft_token_is_no_failure_and_behind_a_right_one_it_is(

@@ -1,12 +1,11 @@
 """An agent never pays twice: its turns reuse what they share with earlier ones, on every kind of model."""
 
 import json
-from itertools import takewhile
-from operator import eq
 
 import pytest
 
 from orbitquant.runtime.engine.budget import Budget
+from orbitquant.runtime.engine.prefix_index import common_length
 from orbitquant.runtime.support.options import Settings
 from tests.text.chats import HI, MANNERS, WEATHER, chat_folder, load, script, tool
 
@@ -28,10 +27,6 @@ KINDS = {
 TOOLS = [tool("write", {"text": {"type": "string"}}, description="Writes a text. " * 70)]
 SYSTEM = "Be careful. " * 70
 MARKER = "</think>"  # One token, which a model can also spell out letter by letter.
-
-
-def common_length(first, second):
-    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def call(text, colon=": "):

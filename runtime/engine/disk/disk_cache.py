@@ -119,9 +119,8 @@ class DiskCache:
             for kind in self._pools:
                 self._offer(sequence, names.entry(kind, sequence, number, length))
         if with_end and self._snapshots:
-            for key in self._snapshots.expected_of(sequence):
-                if key.length <= length:
-                    self._offer(sequence, names.snapshot(sequence, key.length))
+            for key in self._snapshots.expected_of(sequence, length):
+                self._offer(sequence, names.snapshot(sequence, key.length))
         self._submit_backlog()
 
     def withdraw(self, sequence: PagedSequence) -> None:
