@@ -80,6 +80,8 @@ def test_a_limit_of_minus_one_is_none(http):
         dict(repeat_penalty=1.1, repetition_penalty=1.2),
         dict(format="yaml"),
         dict(system="Be brief."),
+        dict(previous_response_id="resp_1"),
+        dict(thread={"type": "continue"}),
     ],
     ids=lambda fields: next(iter(fields)),
 )

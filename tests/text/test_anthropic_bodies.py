@@ -208,6 +208,19 @@ def test_a_model_thinks_only_when_it_is_asked_to(keys, thinks, effort):
     assert settings.template_kwargs == {"reasoning_effort": effort}
 
 
+@pytest.mark.parametrize("keys, thinks", [({}, True), ({"thinking": {"type": "disabled"}}, False)])
+def test_the_servers_wish_to_think_holds_unless_the_body_has_its_own(keys, thinks):
+    body = read_messages_body({"messages": HI} | keys, Settings(think=True), IgnoredFields())
+    assert body.settings.think is thinks
+
+
+def test_a_tool_that_is_left_out_is_named_for_the_log():
+    ignored = IgnoredFields()
+    body = read_messages_body({"messages": HI, "tools": [WEB_SEARCH]}, Settings(), ignored)
+    assert body.settings.tools is None
+    assert ignored.names == ["tools[].web_search_20250305"]
+
+
 def test_an_empty_final_message_is_no_prefill():
     body = read(messages=[*HI, assistant()])
     assert body.prompts == [HI]
@@ -242,6 +255,7 @@ def test_unknown_fields_are_named_and_hints_are_not():
         ("tool_choice", {"type": "any"}, "there are no tools"),
         ("tool_choice", {"type": "tool", "name": "web_search"}, "only Anthropic's servers run"),
         ("thinking", True, "the type of thinking"),
+        ("previous_response_id", "resp_1", "keeps no conversations"),
         ("output_config", {"effort": "some"}, "the effort"),
         ("output_config", {"format": {"type": "json_object"}}, "json_schema"),
         ("stop_sequences", [1], "must be a string"),

@@ -20,6 +20,7 @@ from orbitquant.runtime.text.bodies.fields import (
     in_our_ranges,
     read_integer,
     read_settings,
+    refuse_stored_history,
     without_nulls,
 )
 
@@ -36,7 +37,6 @@ _OWN_KEYS = (
 _BOOKKEEPING = ("cache_control", "context_management", "inference_geo", "safeguards", "service_tier", "speed")
 # Each field asks for work of Anthropic's servers, and has the reason and the way out that its refusal gives.
 _REFUSED = {
-    "thread": "this server keeps no conversations. Send the whole history without it.",
     "compaction": "this server writes no summaries of its own. Ask for one in a user's message.",
     "container": "this server runs no code. Leave it out.",
     "mcp_servers": "this server calls no other. Call their tools from the client.",
@@ -48,6 +48,7 @@ _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
 def read_messages_body(fields: Json, defaults: Settings, ignored: IgnoredFields) -> Body:
     """Reads the body of a message to create, or of one whose tokens are to be counted."""
+    refuse_stored_history(fields)
     for key, reason in _REFUSED.items():
         if fields.get(key):
             raise FieldError(key, f"{key} is not supported: {reason}")
@@ -106,7 +107,9 @@ def _with_tools(fields: Json, settings: Settings, tools: Tools) -> Settings:
 
 def _with_output_config(fields: Json, settings: Settings, ignored: IgnoredFields) -> Settings:
     """Adds whether and how hard the model thinks, and any schema for its answer."""
-    thinks = _read_thinking(fields.get("thinking", {"type": "disabled"}))
+    thinks = bool(settings.think)  # Unlike OpenAI's clients, Anthropic's expect no thinking unless it is asked for.
+    if "thinking" in fields:
+        thinks = _read_thinking(fields["thinking"])
     with blaming_field("output_config"):
         config = fields.get("output_config", {})
         if not isinstance(config, dict):

@@ -105,6 +105,7 @@ class Tools:
             )
         if kind != "custom":
             self._server_tools.append(tool)
+            ignored.add(f"tools[].{kind}")
             return
 
         ignored.add_unknown(tool, _TOOL_KEYS, "tools[].")

@@ -55,16 +55,18 @@ class IgnoredFields:
             return
         for key, value in fields.items():
             if key not in known and value is not None:
-                self._add(f"{prefix}{key}"[:_LONGEST_FIELD_NAME])
+                self.add(f"{prefix}{key}")
 
     def merge(self, other: "IgnoredFields") -> list[str]:
         """Adds another's names, and returns those that are new."""
         known_count = len(self.names)
         for name in other.names:
-            self._add(name)
+            self.add(name)
         return self.names[known_count:]
 
-    def _add(self, name: str) -> None:
+    def add(self, name: str) -> None:
+        """Adds one name, unless it is known or there are too many."""
+        name = name[:_LONGEST_FIELD_NAME]
         if len(self.names) < MAX_IGNORED_FIELDS and name not in self.names:
             self.names.append(name)
 
@@ -123,6 +125,14 @@ def check_keys(fields: Mapping[str, Any], known: Collection[str]) -> None:
     for key in fields:
         if key not in known:
             raise FieldError(key, f"{reprlib.repr(key)} is not supported. The keys are {', '.join(known)}.")
+
+
+def refuse_stored_history(fields: Mapping[str, Any]) -> None:
+    """Refuses any API's field that refers to a stored conversation, since ignoring it would lose the history."""
+    for key in ("conversation", "previous_response_id", "thread"):
+        if fields.get(key):
+            reason = "this server keeps no conversations. Send the whole history without it."
+            raise FieldError(key, f"{key} is not supported: {reason}")
 
 
 def read_switch(fields: Mapping[str, Any], key: str) -> bool:

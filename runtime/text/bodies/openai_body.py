@@ -23,6 +23,7 @@ from orbitquant.runtime.text.bodies.fields import (
     read_settings,
     read_switch,
     read_token_limit,
+    refuse_stored_history,
     setting_keys,
     without_nulls,
 )
@@ -94,6 +95,7 @@ def _supported_fields(
     body: Json, supported: frozenset[str], ignored: IgnoredFields, *, adds_special_tokens: bool
 ) -> Json:
     """The fields that a route takes, under our names. Each of the others is either refused or ignored."""
+    refuse_stored_history(body)
     fields = in_our_names(body)
     # vLLM's switch may only confirm what the route does anyway, which is also vLLM's default.
     if fields.get("add_special_tokens") is adds_special_tokens:

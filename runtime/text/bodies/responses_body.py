@@ -31,7 +31,7 @@ class ResponsesBody:
 
 
 def read_responses_body(fields: Json, defaults: Settings, ignored: IgnoredFields) -> ResponsesBody:
-    """Reads the body of a request for a response. `model`, `stream` and `previous_response_id` are the caller's."""
+    """Reads the body of a request for a response. `model` and `stream` are left to the caller."""
     _refuse_unsupported(fields)
     tools = ToolList(fields.get("tools", []), ignored)
 
@@ -61,10 +61,6 @@ def read_responses_body(fields: Json, defaults: Settings, ignored: IgnoredFields
 
 
 def _refuse_unsupported(fields: Json) -> None:
-    if fields.get("conversation"):
-        raise FieldError(
-            "conversation", "this server keeps no conversations. Send the whole history as input, without conversation."
-        )
     if read_switch(fields, "background"):
         raise FieldError("background", "this server keeps no responses to fetch later. Leave background out.")
     if "messages" in fields:

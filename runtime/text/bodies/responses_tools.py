@@ -74,7 +74,7 @@ class ToolList:
         if kind in _BUILT_IN_TYPES:
             raise InputError(f"{place} is OpenAI's built-in {kind}, which is not supported. Offer it as a function.")
         if kind not in _DEFINITION_KEYS:
-            self._ignored.add_unknown({kind: tool}, (), "tools[].")
+            self._ignored.add(f"tools[].{kind}")
             return
         self._ignored.add_unknown(tool, ("type", *_DEFINITION_KEYS[kind]), "tools[].")
 
