@@ -7,8 +7,9 @@ import re
 import signal
 import socket
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
+from rich.console import Console
 from typer import Argument, Option
 
 from orbitquant.errors import InputError, one_line
@@ -78,9 +79,7 @@ def serve(
         pool = ModelPool(catalog.models, rows=rows, idle_unload_s=idle_unload, log=log)
         app = create_app(catalog, pool, max_queue=max_queue, defaults=defaults, access=access, log=log)
 
-        # Once the clients have had their last answers, the process ends without waiting for its threads: a prefill, a
-        # load or a broken device can hold one for long. The server passes a signal on when it has shut down.
-        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+        signal.signal(signal.SIGINT, lambda *_: _exit_at_once(130))  # The server passes it on when it has shut down.
         _announce(catalog, address, port)
         if not api_keys and not is_loopback:
             note(f"warning: anyone who can reach {address} can use this server. Set --api-key.")
@@ -88,8 +87,16 @@ def serve(
         Server(app, closing_timeout_s=closing_timeout_s, log_level="warning").run([listener])
         if pool.failure:
             note(f"error: {pool.failure}")
-            os._exit(1)
-        os._exit(0)
+            _exit_at_once(1)
+        _exit_at_once(0)
+
+
+def _exit_at_once(status: int) -> NoReturn:
+    """Ends the process without waiting for its threads. A prefill, a load or a broken device can hold one for long."""
+    try:
+        Console(stderr=True).show_cursor()  # The progress bar of a load may have hidden it.
+    finally:
+        os._exit(status)
 
 
 def _check_models(models: list[str], options: LoadOptions) -> None:

@@ -74,7 +74,7 @@ class Catalog:
 
 
 def open_catalog(names_by_model: dict[str, list[str]], options: LoadOptions) -> Catalog:
-    """Opens each model, given by its folder or hub id. Any draft model is for the first.
+    """Opens each model, given by its folder or hub id. Any draft model is for the first text model.
 
     A name that stands for no model is refused before anything is downloaded. A model that exists but does not open
     is listed with its complaint, unless none opens.
@@ -89,10 +89,13 @@ def open_catalog(names_by_model: dict[str, list[str]], options: LoadOptions) -> 
         try:
             served = open_served_model(model, names[0], options, caps_length=is_one_of_several)
         except (InputError, OSError) as error:
-            listings.append(Listing(names, None, str(error)))
+            listing = Listing(names, None, str(error))
         else:
-            listings.append(Listing(names, served))
-        options = replace(options, draft_model=None)
+            listing = Listing(names, served)
+        listings.append(listing)
+        is_embedder = listing.model is not None and listing.model.embeds
+        if not is_embedder:
+            options = replace(options, draft_model=None)
 
     catalog = Catalog(listings)
     if not catalog.models:

@@ -188,8 +188,9 @@ class Intake:
     def _parse(self, endpoint: Endpoint, content: bytes, ignored: IgnoredFields, tally: Tally) -> _Addressed:
         fields = parse_request(content, "the body")
         name = fields.get("model", self._catalog.default_name)
+        if isinstance(name, str):  # An agent may ask for further models unbidden, and the log of its 404 shows which.
+            tally.model_name = name
         model = self._catalog.find(name).require_model()
-        tally.model_name = model.name
         request = endpoint.read(Post(fields, len(content), name, ignored, self._defaults.for_model(model)))
         self._check_kind(request, model)
         return _Addressed(request, model)

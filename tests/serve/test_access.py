@@ -13,7 +13,7 @@ from tests.serve.test_protocol import CHAT, COMPLETIONS
 PAGE = "http://page.test"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
 ROUTES = [
-    *(("POST", path) for path in (CHAT, COMPLETIONS, "/tokenize")),
+    *(("POST", path) for path in (CHAT, COMPLETIONS, "/v1/responses", "/v1/embeddings", "/tokenize")),
     *(("GET", path) for path in ("/v1/models", "/health", "/metrics", "/absent")),
     ("OPTIONS", CHAT),
 ]

@@ -221,15 +221,17 @@ def test_a_text_model_an_embedder_and_a_damaged_one_from_their_files(tiny, hub, 
     catalog = open_catalog(names, OPTIONS)
     hub.asked.clear()
     lines = []
-    pool = ModelPool(catalog.models, idle_unload_s=0, log=RequestLog(lines.append))
+    log = RequestLog(lines.append)
+    pool = ModelPool(catalog.models, idle_unload_s=0, log=log)
     mapped_before = mapped_weight_bytes()
 
-    with serving(catalog, 0, pool=pool) as url, direct(url) as http, client_of(url) as client:
+    with serving(catalog, 0, pool=pool, log=log) as url, direct(url) as http, client_of(url) as client:
         lengths = {"chat": 256, "bert": MAX_LENGTH, "damaged": None}
         assert {card.id: card.max_model_len for card in client.models.list()} == lengths
         no_proxy = anthropic.DefaultHttpxClient(trust_env=False)
         with anthropic.Anthropic(base_url=url, api_key="unused", http_client=no_proxy) as claude:
             assert {card.id: card.max_input_tokens for card in claude.models.list()} == lengths
+            assert claude.models.retrieve("org/chat").max_input_tokens == 256
 
         ask = dict(prompt="Hi", seed=1)
         first = http.post(PATH, json=ask | dict(model="chat")).json()
@@ -258,6 +260,15 @@ def test_a_text_model_an_embedder_and_a_damaged_one_from_their_files(tiny, hub, 
             assert response.status_code == status
             assert cause in response.text
     assert hub.asked == []
+    assert any(" 404 " in line and "model=org/other" in line for line in lines)
+
+
+def test_the_draft_model_is_for_the_first_text_model(tiny, tmp_path):
+    folders = encoder(tmp_path / "bert"), tiny(tokenizer=True), tiny("qwen3", tokenizer=True)
+    options = replace(OPTIONS, draft_model=tiny(tokenizer=True))
+    _, first, second = open_catalog({str(folder): [folder.name] for folder in folders}, options).models
+    assert len(first.memory.footprints) == 2
+    assert len(second.memory.footprints) == 1
 
 
 def test_a_model_whose_files_have_changed_is_not_run_with_its_earlier_tokenizer(tiny, tmp_path):

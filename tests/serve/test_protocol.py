@@ -204,7 +204,7 @@ def test_a_body_saved_on_windows_reads_the_same(http, model):
     assert http.post(COMPLETIONS, content=body).json()["choices"][0]["text"] == model.generate("Hi", **SAME).text
 
 
-@pytest.mark.parametrize("path, status", [("/v1/embeddings", 404), (CHAT, 405)])
+@pytest.mark.parametrize("path, status", [("/v1/images", 404), (CHAT, 405)])
 def test_a_wrong_route_gets_openais_error_too(http, path, status):
     response = http.get(path)
     assert response.status_code == status and set(response.json()["error"]) == {"message", "type", "param", "code"}
