@@ -1,6 +1,7 @@
 """A conversation as `/save` writes it and `/load` reads it: a JSON object with OpenAI's `messages`."""
 
 import json
+import reprlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -48,9 +49,12 @@ def write_transcript(path: Path, transcript: Transcript) -> None:
 
 def read_transcript(path: Path) -> Transcript:
     """Reads a saved conversation, which the user may have edited."""
-    messages = read_json(path).get("messages")
+    fields = read_json(path)
+    messages = fields.pop("messages", None)
     if not isinstance(messages, list):
         raise InputError(f'{path} has no list of "messages". Name a file that /save has written.')
+    if fields:  # Such as a request's "system" or "tools", which the chat would lack and /save would drop.
+        raise InputError(f'{path} has {reprlib.repr(next(iter(fields)))}, but only "messages" is read. Take that out.')
 
     transcript = Transcript()
     question = None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orbitquant.errors import ContextLengthError, InputError
+from orbitquant.files import FileStamp, file_stamp
 from orbitquant.runtime.cli.chat_file import Message, Transcript, Turn, read_transcript, write_transcript
 from orbitquant.runtime.cli.output import ThinkingPrinter, limit_flag, note, print_piece
 from orbitquant.runtime.support.checks import check_text
@@ -32,7 +33,9 @@ class Conversation:
         self._transcript = transcript
         self._dropped = 0  # The oldest turns, which the model no longer sees. They are still saved.
         self._retries = 0  # Of the latest turn.
-        self._own_files: set[Path] = set()  # Those that hold an earlier state of this conversation.
+        self._own_files: dict[
+            Path, FileStamp | None
+        ] = {}  # The versions that hold earlier states of this conversation.
 
     def clear(self) -> None:
         """Starts a new conversation with the same system message."""
@@ -47,19 +50,22 @@ class Conversation:
         self._transcript.system = check_text("the system message", text)
 
     def save(self, path: Path) -> None:
-        """Writes all turns to a file, which must be new or this conversation's own."""
+        """Writes all turns to a file, which must be new, or as this conversation has left it."""
         path = Path(os.path.realpath(path))
-        if os.path.lexists(path) and path not in self._own_files:
-            raise InputError(f"{path} exists, and is not from this conversation. Name another file.")
+        if os.path.lexists(path):
+            if path not in self._own_files:
+                raise InputError(f"{path} exists, and is not from this conversation. Name another file.")
+            if file_stamp(path) != self._own_files[path]:
+                raise InputError(f"{path} has changed since this conversation last had it. Name another file.")
         write_transcript(path, self._transcript)
-        self._own_files.add(path)
+        self._own_files[path] = file_stamp(path)
         note(f"[saved to {path}]")
 
     def load(self, path: Path) -> None:
         """Goes on with a saved conversation, in place of this one."""
         path = Path(os.path.realpath(path))
         self._start(read_transcript(path))
-        self._own_files.add(path)
+        self._own_files[path] = file_stamp(path)
         note(f"[loaded {path}]")
 
     def answer(self, question: str) -> None:

@@ -7,7 +7,9 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 
 import orbitquant
+from orbitquant.runtime.cli.conversation import Conversation
 from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.text.model import Stream, TextModel
 from tests.tiny_models import edited_copy
 
@@ -180,11 +182,22 @@ def test_save_never_overwrites_another_file_or_another_conversation(chat, tmp_pa
     assert len(json.loads((tmp_path / "chat.json").read_text())["messages"]) == 2
 
 
+def test_save_keeps_what_another_program_has_written_to_the_conversations_file(tiny, tmp_path):
+    file = tmp_path / "chat.json"
+    conversation = Conversation(orbitquant.load(tiny(tokenizer=True), calibration="none"), Settings(), None)
+    conversation.save(file)
+    file.write_text("mine")
+    with pytest.raises(orbitquant.InputError, match="has changed"):
+        conversation.save(file)
+    assert file.read_text() == "mine"
+
+
 def test_a_file_that_cannot_be_loaded_leaves_the_conversation_as_it_was(chat, answer, tmp_path):
     user = {"role": "user", "content": "Hi"}
     causes = {
         "{": "JSON",
         "{}": 'no list of "messages"',
+        json.dumps({"system": "Be brief.", "messages": []}): "has 'system'",
         json.dumps({"messages": [user, user]}): "must be the assistant's",
         json.dumps({"messages": [user]}): "has no reply",
         json.dumps({"messages": [user | {"content": 1}]}): "the content of message 1",
