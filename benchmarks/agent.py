@@ -35,6 +35,12 @@ class Answer(NamedTuple):
     first_token_s: float
 
 
+class Turn(NamedTuple):
+    figures: harness.Figures
+    reply: str
+    ids: list[int]  # Of its prompt and its reply.
+
+
 class Client:
     """Talks to our server on a port of this machine."""
 
@@ -133,17 +139,20 @@ def system_prompt(words: int, run: int) -> Message:
     return {"role": "system", "content": f"{run}. {instructions}\n\nYour tools: {json.dumps(tools)}"}
 
 
-def measure_turn(client: Client, messages: Sequence[Message], earlier_ids: list[int]) -> tuple[harness.Figures, str]:
-    """Sends a chat. Returns its figures and the reply. `earlier_ids` then holds this prompt and its reply.
+def measure_turn(client: Client, messages: Sequence[Message], earlier_ids: Sequence[int]) -> Turn:
+    """Sends a chat, and counts the tokens that it shares with the previous prompt and reply, and those reused.
 
     A reply counts as its text encodes, so a model that drew other tokens for it gets too high a count of shared ones.
     """
     answer = client.chat(messages)
     ids = client.chat_ids(messages)
-    shared = common_length(ids, earlier_ids)
-    earlier_ids[:] = ids + client.text_ids(answer.text)
-    figures = {"prompt": len(ids), "shared": shared, "reused": answer.cached_tokens}
-    return figures | {"first token, s": answer.first_token_s}, answer.text
+    figures = {
+        "prompt": len(ids),
+        "shared": common_length(ids, earlier_ids),
+        "reused": answer.cached_tokens,
+        "first token, s": answer.first_token_s,
+    }
+    return Turn(figures, answer.text, ids + client.text_ids(answer.text))
 
 
 def converse(client: Client, system: Message, turns: int, result_words: int) -> dict[str, harness.Figures]:
@@ -152,15 +161,17 @@ def converse(client: Client, system: Message, turns: int, result_words: int) -> 
     messages = [system, {"role": "user", "content": task}]
     earlier_ids: list[int] = []
     steps = {}
-    for turn in range(1, turns + 1):
-        steps[f"turn {turn}"], reply = measure_turn(client, messages, earlier_ids)
-        if turn == 1:  # Agents ask for a title on the side.
+    for number in range(1, turns + 1):
+        turn = measure_turn(client, messages, earlier_ids)
+        steps[f"turn {number}"] = turn.figures
+        earlier_ids = turn.ids
+        if number == 1:  # Agents ask for a title on the side.
             client.chat([{"role": "user", "content": f"Write a title for this task: {task}"}])
-        call = json.dumps({"name": "read_file", "arguments": {"path": f"module_{turn}.py"}})
-        messages.append({"role": "assistant", "content": f"{reply}\n{call}"})
+        call = json.dumps({"name": "read_file", "arguments": {"path": f"module_{number}.py"}})
+        messages.append({"role": "assistant", "content": f"{turn.reply}\n{call}"})
         messages.append({"role": "user", "content": f"Result of read_file: {prose(result_words, call)}"})
     other_task = {"role": "user", "content": "Add a flag that prints the version."}
-    steps["new conversation"], _ = measure_turn(client, [system, other_task], earlier_ids)
+    steps["new conversation"] = measure_turn(client, [system, other_task], earlier_ids).figures
     return steps
 
 

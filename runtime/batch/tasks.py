@@ -252,8 +252,10 @@ def _implied_route(body: dict[str, Any]) -> str:
 
 def _read_text_request(fields: dict[str, Any], defaults: Settings) -> TextRequest:
     check_keys(fields, _TEXT_KEYS)
-    if ("prompt" in fields) == ("messages" in fields):
+    if "prompt" in fields and "messages" in fields:
         raise InputError("give either a prompt or messages.")
+    if "prompt" not in fields and "messages" not in fields:
+        raise InputError("the line asks for nothing. Give a prompt, messages, or an input to embed.")
     texts = {key: check_text(key, fields[key]) for key in ("prompt", "system", "negative_prompt") if key in fields}
     raw = read_switch(fields, "raw")
     if [raw, "system" in fields, "messages" in fields].count(True) > 1:

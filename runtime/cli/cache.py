@@ -64,7 +64,7 @@ def remove_model(model: Name) -> None:
 
 
 def show_prompts(
-    model: Annotated[str | None, Argument(metavar="[MODEL]", help="With --clear: only this model's.")] = None,
+    model: Annotated[str | None, Argument(metavar="MODEL", help="With --clear: only this model's.")] = None,
     clear: Annotated[bool, Option("--clear", help="Delete the prompts.")] = False,
     as_json: AsJson = False,
 ) -> None:

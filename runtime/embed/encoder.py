@@ -109,7 +109,15 @@ def _load_module(folder: ModelFolder) -> Any:
         for name in sorted(names):
             if not _UNUSED_TENSORS.fullmatch(name):
                 raise InputError(f"{folder.path} {fault} {name}. Use a whole checkpoint with its own config.")
+    _store_weights_by_input(module)
     return module
+
+
+def _store_weights_by_input(module: torch.nn.Module) -> None:
+    """Lays each matrix out as [inputs, outputs] in memory, which a CPU multiplies faster by the few rows of a query."""
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = layer.weight.data.T.contiguous().T
 
 
 @contextlib.contextmanager

@@ -152,7 +152,8 @@ class PageAllocator:
         needed = len(pool.holders) + min(len(pool.idle), pool.most_idle + 1) + yet_to_take
         if needed > pool.size:
             # The headroom makes growing rare. It follows the pages that were written, not those that are claimed.
-            pool.grow(needed + pool.touched)
+            # A new pool gets one page of it, since a prefix from the disk leaves its partly filled page idle.
+            pool.grow(needed + max(pool.touched, 1))
 
     def _release_outside_window(self, sequence: PagedSequence) -> None:
         for pool, pages in sequence.pages.items():

@@ -255,7 +255,7 @@ class PagedCache:
                 if number < pool.first_page_read(stored.length):
                     pool.release(pages.pop(number))  # It would only leave the window again.
                 else:
-                    disk.read_page(stored.pages[pool][number].entry, pool, pages[number])
+                    disk.read_page(stored, number, pool, pages[number])
             sequence.advance(end - sequence.length)
             yield Progress.MADE
         if stored.snapshot:

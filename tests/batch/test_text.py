@@ -70,6 +70,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_is_done(cli, job, tmp_pat
         b'{"prompt": "Hi", "max_tokens": 2, "max_new_tokens": 3}': "disagree",
         b'{"prompt": "Hi", "metadata": {"score": NaN}}': "NaN",
         b'{"custom_id": "a", "url": "/v1/moderations", "body": {}}': "url is",
+        b'{"input": null}': "an input to embed",
         b'{"input": "Hi"}': "is not an embedding model",
         b'{"custom_id": "b", "method": "GET", "body": {}}': "method is",
         b'{"custom_id": "c", "body": "Hi"}': "body must be",

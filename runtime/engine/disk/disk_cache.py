@@ -77,9 +77,13 @@ class DiskCache:
         pools = list(self._pools.values())
         return longest_stored_prefix(self._names(), pools, sequence, most, needs_snapshot=self._snapshots is not None)
 
-    def read_page(self, entry: Entry, pool: PagePool, page: int) -> None:
-        """Fills a pool's page from its file. Raises UnreadableEntry."""
-        self._page_bytes[pool].copy_in(page, entry.read(pool.page_bytes))
+    def read_page(self, stored: StoredPrefix, number: int, pool: PagePool, page: int) -> None:
+        """Fills a pool's page with a stored prefix's page of this number. Raises UnreadableEntry."""
+        files = stored.pages[pool]
+        contents = files[number].entry.read(pool.page_bytes)
+        if number + 1 in files:
+            files[number + 1].entry.read_ahead()
+        self._page_bytes[pool].copy_in(page, contents)
 
     def read_snapshot(self, entry: Entry) -> None:
         """Adds a snapshot to those in memory, unless it is among them. Raises UnreadableEntry."""

@@ -92,6 +92,11 @@ class Entry:
             os.unlink(self.path)
         raise UnreadableEntry(self)
 
+    def read_ahead(self) -> None:
+        """Asks the system to fetch the file, if there is one, while other work is done."""
+        with contextlib.suppress(OSError), open(self.path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+
     @cached_property
     def _token_line(self) -> bytes:
         return " ".join(map(str, self.key.tokens)).encode() + b"\n"
