@@ -84,12 +84,13 @@ def _load_module(folder: ModelFolder) -> Any:
     config = parse(folder.settings | {"architectures": None, "use_cache": False, "return_dict": True})
     # A config can name an attention kernel on the hub, which would be downloaded and run.
     config._attn_implementation = None
+    module_class: Any = MODEL_MAPPING[type(config)]
     files = folder.checkpoint.files
     tensors = {name: files[name] for name in files.names}
     try:
         # A missing pooler is filled with random numbers, which must not come from the caller's generator.
         with _LOADING_LOCK, _quiet_transformers(), torch.random.fork_rng(devices=[]):
-            module, report = MODEL_MAPPING[type(config)].from_pretrained(
+            module, report = module_class.from_pretrained(
                 None,
                 config=config,
                 state_dict=tensors,
