@@ -129,6 +129,27 @@ def test_a_load_that_nobody_waits_for_any_more_is_given_up(shelf, resume):
     assert server.loads == ["a"]
 
 
+@pytest.mark.parametrize("idle_unload_s", [None, 0])
+def test_clients_that_come_and_leave_never_overfill_the_memory_or_keep_a_model(shelf, idle_unload_s):
+    server = shelf(room=2, max_queue=60, idle_unload_s=idle_unload_s)
+    loaded_counts = []
+    server.before_load = lambda _: loaded_counts.append(len(server.loaded))
+
+    def visit(number):
+        name = "abc"[number % 3]
+        if number % 2:
+            assert server.ask(name).json()["model"] == name
+            return
+        with sent(server.url, LONG | dict(model=name)):
+            pass
+
+    with ThreadPoolExecutor(8) as clients:
+        list(clients.map(visit, range(60)))
+    wait_until(lambda: load(server.http) == (0, 0))
+    wait_until(lambda: not any(residence.leases for residence in server.pool._residences.values()))
+    assert max(loaded_counts) < server.room
+
+
 def test_a_slow_load_sends_heartbeats_and_holds_up_no_other_model(shelf, monkeypatch):
     monkeypatch.setattr(exchange, "HEARTBEAT_S", 0.01)
     server = shelf(max_queue=0, rows=1)
