@@ -67,7 +67,8 @@ def read_transcript(path: Path) -> Transcript:
         if number == 1 and message["role"] == "system":
             transcript.system = content
         elif message["role"] != expected_role:
-            raise InputError(f"{place} must be the {expected_role}'s, since the two take turns. Correct it.")
+            role = reprlib.repr(message["role"])
+            raise InputError(f"{place} has the role {role}, but it is the turn of {expected_role!r}. Correct it.")
         elif question is None:
             question = content
         else:

@@ -198,7 +198,7 @@ def test_a_file_that_cannot_be_loaded_leaves_the_conversation_as_it_was(chat, an
         "{": "JSON",
         "{}": 'no list of "messages"',
         json.dumps({"system": "Be brief.", "messages": []}): "has 'system'",
-        json.dumps({"messages": [user, user]}): "must be the assistant's",
+        json.dumps({"messages": [user, user]}): "has the role 'user', but it is the turn of 'assistant'",
         json.dumps({"messages": [user]}): "has no reply",
         json.dumps({"messages": [user | {"content": 1}]}): "the content of message 1",
     }
