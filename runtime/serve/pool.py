@@ -178,7 +178,10 @@ class ModelPool:
         if self._unloadings:
             await asyncio.wait(self._unloadings)
         loop = asyncio.get_running_loop()
-        on_failure = partial(loop.call_soon_threadsafe, self._on_failure, residence)
+
+        def on_failure(error: BaseException) -> None:  # The model's thread calls it.
+            loop.call_soon_threadsafe(self._on_failure, residence, error)
+
         began = time.monotonic()
         outcome = await loop.run_in_executor(self._loader, self._start_thread, residence.model, on_failure)
         if isinstance(outcome, _LoadFailure):
