@@ -36,7 +36,7 @@ def chat(
     settings: Settings,
     named: Annotated[
         str | None,
-        Argument(metavar="[MODEL]", help=f"A model's folder or Hugging Face id; by default {DEFAULT_MODEL}."),
+        Argument(metavar="MODEL", help=f"A model's folder or Hugging Face id; by default {DEFAULT_MODEL}."),
     ] = None,
     model: Annotated[str | None, Option("--model", "-m", help="The same as MODEL.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,

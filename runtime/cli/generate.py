@@ -24,7 +24,7 @@ def generate(
     settings: Settings,
     song: SongFlags,
     question: Annotated[
-        str | None, Argument(metavar="[PROMPT]", help="The prompt. Any text that is piped in follows it.")
+        str | None, Argument(metavar="PROMPT", help="The prompt. Any text that is piped in follows it.")
     ] = None,
     model: ModelName = DEFAULT_MODEL,
     prompt: Annotated[str | None, Option(help="The user's turn, or with --raw the text to continue.")] = None,

@@ -32,7 +32,7 @@ def serve(
     defaults: Settings,
     models: Annotated[
         list[str] | None,
-        Argument(metavar="[MODEL]...", help=f"Models' folders or Hugging Face ids; by default {DEFAULT_MODEL}."),
+        Argument(metavar="MODEL...", help=f"Models' folders or Hugging Face ids; by default {DEFAULT_MODEL}."),
     ] = None,
     model: Annotated[list[str] | None, Option("--model", "-m", help="One more MODEL. Several may be given.")] = None,
     name: Annotated[

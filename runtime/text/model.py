@@ -139,10 +139,6 @@ class TextModel(LoadedModel):
         """Checks a request and settles its randomness, without running it."""
         return self._reply(self.prompter.check(prompt, settings, self.network.max_length), settings)
 
-    def begin_replies(self, prompt: PromptInput, settings: Settings, count: int) -> list[Reply]:
-        """Several replies to one prompt. Each has the seed after that of the one before."""
-        return self.replies_to(self.prompter.check(prompt, settings, self.network.max_length), settings, count)
-
     def replies_to(self, checked: CheckedPrompt, settings: Settings, count: int) -> list[Reply]:
         """Several replies to one checked prompt. Each has the seed after that of the one before."""
         replies = [self._reply(checked, settings)]

@@ -45,7 +45,9 @@ def submit_group(model, jobs):
 
 
 def choices(model, count, prompt="Hi", **settings):
-    return [Generation(reply.request) for reply in model.begin_replies(prompt, Settings(**ASK | settings), count)]
+    settings = Settings(**ASK | settings)
+    checked = model.prompter.check(prompt, settings, model.max_length)
+    return [Generation(reply.request) for reply in model.replies_to(checked, settings, count)]
 
 
 def test_one_token_waits_for_none_of_64_choices(model):
