@@ -15,12 +15,13 @@ from orbitquant.kernels.cache import PAGE_POSITIONS
 from orbitquant.kernels.candidates import CANDIDATE_TILES
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import Rotation
+from orbitquant.method.trellis import TRELLISES
 from orbitquant.method.weights import Basis, Weight
 from orbitquant.runtime.families import describe
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.load import load_text_model
 from orbitquant.runtime.network.projection import Loader
-from orbitquant.runtime.quantize.widths import choose_wide
+from orbitquant.runtime.quantize.widths import choose_widths
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.placed_model import PlacedModel
 from orbitquant.runtime.store.placement import place
@@ -70,7 +71,7 @@ class RandomCheckpoint(Checkpoint):
         super().__init__(TensorFiles([]))
         self.recipe = recipe
         self.activations = ACTIVATIONS[recipe]
-        self._wide = choose_wide(architecture.layers, bits, costs={})
+        self._widths = choose_widths(architecture.layers, bits, costs={})
         self._shapes = architecture.shapes()
         self._tables = architecture.tables
         self._bases = {width: Basis(Rotation.draw(width)) for width in {m.inputs for m in architecture.linears()}}
@@ -85,7 +86,11 @@ class RandomCheckpoint(Checkpoint):
             return Weight.dense(levels.bfloat16().mul_(width**-0.5 / 74))
         if linear in self._tables:
             return Weight(levels, width, torch.full((rows,), width**-0.5 / 74), None, self._bases[width])
-        bits = 5 if linear in self._wide else 4
+        bits = self._widths.get(linear, 4)
+        if bits in TRELLISES and self.recipe == "w4a8":
+            trellis = TRELLISES[bits]
+            scales = torch.full((rows,), 0.5 * width**-0.5 / trellis.deviation)
+            return Weight(levels.view(torch.uint8)[:, : width // 2], width, scales, trellis, self._bases[width])
         codes = levels.view(torch.uint8)[:, : width * bits // 8]
         return Weight(codes, width, torch.full((rows,), 0.5), self.codebook(width, bits), self._bases[width])
 

@@ -58,11 +58,19 @@ struct Row {
   int32_t draft_depth;  // How many of the tokens up to its own are draft tokens; see Scoring.
 };
 
-enum class Format : int32_t { codebook4, int8, int8_groups, bf16, codebook5 };
+enum class Format : int32_t { codebook4, int8, int8_groups, bf16, codebook5, trellis4, trellis3 };
+
+// level[n, k] = codebook[nibble[n, k]] + nibble[n, k - kTrellisLag], where a nibble before the first counts as 0.
+// The nibbles of trellis3 are even, and four words of them are stored in three. See orbitquant/method/trellis.py.
+ORBITQUANT_SHARED constexpr bool is_trellis(Format format) {
+  return format == Format::trellis4 || format == Format::trellis3;
+}
+constexpr int kTrellisLag = 8;
+constexpr int kTrellisSubsets = 4, kSubsetSize = 4;
 
 // A weight of these formats has a nibble, which picks one of 16 levels. With codebook5 it has a sign bit as well.
 ORBITQUANT_SHARED constexpr bool has_codebook(Format format) {
-  return format == Format::codebook4 || format == Format::codebook5;
+  return format == Format::codebook4 || format == Format::codebook5 || is_trellis(format);
 }
 
 // weight[n, k] = scales[n] * level[n, k], times group_scales[n / 16, k / 32, n % 16] if present.
@@ -73,7 +81,9 @@ struct Matrix {
   const uint16_t* group_scales;  // BF16; only for int8_groups
   Format format;
   int32_t rows, columns;  // Before padding.
-  int8_t codebook[16];    // The level of each nibble: in -127..127 for codebook4, and in 1..127 for codebook5.
+  // The level of each nibble: in -127..127 for codebook4, and in 1..127 for codebook5. A trellis's levels lie around 0
+  // and within 127 of each other.
+  int8_t codebook[16];
 };
 
 // Rows ready for a product: x[m, k] = scales[m] * values[m, k], zero from `columns` to the stride.
@@ -593,6 +603,9 @@ struct Commit {
 // triangular L, whose L^T L is its Hessian. With e_i the error of step i, the loss is the sum over j of
 // (sum over i <= j of L_ji e_i)^2, and step j takes the code that makes its own term smallest.
 // Back ends take its sums in different orders, so they agree in their loss, and not in every code.
+//
+// With `subsets`, the codes are a trellis's, and `centroids` is its table; see trellis_search.h. A group is then a
+// range of columns, in whose sequence each column follows the one kTrellisLag before it, if that is in the group too.
 struct FeedbackRounding {
   Floats weights;
   const int32_t* places;              // Where the permutation puts each column.
@@ -601,7 +614,8 @@ struct FeedbackRounding {
   const int32_t* sequence;
   Floats factors;
   const float *centroids, *boundaries;
-  const float* choices;  // A row's scale is its norm times the one with the least loss, rounded to BF16.
+  const int32_t* subsets;  // Optional [kTrellisSubsets, kSubsetSize] nibbles, in place of the boundaries.
+  const float* choices;    // A row's scale is its norm times the one with the least loss, rounded to BF16.
   int32_t centroid_count, choice_count;
   uint8_t* codes;
   float* scales;

@@ -116,7 +116,8 @@ inline void read(py::handle source, Draw& to) { READ(scoring), READ(tokens), REA
 inline void read(py::handle source, Commit& to) { READ(scoring), READ(tokens); }
 inline void read(py::handle source, FeedbackRounding& to) {
   READ(weights), READ(places), READ(multiplier), READ(inverse), READ(block), READ(sequence), READ(factors);
-  READ(centroids), READ(boundaries), READ(choices), READ(centroid_count), READ(choice_count), READ(codes), READ(scales);
+  READ(centroids), READ(boundaries), READ(subsets), READ(choices), READ(centroid_count), READ(choice_count);
+  READ(codes), READ(scales);
 }
 
 #undef READ

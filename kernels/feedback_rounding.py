@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from orbitquant.kernels.op import LEAST_PEAK, Op, check_tensor
+from orbitquant.kernels.trellis_search import search_group, subsets_of
 from orbitquant.method.codebook import Codebook
+from orbitquant.method.trellis import Trellis
 from orbitquant.method.weights import Basis, Weight
 
 _BLOCK_COLUMNS = 64  # The reference passes errors on by a matrix product between blocks, and one by one within them.
@@ -17,7 +19,8 @@ class FeedbackRounding(Op):
 
     It replaces them by their rounded values, and `result` gives their codes. `sequence` is the order of the columns,
     and `factors` holds a triangular factor of the Hessian for each group of them; see csrc/ops.h. A row's scale is
-    its norm times whichever of the `choices` loses least.
+    its norm times whichever of the `choices` loses least. With a trellis, each group's sequence must be its
+    `chain_order`, and the scale is also divided by the norm of a row of that trellis's deviation.
     """
 
     kernel = "feedback_rounding"
@@ -26,7 +29,7 @@ class FeedbackRounding(Op):
         self,
         weights: Tensor,
         basis: Basis,
-        codebook: Codebook,
+        codebook: Codebook | Trellis,
         sequence: Tensor,
         factors: Tensor,
         choices: Sequence[float],
@@ -52,10 +55,17 @@ class FeedbackRounding(Op):
         channel_scales = 1 if basis.channel_scales is None else basis.channel_scales.to(device)
         self.multiplier = signs * channel_scales
         self.inverse = signs / channel_scales
-        self.centroids = codebook.centroids.to(device).contiguous()
-        self.boundaries = codebook.boundaries.to(device).contiguous()
-        self.centroid_count = len(self.centroids)
         self.choices = torch.tensor(choices, device=device)
+        self.boundaries = None
+        self.subsets = None
+        if isinstance(codebook, Trellis):
+            self.centroids = torch.tensor(codebook.table, dtype=torch.float32, device=device)
+            self.subsets = subsets_of(codebook).to(device)
+            self.choices /= codebook.deviation * width**0.5
+        else:
+            self.centroids = codebook.centroids.to(device).contiguous()
+            self.boundaries = codebook.boundaries.to(device).contiguous()
+        self.centroid_count = len(self.centroids)
         self.choice_count = len(choices)
 
     def result(self) -> Weight:
@@ -73,7 +83,11 @@ class FeedbackRounding(Op):
             loss = torch.zeros_like(norms)
             codes = torch.empty_like(columns, dtype=torch.uint8)
             for group, factor in zip(groups, self.factors.split(group_size), strict=True):
-                codes[group], group_loss = self._round_group(columns[group].div_(scales.clamp_min(LEAST_PEAK)), factor)
+                scaled = columns[group].div_(scales.clamp_min(LEAST_PEAK))
+                if isinstance(self._codebook, Trellis):
+                    group_loss = search_group(scaled, group, factor, self._codebook, codes)
+                else:
+                    codes[group], group_loss = self._round_group(scaled, factor)
                 loss += group_loss * scales.square()
             is_better = (loss < least_loss) | least_loss.isinf()
             least_loss = torch.where(is_better, loss, least_loss)
@@ -83,6 +97,7 @@ class FeedbackRounding(Op):
 
     def _round_group(self, columns: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
         """Rounds `columns` [group size, N], overwriting them. Returns their codes and each row's loss."""
+        assert self.boundaries is not None
         centroids = self.centroids.to(columns)
         boundaries = self.boundaries.to(columns)
         pivots = factor.diagonal()

@@ -12,6 +12,7 @@ from orbitquant.formats.layouts import TILE_ROWS, Layout
 from orbitquant.formats.tiling import pad_to_tiles, padded_columns, tile_codes
 from orbitquant.kernels.op import round_up
 from orbitquant.method.packing import unpack
+from orbitquant.method.trellis import Trellis
 from orbitquant.method.weights import GROUP_COLUMNS, Weight, spread_scales
 
 MAX_WIDTH = 32768  # Of a row. It keeps INT32 sums from overflowing.
@@ -25,6 +26,8 @@ class Format(IntEnum):
     INT8_GROUPS = 2  # With a further scale for every 32 columns.
     BF16 = 3
     CODEBOOK5 = 4  # A nibble that picks one of 16 magnitudes, and a sign bit.
+    TRELLIS4 = 5  # A nibble that picks one of 16 entries, and is added to the level eight columns later.
+    TRELLIS3 = 6  # The same with even nibbles.
 
     @classmethod
     def of(cls, weight: Weight) -> "Format":
@@ -35,6 +38,8 @@ class Format(IntEnum):
             return cls.INT8_GROUPS
         if weight.codebook is None or weight.codebook.bits > 5:
             return cls.INT8
+        if isinstance(weight.codebook, Trellis):
+            return cls.TRELLIS3 if weight.codebook.bits == 3 else cls.TRELLIS4
         return cls.CODEBOOK5 if weight.codebook.bits == 5 else cls.CODEBOOK4
 
     @property
@@ -43,16 +48,29 @@ class Format(IntEnum):
 
     @property
     def has_codebook(self) -> bool:
-        return self in (Format.CODEBOOK4, Format.CODEBOOK5)
+        """Whether a weight has a nibble, which is looked up in a table."""
+        return self.bits < 8
+
+    @property
+    def is_trellis(self) -> bool:
+        return self in (Format.TRELLIS4, Format.TRELLIS3)
+
+    @property
+    def element_type(self) -> torch.dtype:
+        """The type of the data of a weight in this format."""
+        if self.has_codebook:
+            return torch.uint8
+        return torch.bfloat16 if self is Format.BF16 else torch.int8
 
 
-_BITS = {Format.CODEBOOK4: 4, Format.CODEBOOK5: 5, Format.INT8: 8, Format.INT8_GROUPS: 8, Format.BF16: 16}
-_ELEMENT_TYPES = {
-    Format.CODEBOOK4: torch.uint8,
-    Format.CODEBOOK5: torch.uint8,
-    Format.INT8: torch.int8,
-    Format.INT8_GROUPS: torch.int8,
-    Format.BF16: torch.bfloat16,
+_BITS = {
+    Format.TRELLIS3: 3,
+    Format.TRELLIS4: 4,
+    Format.CODEBOOK4: 4,
+    Format.CODEBOOK5: 5,
+    Format.INT8: 8,
+    Format.INT8_GROUPS: 8,
+    Format.BF16: 16,
 }
 
 
@@ -73,7 +91,7 @@ class Matrix:
     def tiled(cls, weight: Weight, layout: Layout, allocate: Callable[[int], Tensor]) -> "Matrix":
         """Repacks a weight for the native kernels, into the int32 words that `allocate` returns."""
         format = Format.of(weight)
-        codes = _stored_levels(weight, format).to(_ELEMENT_TYPES[format])
+        codes = _stored_levels(weight, format).to(format.element_type)
         tiles = tile_codes(codes, layout, format.bits, weight.columns)
         data = allocate(tiles.numel()).view(tiles.shape).copy_(tiles).flatten(1)
         return cls.of_tiles(data, layout, weight)
@@ -89,8 +107,7 @@ class Matrix:
             group_scales = groups.unflatten(0, (-1, TILE_ROWS)).transpose(1, 2).contiguous().to(data.device)
         codebook: tuple[int, ...] = ()
         if outline.codebook and format.has_codebook:
-            levels, _ = outline.codebook.surrogate
-            codebook = tuple(levels[-16:].tolist())
+            codebook = outline.codebook.table
         scales = pad(_row_scales(outline, format), (0, -outline.rows % TILE_ROWS)).to(data.device)
         return cls(data, scales, group_scales, format, outline.rows, outline.columns, codebook, layout)
 
@@ -107,8 +124,7 @@ class Matrix:
             levels = weight.dequantize()
             scales = torch.ones_like(scales)
         elif weight.codebook and format.has_codebook:
-            surrogates, _ = weight.codebook.surrogate
-            levels = surrogates.to(device)[weight.codes().int()]
+            levels = weight.codebook.levels(weight.codes())
         else:
             levels = _stored_levels(weight, format)
         data = pad_to_tiles(levels.to(dtype), weight.columns)
@@ -135,8 +151,12 @@ class Matrix:
         sign_flags = None
         if self.format is Format.CODEBOOK5:
             tiles, sign_flags = self.layout.split_signs(tiles)
-        levels = self.layout.untile(tiles).view(_ELEMENT_TYPES[self.format])
-        if self.format.has_codebook:
+        if self.format is Format.TRELLIS3:
+            tiles = self.layout.unsqueeze(tiles)
+        levels = self.layout.untile(tiles).view(self.format.element_type)
+        if self.format.is_trellis:
+            levels = Trellis(self.codebook).levels(unpack(levels, 4, self.columns))
+        elif self.format.has_codebook:
             table = torch.tensor(self.codebook, dtype=torch.int8, device=self.device)
             levels = table[unpack(levels, 4, self.columns).int()]
         if sign_flags is not None:
@@ -164,8 +184,7 @@ def _stored_levels(weight: Weight, format: Format) -> Tensor:
     """A weight's data, in which codes too wide for the codebook kernels are replaced by their INT8 surrogates."""
     if format.has_codebook or weight.codebook is None:
         return weight.data
-    surrogates, _ = weight.codebook.surrogate
-    return surrogates.to(weight.data.device)[weight.data.int()]
+    return weight.codebook.levels(weight.data)
 
 
 def _row_scales(weight: Weight, format: Format) -> Tensor:
@@ -175,5 +194,4 @@ def _row_scales(weight: Weight, format: Format) -> Tensor:
     assert weight.scales is not None
     if weight.codebook is None:
         return weight.scales.float()
-    _, level_scale = weight.codebook.surrogate
-    return weight.scales.float() * level_scale
+    return weight.scales.float() * weight.codebook.level_scale

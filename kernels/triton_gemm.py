@@ -21,6 +21,7 @@ from orbitquant.kernels.experts import MAX_EXPERTS, ExpertMatmul
 from orbitquant.kernels.matmul import Combine, Matmul
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.triton_activations import activate, soft_cap
+from orbitquant.kernels.triton_codes import load_trellis_codes, look_up, look_up_signed, look_up_trellis
 from orbitquant.method.weights import GROUP_COLUMNS
 
 # Estimates: four stages fit every target's shared memory, and a decoded weight serves enough tokens to hide its cost.
@@ -39,87 +40,14 @@ _TILE_COLUMNS = tl.constexpr(TILE_COLUMNS)
 _GROUP_COLUMNS = tl.constexpr(GROUP_COLUMNS)
 _CODEBOOK4 = tl.constexpr(Format.CODEBOOK4.value)
 _CODEBOOK5 = tl.constexpr(Format.CODEBOOK5.value)
+_TRELLIS4 = tl.constexpr(Format.TRELLIS4.value)
+_TRELLIS3 = tl.constexpr(Format.TRELLIS3.value)
 _INT8_GROUPS = tl.constexpr(Format.INT8_GROUPS.value)
 _MAX_EXPERTS = tl.constexpr(MAX_EXPERTS)
 _STORE = tl.constexpr(Combine.STORE.value)
 _ADD = tl.constexpr(Combine.ADD.value)
 
-# Looks each code up in both halves of the table, and lets its top bit choose. The GEMV's shorter lookup doubles the
-# work of the tensor cores, which are the limit here. $2 holds four bytes of codes. Triton gives each of those bytes
-# its own copy of a table word, so the four words are $3, $7, $11 and $15.
-LOOK_UP_PTX = tl.constexpr("""{
-    .reg .b32 entries, halves, low, high, first, second;
-    and.b32 entries, $2, 0x77777777;
-    shr.b32 halves, $2, 1;
-    and.b32 halves, halves, 0x44444444;
-    or.b32 halves, halves, 0x32103210;
-    prmt.b32 low, $3, $7, entries;
-    prmt.b32 high, $11, $15, entries;
-    prmt.b32 first, low, high, halves;
-    shr.b32 entries, entries, 16;
-    shr.b32 halves, halves, 16;
-    prmt.b32 low, $3, $7, entries;
-    prmt.b32 high, $11, $15, entries;
-    prmt.b32 second, low, high, halves;
-    prmt.b32 $0, first, second, 0x6420;
-    prmt.b32 $1, first, second, 0x7531;
-}""")
-_LOOK_UP_CONSTRAINTS = tl.constexpr("=r,=r" + ",r" * 17)
-
-# The same for 5 bits, with four bytes of signs in $19, and in $20 and $21 the bits of them that are these codes'. No
-# magnitude has a sign, so the wrong half of the table gives 0. None is 0, so negating one carries into no other byte.
-SIGNED_LOOK_UP_PTX = tl.constexpr("""{
-    .reg .b32 even, odd, entries, flipped, low, high, mask, first, second;
-    and.b32 even, $19, $20;
-    add.s32 even, even, 0x7F7F7F7F;
-    and.b32 odd, $19, $21;
-    add.s32 odd, odd, 0x7F7F7F7F;
-    xor.b32 flipped, $2, 0x88888888;
-    prmt.b32 low, $3, $7, $2;
-    prmt.b32 high, $11, $15, flipped;
-    prmt.b32 mask, even, odd, 0xD9C8;
-    or.b32 first, low, high;
-    xor.b32 first, first, mask;
-    and.b32 mask, mask, 0x01010101;
-    add.s32 first, first, mask;
-    shr.b32 entries, $2, 16;
-    shr.b32 flipped, flipped, 16;
-    prmt.b32 low, $3, $7, entries;
-    prmt.b32 high, $11, $15, flipped;
-    prmt.b32 mask, even, odd, 0xFBEA;
-    or.b32 second, low, high;
-    xor.b32 second, second, mask;
-    and.b32 mask, mask, 0x01010101;
-    add.s32 second, second, mask;
-    prmt.b32 $0, first, second, 0x6420;
-    prmt.b32 $1, first, second, 0x7531;
-}""")
-_SIGNED_LOOK_UP_CONSTRAINTS = tl.constexpr("=r,=r" + ",r" * 20)
-
 FLUSHING_ADD_PTX = tl.constexpr("add.rn.ftz.f32 $0, $1, $2;")
-
-
-@triton.jit
-def _look_up(codes: tl.tensor, table: tl.tuple) -> tl.tensor:
-    """Decodes packed codes, uint8 [N, K / 2], to int8 levels [N, K], low nibble first."""
-    even, odd = tl.inline_asm_elementwise(
-        LOOK_UP_PTX, _LOOK_UP_CONSTRAINTS, [codes, table[0], table[1], table[2], table[3]], (tl.int8, tl.int8), True, 4
-    )
-    return tl.join(even, odd).reshape(BLOCK, _TILE_COLUMNS)
-
-
-@triton.jit
-def _look_up_signed(codes: tl.tensor, table: tl.tuple, signs: tl.tensor, sign_bits: tl.tensor) -> tl.tensor:
-    """The same with a byte of `signs` for each byte of codes, in which `sign_bits` marks the low nibble's."""
-    even, odd = tl.inline_asm_elementwise(
-        SIGNED_LOOK_UP_PTX,
-        _SIGNED_LOOK_UP_CONSTRAINTS,
-        [codes, table[0], table[1], table[2], table[3], signs, sign_bits.to(tl.uint8), (sign_bits << 4).to(tl.uint8)],
-        (tl.int8, tl.int8),
-        True,
-        4,
-    )
-    return tl.join(even, odd).reshape(BLOCK, _TILE_COLUMNS)
 
 
 @triton.jit
@@ -166,9 +94,9 @@ def _sum_products(
     for step in range(steps):
         left, right = tl.load(weights + step * STEP_BYTES), tl.load(inputs + step * COLUMNS)
         if FORMAT == _CODEBOOK4:
-            left = _look_up(left, table)
+            left = look_up(left, table)
         if FORMAT == _CODEBOOK5:
-            left = _look_up_signed(left, table, tl.load(signs + step * STEP_BYTES), sign_bits)
+            left = look_up_signed(left, table, tl.load(signs + step * STEP_BYTES), sign_bits)
         if FORMAT == _INT8_GROUPS:
             scales = tl.load(group_scales + (first_step + step) * _TILE_ROWS + row % _TILE_ROWS).to(tl.float32)
             sums = tl.fma(tl.dot(left, right, out_dtype=tl.int32).to(tl.float32), scales[:, None], sums)
@@ -179,6 +107,23 @@ def _sum_products(
         else:
             sums = tl.dot(left, right, sums, out_dtype=tl.int32)
     return earlier_runs + sums if FORMAT == _INT8_GROUPS else sums.to(tl.float32)
+
+
+@triton.jit
+def _sum_trellis_products(
+    tokens: tl.tensor, levels: tl.tensor, table: tl.tuple, row: tl.tensor, width: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """The same for a trellis of so many bits."""
+    steps = width // _TILE_COLUMNS
+    tiles = levels + (row // _TILE_ROWS).to(tl.int64) * steps * (_TILE_ROWS * _TILE_COLUMNS * BITS // 8)
+    inputs = tokens[None, :] + tl.arange(0, _TILE_COLUMNS)[:, None]
+    sums = tl.full((BLOCK, tokens.shape[0]), 0, tl.int32)
+    for step in range(steps):
+        codes = load_trellis_codes(tiles, row, step, 0, BITS)
+        earlier = load_trellis_codes(tiles, row, step, 4, BITS)
+        right = tl.load(inputs + step * _TILE_COLUMNS)
+        sums = tl.dot(look_up_trellis(codes, table, earlier), right, sums, out_dtype=tl.int32)
+    return sums.to(tl.float32)
 
 
 @triton.jit
@@ -303,7 +248,13 @@ def gemm(
     width = width_in_tiles * _TILE_COLUMNS
     table = (table0, table1, table2, table3)
 
-    y = _sum_products(values + token.to(tl.int64) * width, levels, group_scales, table, row, width, run_steps, FORMAT)
+    tokens = values + token.to(tl.int64) * width
+    if FORMAT == _TRELLIS4:
+        y = _sum_trellis_products(tokens, levels, table, row, width, 4)
+    elif FORMAT == _TRELLIS3:
+        y = _sum_trellis_products(tokens, levels, table, row, width, 3)
+    else:
+        y = _sum_products(tokens, levels, group_scales, table, row, width, run_steps, FORMAT)
     y *= tl.load(token_scales + token)[None, :] * tl.load(row_scales + row)[:, None]
     if bias is not None:
         y += tl.load(bias + row)[:, None]
@@ -319,8 +270,9 @@ def arguments(op: Matmul | ExpertMatmul, team_size: int) -> dict[str, Any]:
     weight = op.weight
     width = x.values.shape[1]
     # The codebook's 16 bytes travel as four words. A format without one passes zeros.
-    padding = [0] * (16 - len(weight.codebook))
-    table = struct.unpack("<4i", struct.pack("16b", *weight.codebook, *padding))
+    raised_by = 128 if weight.format.is_trellis else 0
+    entries = bytes((entry + raised_by) % 256 for entry in weight.codebook)
+    table = struct.unpack("<4i", entries.ljust(16, b"\0"))
     common = {
         "values": x.values,
         "token_scales": x.scales,

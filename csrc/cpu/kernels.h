@@ -5,6 +5,7 @@
 #include "sharing.h"
 #include "rms_quant.h"
 #include "operands.h"
+#include "decoders.h"
 #include "matmul.h"
 #include "experts.h"
 #include "recurrent.h"
@@ -14,6 +15,7 @@
 #include "attention.h"
 #include "scoring.h"
 #include "draw.h"
+#include "trellis_search.h"
 #include "feedback_rounding.h"
 
 // std::visit would call these from library code, which is compiled for the baseline target.

@@ -1,111 +1,8 @@
 // The GEMV and the GEMM: one loop nest over a panel of weights and a block of rows.
-//
-// A tile is a run of 64-byte lines, each with one word from each of 16 rows (orbitquant/formats/layouts.py). So a
-// vector lane is an output, an activation word is broadcast, and a decoded vector serves every row.
-
-constexpr int kLineBytes = 64;
-constexpr int kPanelTiles = kLanes == kTileRows ? 2 : 1;
-constexpr int kPanelOutputs = kPanelTiles * kTileRows;
-constexpr int kStrips = kPanelOutputs / kLanes;       // Vectors across a panel.
-constexpr int kBlockRows = kRegisters / 2 / kStrips;  // Their sums fill half the registers.
-
-// The integer products go through a row in steps of 32 columns, which are 8 words of activations.
-constexpr int kStepWords = kGroupColumns / 4;
-
-constexpr int step_lines(Format format) {
-  return format == Format::codebook4 ? 4 : format == Format::codebook5 ? 5 : format == Format::bf16 ? 16 : 8;
-}
-
-inline int count_steps(const Matrix& weight) { return round_up(weight.columns, kTileColumns) / kGroupColumns; }
-
-inline const std::byte* tile_data(const Matrix& weight, int tile) {
-  const int lines = count_steps(weight) * step_lines(weight.format);
-  return static_cast<const std::byte*>(weight.data) + int64_t{tile} * lines * kLineBytes;
-}
-
-struct Panel {
-  int tiles[kPanelTiles];  // Past `count`, the last one again.
-  int count;
-  int steps;
-  const std::byte* strips[kStrips];
-  const std::byte* ahead;  // What to prefetch while reading this panel.
-
-  INLINE int first_output(int strip) const {
-    return tiles[strip * kLanes / kTileRows] * kTileRows + strip * kLanes % kTileRows;
-  }
-  INLINE Ints read(int strip, int64_t line) const { return load<Ints>(strips[strip] + line * kLineBytes); }
-
-  template <int kLines>
-  INLINE void prefetch(int64_t step) const {
-    UNROLL for (int line = 0; line < kLines * kPanelTiles; ++line) {
-      __builtin_prefetch(ahead + (step * kLines * kPanelTiles + line) * kLineBytes, 0, 2);
-    }
-  }
-};
-
-// A decoder gives the weights that dot() multiplies by one word of a step. It fetches kFetchedLines ahead each step.
-template <Format kFormat>
-struct CodebookDecoder {
-  static constexpr int kFetchedLines = step_lines(kFormat);
-  Ints table;
-  Bytes twice_offset;
-
-  explicit CodebookDecoder(const Matrix& weight) {
-    uint8_t levels[16];
-    const int offset = weight_range(weight).offset;
-    for (int code = 0; code < 16; ++code) levels[code] = uint8_t(weight.codebook[code] + offset);
-    table = repeat_16_bytes(levels), twice_offset = uint8_t(2 * offset) + Bytes{};
-  }
-
-  INLINE Ints operator()(const Panel& panel, int strip, int64_t step, int word) const {
-    const int line = word / 2, nibble_shift = word % 2 * 4;
-    const Ints nibbles = panel.read(strip, step * kFetchedLines + line) >> nibble_shift & 0x0F0F0F0F;
-    const auto levels = Bytes(lookup(table, nibbles));
-    if constexpr (kFormat == Format::codebook4) return Ints(levels);
-    const auto signs = SignedBytes(panel.read(strip, step * kFetchedLines + 4) << (7 - nibble_shift - line));
-    return Ints(signs < 0 ? twice_offset - levels : levels);
-  }
-};
-
-struct ByteDecoder {
-  static constexpr int kFetchedLines = kStepWords;
-  INLINE Ints operator()(const Panel& panel, int strip, int64_t step, int word) const {
-    return panel.read(strip, step * kStepWords + word) ^ int32_t(kSignedWeights ? 0 : 0x80808080);
-  }
-};
-
-// For a panel that decode_panel() has made.
-struct NoDecoder {
-  static constexpr int kFetchedLines = 0;
-  INLINE Ints operator()(const Panel& panel, int strip, int64_t step, int word) const {
-    return panel.read(strip, step * kStepWords + word);
-  }
-};
-
-// Decodes a panel once for all the rows of a prompt, into `lines` of a tile's layout.
-template <typename Decoder>
-INLINE Panel decode_panel(const Panel& panel, const Decoder& decode, std::byte* lines) {
-  Panel decoded = panel;
-  std::byte* strips[kStrips];
-  for (int strip = 0; strip < kStrips; ++strip) {
-    const int offset = 4 * strip * kLanes;
-    decoded.strips[strip] = strips[strip] =
-        lines + offset / kLineBytes * panel.steps * kStepWords * kLineBytes + offset % kLineBytes;
-  }
-  for (int step = 0; step < panel.steps; ++step) {
-    panel.prefetch<Decoder::kFetchedLines>(step);
-    UNROLL for (int word = 0; word < kStepWords; ++word) {
-      UNROLL for (int strip = 0; strip < kStrips; ++strip) {
-        store(strips[strip] + (step * kStepWords + word) * kLineBytes, decode(panel, strip, step, word));
-      }
-    }
-  }
-  return decoded;
-}
 
 // Adds one step to the sums, kRun words at a time; see operands.h.
 template <int kRun, int kRows, typename Decoder>
-INLINE void accumulate(const Panel& panel, const Decoder& decode, const Operand* x, int64_t step,
+INLINE void accumulate(const Panel& panel, Decoder& decode, const Operand* x, int64_t step,
                        Ints (&sums)[kRows][kStrips]) {
   panel.prefetch<Decoder::kFetchedLines>(step);
   UNROLL for (int first = 0; first < kStepWords; first += kRun) {
@@ -125,8 +22,10 @@ INLINE void accumulate(const Panel& panel, const Decoder& decode, const Operand*
 }
 
 template <typename Decoder>
-INLINE Ints spill_product(const Panel& panel, const Decoder& decode, int strip, Spill spill) {
-  return dot(Ints{}, decode(panel, strip, spill.word / kStepWords, spill.word % kStepWords), splat(spill.bytes));
+INLINE Ints spill_product(const Panel& panel, Decoder decode, int strip, Spill spill) {
+  const auto weights = [&](int word) { return decode(panel, strip, word / kStepWords, word % kStepWords); };
+  if (spill.word >= 2) weights(spill.word - 2);  // A trellis's decoder must have seen the previous line.
+  return dot(Ints{}, weights(spill.word), splat(spill.bytes));
 }
 
 // A product gives the unscaled sums of kRows rows, from first_row on, with one panel. kRows is at most kMostRows.
@@ -134,6 +33,7 @@ template <typename Decoder, int kRun = 1>
 struct IntegerProduct {
   // With long runs the registers hold weights, and the sums are added to so seldom that they can lie in memory.
   static constexpr int kMostRows = kRun > 1 ? kMaxDecodeRows : kBlockRows;
+  static constexpr bool kDecodesPrompts = Decoder::kDecodesPrompts;
   Decoder decode;
   const Operand* operands;
 
@@ -143,7 +43,8 @@ struct IntegerProduct {
   void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
     const Operand* x = operands + first_row;
     Ints sums[kRows][kStrips] = {};
-    for (int step = 0; step < panel.steps; ++step) accumulate<kRun>(panel, decode, x, step, sums);
+    Decoder fresh = decode;
+    for (int step = 0; step < panel.steps; ++step) accumulate<kRun>(panel, fresh, x, step, sums);
     UNROLL for (int row = 0; row < kRows; ++row) {
       for (const Spill spill : x[row].spills) {
         UNROLL for (int strip = 0; strip < kStrips; ++strip) {
@@ -159,6 +60,7 @@ struct IntegerProduct {
 
 struct GroupProduct {
   static constexpr int kMostRows = kBlockRows;
+  static constexpr bool kDecodesPrompts = false;
   const uint16_t* group_scales;
   const Operand* operands;
 
@@ -175,7 +77,8 @@ struct GroupProduct {
     UNROLL for (int row = 0; row < kRows; ++row) spills[row] = x[row].spills;
     for (int group = 0; group < panel.steps; ++group) {
       Ints sums[kRows][kStrips] = {};
-      accumulate<1>(panel, ByteDecoder{}, x, group, sums);
+      ByteDecoder decode;
+      accumulate<1>(panel, decode, x, group, sums);
       if constexpr (kDotSaturates) {
         UNROLL for (int row = 0; row < kRows; ++row) add_spills(panel, group, spills[row], sums[row]);
       }
@@ -200,6 +103,7 @@ struct GroupProduct {
 
 struct FloatProduct {
   static constexpr int kMostRows = kBlockRows;
+  static constexpr bool kDecodesPrompts = false;
   const float* const* operands;
 
   template <int kRows>
@@ -305,8 +209,7 @@ inline int panel_count(const Matrix& weight) { return ceil_div(weight.rows, kPan
 template <typename Product, typename Write>
 INLINE void multiply_panel(const Product& product, const Panel& panel, Span rows, std::byte* spare, Write write) {
   constexpr int kMostRows = Product::kMostRows;
-  // With AVX-512, decoding in place costs so little that this was measured to gain nothing.
-  if constexpr (kLanes < 16 && requires { product.decode.table; }) {
+  if constexpr (Product::kDecodesPrompts) {
     if (rows.end - rows.begin > 2 * kMostRows) {
       return multiply_panel(product.without_decoder(), decode_panel(panel, product.decode, spare), rows, spare, write);
     }
@@ -346,6 +249,13 @@ INLINE void use_codebook_product(const Matrix& weight, const Operand* operands, 
   else use(IntegerProduct<Decoder>{Decoder(weight), operands});
 }
 
+// A trellis's levels always allow long runs.
+template <Format kFormat, typename Use>
+INLINE void use_trellis_product(const Matrix& weight, const Operand* operands, Use use) {
+  using Decoder = TrellisDecoder<kFormat>;
+  use(IntegerProduct<Decoder, kLongRun>{Decoder(weight), operands});
+}
+
 // Calls use() with the product for the weight's format.
 template <typename Use>
 INLINE void with_product(const Activations& x, const Matrix& weight, Scratch& scratch, Use use) {
@@ -358,6 +268,8 @@ INLINE void with_product(const Activations& x, const Matrix& weight, Scratch& sc
   const Operand* operands = prepare_operands(x, weight, scratch);
   if (weight.format == Format::int8_groups) return use(GroupProduct{weight.group_scales, operands});
   if (weight.format == Format::int8) return use(IntegerProduct<ByteDecoder>{{}, operands});
+  if (weight.format == Format::trellis4) return use_trellis_product<Format::trellis4>(weight, operands, use);
+  if (weight.format == Format::trellis3) return use_trellis_product<Format::trellis3>(weight, operands, use);
   if (weight.format == Format::codebook5) return use_codebook_product<Format::codebook5>(weight, operands, use);
   use_codebook_product<Format::codebook4>(weight, operands, use);
 }

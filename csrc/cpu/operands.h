@@ -34,6 +34,7 @@ inline WeightRange weight_range(const Matrix& weight) {
   if (!has_codebook(weight.format)) return {128, 255};
   const auto [least, most] = std::minmax_element(weight.codebook, weight.codebook + 16);
   if (weight.format == Format::codebook5) return {*most, 2 * *most};
+  if (is_trellis(weight.format)) return {-*least, *most + 15 - *least};
   return {-*least, std::max(*most - *least, 1)};
 }
 

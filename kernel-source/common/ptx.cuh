@@ -75,6 +75,19 @@ __device__ inline uint4 load_streaming(const uint4* source) {
 #endif
 }
 
+__device__ inline uint2 load_streaming(const uint2* source) {
+#ifdef ORBITQUANT_EMULATED
+  emulator::require_aligned(source, 8);
+  return *source;
+#else
+  uint2 words;
+  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "l"(__cvta_generic_to_global(source)));
+  return words;
+#endif
+}
+
 __device__ inline uint32_t load_streaming(const uint32_t* source) {
 #ifdef ORBITQUANT_EMULATED
   emulator::require_aligned(source, 4);

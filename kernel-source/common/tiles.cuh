@@ -3,7 +3,8 @@
 // A tile of 16 rows is a run of steps. A step holds 32 bytes of each row and is what one warp reads
 // with one 16-byte load per lane: lane 4 * g + t gets bytes 8 * t to 8 * t + 7 of row g, then the
 // same of row g + 8. That is the shape multiply_tile() takes, whatever the format.
-// With codebook5, a word of signs for each lane follows.
+// With codebook5, a word of signs for each lane follows. With trellis3, a lane has three words for its four: first
+// come every lane's first two, and then every lane's third.
 #pragma once
 
 #include "common/launch.cuh"
@@ -13,6 +14,7 @@ namespace orbitquant::gpu {
 constexpr int kLevelBytes = 512;  // Of a step.
 
 ORBITQUANT_SHARED constexpr int step_bytes(Format format) {
+  if (format == Format::trellis3) return kLevelBytes - 4 * kWarp;
   return format == Format::codebook5 ? kLevelBytes + 4 * kWarp : kLevelBytes;
 }
 
@@ -26,7 +28,7 @@ ORBITQUANT_SHARED int steps_per_tile(const Matrix& matrix) {
   return padded_columns(matrix.columns) / step_columns(matrix.format);
 }
 
-// Byte `offset` of a row, as it would be counted in a row-major matrix. Not for codebook5.
+// Byte `offset` of a row, as it would be counted in a row-major matrix. Not for codebook5 or trellis3.
 __device__ inline const uint8_t* find_byte(const Matrix& matrix, int row, int offset) {
   const int64_t step = int64_t{row / kTileRows} * steps_per_tile(matrix) + offset / 32;
   const int lane = 4 * (row % 8) + offset % 32 / 8;

@@ -2,11 +2,23 @@
 //
 // A lane has a row. The columns go by in panels of 64, and a warp has a run of 8 in each. What the earlier panels'
 // errors pass on is a matrix product, which all warps take together. The warps then round their runs in turn.
+//
+// A trellis's search decides a step one run late. So there a run yields the errors of the previous run's steps, which
+// meet the factors of those steps, and a group has one more run. The warps hand the search on in shared memory.
 #pragma once
 
 #include "common/collectives.cuh"
 
 namespace orbitquant::gpu {
+
+__device__ inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
+__device__ inline float to_reals(int32_t integer) { return float(integer); }
+#define INLINE __device__
+#define UNROLL _Pragma("unroll")
+#include "trellis_search.h"
+#undef INLINE
+#undef UNROLL
+using RowSearch = TrellisSearch<float, int32_t>;
 
 constexpr int kPanelWarps = 8, kPanelThreads = kPanelWarps * kWarp;
 constexpr int kRunColumns = 8;
@@ -18,6 +30,8 @@ struct alignas(16) PanelShared {
   float errors[kPanelColumns][kWarp];
   float losses[kPanelWarps][kWarp];
   float centroids[kMaxCentroids], boundaries[kMaxCentroids];
+  Subsets subsets;
+  RowSearch searches[kWarp];
 };
 
 // One row's part in rounding a group.
@@ -27,9 +41,12 @@ struct RowAttempt {
   uint8_t* codes;  // Null for a lane past the last row.
 };
 
+template <bool kTrellis>
 class GroupRounder {
  public:
-  // `errors` is this block's own scratch memory, [steps of a group, 32].
+  static constexpr int kDelay = kTrellis ? kDecisionDelay : 0;
+
+  // `errors` is this block's own scratch memory, [steps of a group + kDelay, 32].
   __device__ GroupRounder(const FeedbackRounding& op, int group, PanelShared& block, float* errors)
       : op_(op),
         block_(block),
@@ -39,9 +56,11 @@ class GroupRounder {
 
   // Writes the row's codes, and returns its loss. The whole block calls it.
   __device__ float operator()(const RowAttempt& row) const {
+    if (kTrellis && warp_index() == 0) block_.searches[lane_index()] = {};
     float loss = 0;
 #pragma unroll 1
-    for (int panel = 0; panel < size_; panel += kPanelColumns) loss += round_panel(panel, row);
+    for (int panel = 0; panel < size_ + kDelay; panel += kPanelColumns) loss += round_panel(panel, row);
+    if (kTrellis && warp_index() == 0) loss = block_.searches[lane_index()].loss() * row.scale * row.scale;
     block_.losses[warp_index()][lane_index()] = loss;
     __syncthreads();
     float total = 0;
@@ -85,8 +104,11 @@ class GroupRounder {
     __syncthreads();
     float loss = 0;
 #pragma unroll 1
-    for (int turn = 0; turn < kPanelWarps && panel + turn * kRunColumns < size_; ++turn) {
-      if (turn == warp_index()) loss = round_run(panel, row, run);
+    for (int turn = 0; turn < kPanelWarps && panel + turn * kRunColumns < size_ + kDelay; ++turn) {
+      if (turn == warp_index()) {
+        if constexpr (kTrellis) search_run(panel, row, run);
+        else loss = round_run(panel, row, run);
+      }
       __syncthreads();
       // A run that the group's end cuts short leaves some errors unset, but only to steps that do not exist.
       if (turn < warp_index()) carry(turn * kRunColumns, run);
@@ -95,10 +117,10 @@ class GroupRounder {
     return loss;
   }
 
-  // Steps past the group's end get the last one's factors, which nothing uses.
+  // Steps past the group's end get the last one's factors, which nothing uses. Those before its start have no error.
   __device__ void stage_factors(int panel, int earlier) const {
     const int source = thread_index() % kPanelColumns;
-    const int column = min(earlier + source, size_ - 1);
+    const int column = min(max(earlier + source - kDelay, 0), size_ - 1);
     const auto load = [&](int step) { return op_.factors[begin_ + min(panel + step, size_ - 1)][column]; };
     const auto keep = [&](int step, float factor) { block_.factors[step][source] = factor; };
     for_each_loaded<16>(thread_index() / kPanelColumns, kPanelThreads / kPanelColumns, kPanelColumns, load, keep);
@@ -148,6 +170,31 @@ class GroupRounder {
       if (row.codes) row.codes[run.columns[c]] = code;
     }
     return loss;
+  }
+
+  __device__ void search_run(int panel, const RowAttempt& row, Run& run) const {
+    RowSearch search = block_.searches[lane_index()];
+#pragma unroll
+    for (int c = 0; c < kRunColumns; ++c) {
+      const int place = first_of_run() + c, step = panel + place;
+      if (step >= size_ + kDelay) break;
+      const auto [nibble, error] = search.decide();
+      if (row.codes && step >= kDelay) row.codes[op_.sequence[begin_ + step - kDelay]] = uint8_t(nibble);
+      block_.errors[place][lane_index()] = error;
+      errors_[step * kWarp + lane_index()] = error;
+#pragma unroll
+      for (int later = c; later < kRunColumns; ++later) {
+        run.carried[later] = fmaf(block_.factors[first_of_run() + later][place], error, run.carried[later]);
+      }
+      if (step >= size_) continue;
+
+      const int shifting_column = run.columns[c] - kTrellisLag;
+      const bool starts_chain = shifting_column < begin_;
+      const float shift = starts_chain && shifting_column >= 0 && row.codes ? row.codes[shifting_column] : 0;
+      search.extend(block_.subsets,
+                    {run.weights[c], run.carried[c], op_.factors[begin_ + step], step, starts_chain, shift});
+    }
+    block_.searches[lane_index()] = search;
   }
 
   __device__ int nearest_code(float target) const {

@@ -10,11 +10,12 @@ constexpr int kRoundingBlocksPerMultiprocessor = 2;  // One computes while the o
 struct FeedbackArgs {
   FeedbackRounding op;
   int groups;
+  int parts;  // Of a row, which are rounded independently: its groups, or with a trellis the whole.
   size_t losses_offset, codes_offset;  // In scratch memory, behind what the blocks keep for themselves.
 
-  __device__ float& loss(const Context& context, int choice, int group, int row) const {
+  __device__ float& loss(const Context& context, int choice, int part, int row) const {
     float* losses = reinterpret_cast<float*>(static_cast<char*>(context.work) + losses_offset);
-    return losses[(int64_t{choice} * groups + group) * op.weights.rows + row];
+    return losses[(int64_t{choice} * parts + part) * op.weights.rows + row];
   }
 
   // The first choice's codes go straight to their final place.
@@ -26,6 +27,10 @@ struct FeedbackArgs {
 
   __device__ float scale(int choice, int row) const { return from_bf16(to_bf16(op.scales[row] * op.choices[choice])); }
 };
+
+ORBITQUANT_SHARED int errors_of_a_block(const FeedbackRounding& op) {
+  return (op.factors.columns + kDecisionDelay) * kWarp;
+}
 
 __device__ inline void clear_padding(RowBuffer z, int width) {
   if (width + thread_index() < padded_columns(width)) z[width + thread_index()] = 0;
@@ -60,27 +65,37 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   }
 }
 
-// Groups are independent, as rows and choices are. Blocks that run together share a group, whose factors stay in L2.
+// Parts are independent, as rows and choices are. Blocks that run together share a group, whose factors stay in L2.
+template <bool kTrellis>
 __global__ void __launch_bounds__(kPanelThreads, kRoundingBlocksPerMultiprocessor)
     round_groups(const __grid_constant__ FeedbackArgs args, Context context) {
+  using Rounder = GroupRounder<kTrellis>;
   const KernelScope scope(context);
   wait_for_previous_kernel();
   const FeedbackRounding& op = args.op;
   auto& block = shared<PanelShared>();
-  static_assert(kMaxCentroids <= kPanelThreads);
-  if (thread_index() < op.centroid_count) block.centroids[thread_index()] = op.centroids[thread_index()];
-  if (thread_index() < op.centroid_count - 1) block.boundaries[thread_index()] = op.boundaries[thread_index()];
+  if constexpr (kTrellis) {
+    if (thread_index() < kTrellisSubsets) block.subsets.fill(op, thread_index());
+  } else {
+    static_assert(kMaxCentroids <= kPanelThreads);
+    if (thread_index() < op.centroid_count) block.centroids[thread_index()] = op.centroids[thread_index()];
+    if (thread_index() < op.centroid_count - 1) block.boundaries[thread_index()] = op.boundaries[thread_index()];
+  }
 
-  float* errors = static_cast<float*>(context.work) + int64_t{blockIdx.x} * op.factors.columns * kWarp;
+  float* errors = static_cast<float*>(context.work) + int64_t{blockIdx.x} * errors_of_a_block(op);
   const int row_tiles = ceil_div(op.weights.rows, kWarp);
-  for (int item = blockIdx.x; item < row_tiles * op.choice_count * args.groups; item += gridDim.x) {
+  for (int item = blockIdx.x; item < row_tiles * op.choice_count * args.parts; item += gridDim.x) {
     const int choice = item / row_tiles % op.choice_count;
-    const int group = item / row_tiles / op.choice_count;
+    const int part = item / row_tiles / op.choice_count;
     const int own_row = item % row_tiles * kWarp + lane_index();
     const int row = min(own_row, op.weights.rows - 1);
     uint8_t* codes = own_row == row ? args.codes(context, choice, row) : nullptr;
-    const float loss = GroupRounder(op, group, block, errors)({op.weights[row], args.scale(choice, row), codes});
-    if (codes && warp_index() == 0) args.loss(context, choice, group, row) = loss;
+    float loss = 0;
+#pragma unroll 1
+    for (int group = part; group < args.groups; group += args.parts) {
+      loss += Rounder(op, group, block, errors)({op.weights[row], args.scale(choice, row), codes});
+    }
+    if (codes && warp_index() == 0) args.loss(context, choice, part, row) = loss;
   }
 }
 
@@ -90,7 +105,7 @@ __device__ inline int best_choice(const FeedbackArgs& args, int row, const Conte
   float least = INFINITY;
   for (int choice = 0; choice < args.op.choice_count; ++choice) {
     float loss = 0;
-    for (int group = 0; group < args.groups; ++group) loss += args.loss(context, choice, group, row);
+    for (int part = 0; part < args.parts; ++part) loss += args.loss(context, choice, part, row);
     if (loss < least) {
       best = choice;
       least = loss;
@@ -112,10 +127,15 @@ __global__ void __launch_bounds__(kRowThreads, 1)
     const float scale = args.scale(choice, row);
     const uint8_t* chosen = args.codes(context, choice, row);
     uint8_t* codes = args.codes(context, 0, row);
-    const auto load_code = [&](int j) { return chosen[j]; };
-    for_each_in_row(width, load_code, [&](int j, uint8_t code) {
-      codes[j] = code;
-      z[j] = op.centroids[code] * scale;
+    struct Code {
+      uint8_t own, shift;
+    };
+    const auto load_code = [&](int j) {
+      return Code{chosen[j], op.subsets && j >= kTrellisLag ? chosen[j - kTrellisLag] : uint8_t{0}};
+    };
+    for_each_in_row(width, load_code, [&](int j, Code code) {
+      if (choice != 0) codes[j] = code.own;
+      z[j] = (op.centroids[code.own] + code.shift) * scale;
     });
     clear_padding(z, width);
     z.rotate(op.block);
@@ -133,20 +153,22 @@ void plan_feedback_rounding(Plan& plan, const FeedbackRounding& op) {
     throw std::invalid_argument("error feedback takes up to 32768 columns, and a power of two of centroids up to 256");
   }
   const int groups = ceil_div(width, op.factors.columns);
-  const int items = ceil_div(rows, kWarp) * op.choice_count * groups;
+  const int parts = op.subsets ? 1 : groups;
+  const int items = ceil_div(rows, kWarp) * op.choice_count * parts;
   const int blocks = std::min(items, plan.device.multiprocessors * kRoundingBlocksPerMultiprocessor);
   const Shape by_rows = plan_row_blocks(plan, rows, width);
 
   // The launches take turns with the start of the scratch memory, for their row buffers and errors.
   const bool in_shared = RowShared::holds(width);
   const size_t buffer_bytes = in_shared ? 0 : size_t{by_rows.grid.x} * RowBuffer::bytes(width);
-  const size_t losses_offset = std::max(buffer_bytes, sizeof(float) * blocks * op.factors.columns * kWarp);
-  const size_t codes_offset = losses_offset + sizeof(float) * op.choice_count * groups * rows;
+  const size_t losses_offset = std::max(buffer_bytes, sizeof(float) * blocks * errors_of_a_block(op));
+  const size_t codes_offset = losses_offset + sizeof(float) * op.choice_count * parts * rows;
   plan.reserve_work(codes_offset + size_t(op.choice_count - 1) * rows * width);
 
-  const FeedbackArgs args{op, groups, losses_offset, codes_offset};
+  const FeedbackArgs args{op, groups, parts, losses_offset, codes_offset};
   add_launch(plan, "rotate_weights", in_shared ? rotate_weights<false> : rotate_weights<true>, by_rows, op);
-  add_launch(plan, "round_groups", round_groups, {dim3(blocks), kPanelThreads, sizeof(PanelShared)}, args);
+  const Shape by_items{dim3(blocks), kPanelThreads, sizeof(PanelShared)};
+  add_launch(plan, "round_groups", op.subsets ? round_groups<true> : round_groups<false>, by_items, args);
   add_launch(plan, "restore_weights", in_shared ? restore_weights<false> : restore_weights<true>, by_rows, args);
 }
 

@@ -82,6 +82,8 @@ auto choose_kernel(Format format) {
   switch (format) {
     case Format::codebook4: return multiply_experts<Format::codebook4>;
     case Format::codebook5: return multiply_experts<Format::codebook5>;
+    case Format::trellis4: return multiply_experts<Format::trellis4>;
+    case Format::trellis3: return multiply_experts<Format::trellis3>;
     case Format::int8: return multiply_experts<Format::int8>;
     case Format::int8_groups: return multiply_experts<Format::int8_groups>;
     case Format::bf16: return multiply_experts<Format::bf16>;

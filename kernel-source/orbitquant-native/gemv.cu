@@ -83,8 +83,9 @@ class WeightStream {
   static constexpr bool kGrouped = kFormat == Format::int8_groups;
   static constexpr int kStride = step_bytes(kFormat) / sizeof(uint4);
   // Four steps a warp are 32 KB a block, twice what hides an H100's latency (estimate). Formats with more
-  // than levels in a step have registers for fewer.
-  static constexpr int kDepth = kFormat == Format::bf16 ? 2 : kGrouped || kFormat == Format::codebook5 ? 3 : 4;
+  // than levels and 16 bytes of a token in a step have registers for fewer.
+  static constexpr bool kIsPlain = kFormat == Format::codebook4 || kFormat == Format::int8;
+  static constexpr int kDepth = kFormat == Format::bf16 ? 2 : kIsPlain ? 4 : 3;
 
   __device__ int first_step() const { return min(place_in_team(args_) * args_.share, args_.steps); }
   __device__ int count_steps() const { return min(args_.share, args_.steps - first_step()); }
@@ -198,6 +199,8 @@ auto choose_kernel(Format format) {
   switch (format) {
     case Format::codebook4: return gemv<Format::codebook4, kFused>;
     case Format::codebook5: return gemv<Format::codebook5, kFused>;
+    case Format::trellis4: return gemv<Format::trellis4, kFused>;
+    case Format::trellis3: return gemv<Format::trellis3, kFused>;
     case Format::int8: return gemv<Format::int8, kFused>;
     case Format::int8_groups: return gemv<Format::int8_groups, kFused>;
     case Format::bf16: return gemv<Format::bf16, kFused>;

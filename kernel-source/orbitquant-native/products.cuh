@@ -25,8 +25,9 @@ class Codebook {
   Codebook() = default;
 
   ORBITQUANT_SHARED explicit Codebook(const int8_t (&levels)[16]) {
-    int8_t added[8]{}, subtracted[8]{};
+    int8_t added[8]{}, subtracted[8]{}, even[8];
     for (int code = 0; code < 8; ++code) {
+      even[code] = levels[2 * code];
       // Each entry makes up for the other's sign. A sign can only fall, from 0 to -1, so three rounds settle both.
       for (int round = 0; round < 3; ++round) {
         subtracted[code] = -(added[code] < 0) - levels[code];
@@ -34,6 +35,7 @@ class Codebook {
       }
     }
     memcpy(magnitudes_, levels, sizeof(magnitudes_));
+    memcpy(&even_, even, sizeof(even_));
     memcpy(&added_, added, sizeof(added_));
     memcpy(&subtracted_, subtracted, sizeof(subtracted_));
   }
@@ -53,15 +55,19 @@ class Codebook {
     return {{(low.x | high.x) ^ masks.x, (low.y | high.y) ^ masks.y}, masks};
   }
 
+  // The levels of eight codes whose lowest bits do not count. One table holds them all.
+  __device__ uint2 look_up_even(uint32_t codes) const { return look_up(even_, codes >> 1 & 0x77777777); }
+
  private:
   __device__ static uint2 look_up(uint2 table, uint32_t selectors) {
     return {permute_bytes(table.x, table.y, selectors), permute_bytes(table.x, table.y, selectors >> 16)};
   }
 
-  uint2 added_, subtracted_, magnitudes_[2];
+  uint2 added_, subtracted_, even_, magnitudes_[2];
 };
 
-// A lane's share of a step: x and y from the upper row, z and w from the lower.
+// A lane's share of a step: x and y from the upper row, z and w from the lower. With trellis3, w lies in the lowest
+// bits of the others' nibbles.
 struct Step {
   uint4 levels;
   uint16_t upper_scale, lower_scale;  // Only for int8_groups.
@@ -71,6 +77,11 @@ struct Step {
 // `levels` points at this lane's share.
 template <Format kFormat>
 __device__ Step load_step(const uint4* levels) {
+  if constexpr (kFormat == Format::trellis3) {
+    const uint2 upper = load_streaming(reinterpret_cast<const uint2*>(levels) - lane_index());
+    const uint32_t third = load_streaming(reinterpret_cast<const uint32_t*>(levels) + 2 * kWarp - 3 * lane_index());
+    return {{upper.x, upper.y, third, 0}, 0, 0, 0};
+  }
   Step step{load_streaming(levels), 0, 0, 0};
   if constexpr (kFormat == Format::codebook5) {
     step.signs = load_streaming(reinterpret_cast<const uint32_t*>(levels + kWarp) - 3 * lane_index());
@@ -92,9 +103,43 @@ class TokenReader {
   __device__ void skip(int steps) { next_ += 4 * steps; }
   __device__ Input read(int step, bool exists) const { return exists ? next_[4 * step] : Input{}; }
 
- private:
+ protected:
   const Input* next_;
 };
+
+// A lane's 16 bytes of its token, and the 8 that follow them. Past the end of the row those are zeros.
+class TrellisReader : TokenReader<uint4> {
+ public:
+  struct Input {
+    uint4 own;
+    uint2 following;
+  };
+
+  __device__ explicit TrellisReader(const Activations& x)
+      : TokenReader(x), steps_with_following_(padded_columns(x.columns) / kTileColumns - (lane_index() % 4 == 3)) {}
+
+  __device__ void skip(int steps) {
+    TokenReader::skip(steps);
+    steps_with_following_ -= steps;
+  }
+
+  __device__ Input read(int step, bool exists) const {
+    const auto* following = reinterpret_cast<const uint2*>(next_ + 4 * step + 1);
+    return {TokenReader::read(step, exists), exists && step < steps_with_following_ ? *following : uint2{}};
+  }
+
+ private:
+  int steps_with_following_;
+};
+
+// A trellis adds each nibble to the level eight columns later, which another lane may hold. So the lane that has the
+// nibble multiplies it by the token's bytes of those later columns instead. Splitting a word of nibbles into bytes
+// gives the even columns and then the odd ones, and the token is put in that order too.
+template <uint32_t kUsedBits>
+__device__ void add_shifts(uint32_t upper, uint32_t lower, uint2 later, Fragment<int32_t>& sums) {
+  const uint2 token{permute_bytes(later.x, later.y, 0x6420), permute_bytes(later.x, later.y, 0x7531)};
+  multiply_tile({upper & kUsedBits, upper >> 4 & kUsedBits}, {lower & kUsedBits, lower >> 4 & kUsedBits}, token, sums);
+}
 
 template <Format kFormat>
 struct Product;
@@ -131,6 +176,34 @@ struct Product<Format::codebook5> : Product<Format::codebook4> {
     add(codebook.look_up<0>(x, step.signs), codebook.look_up<2>(z, step.signs), {token.x, token.y});
     add(codebook.look_up<1>(y, step.signs), codebook.look_up<3>(w, step.signs), {token.z, token.w});
   }
+};
+
+template <>
+struct Product<Format::trellis4> : Product<Format::codebook4> {
+  using Reader = TrellisReader;
+
+  __device__ void add(const Codebook& codebook, Step step, Reader::Input token) {
+    const auto [x, y, z, w] = step.levels;
+    Product<Format::codebook4>::add(codebook, step, token.own);
+    add_shifts<0x0F0F0F0F>(x, z, {token.own.z, token.own.w}, added);
+    add_shifts<0x0F0F0F0F>(y, w, token.following, added);
+  }
+};
+
+template <>
+struct Product<Format::trellis3> {
+  using Reader = TrellisReader;
+  Fragment<int32_t> sums{};
+
+  __device__ void add(const Codebook& codebook, Step step, Reader::Input token) {
+    const uint32_t x = step.levels.x, y = step.levels.y, z = step.levels.z;
+    const uint32_t w = (x << 1 & 0x22222222) | (y << 2 & 0x44444444) | (z << 3 & 0x88888888);
+    multiply_tile(codebook.look_up_even(x), codebook.look_up_even(z), {token.own.x, token.own.y}, sums);
+    multiply_tile(codebook.look_up_even(y), codebook.look_up_even(w), {token.own.z, token.own.w}, sums);
+    add_shifts<0x0E0E0E0E>(x, z, {token.own.z, token.own.w}, sums);
+    add_shifts<0x0E0E0E0E>(y, w, token.following, sums);
+  }
+  __device__ Fragment<int32_t> result() const { return sums; }
 };
 
 template <>

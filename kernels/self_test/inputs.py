@@ -12,6 +12,7 @@ from orbitquant.kernels.matrix import Format, Matrix
 from orbitquant.kernels.op import ROW, absmax_int8
 from orbitquant.kernels.rms_quant import Activations
 from orbitquant.method.codebook import Codebook
+from orbitquant.method.trellis import TRELLISES
 from orbitquant.method.weights import GROUP_COLUMNS, Weight
 
 TOLERANCE = 0.05  # Relative L2 error. One INT8 level that rounds the other way spreads through the later layers.
@@ -46,6 +47,10 @@ class Inputs:
             case Format.CODEBOOK4 | Format.CODEBOOK5:
                 codes = levels.view(torch.uint8)[:, : columns * format.bits // 8]  # Any bytes are valid codes.
                 weight = Weight(codes, columns, torch.full((rows,), 0.4), Codebook.solve(columns, format.bits))
+            case Format.TRELLIS4 | Format.TRELLIS3:
+                trellis = TRELLISES[format.bits]
+                codes = levels.view(torch.uint8)[:, : columns // 2]
+                weight = Weight(codes, columns, torch.full((rows,), 0.4 * columns**-0.5 / trellis.deviation), trellis)
             case Format.INT8:
                 weight = Weight(levels, columns, scales[:, 0])
             case Format.INT8_GROUPS:

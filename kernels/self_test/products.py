@@ -1,5 +1,7 @@
 """Checks the Triton products. Their sums are exact, so the tolerance is float32's."""
 
+from itertools import cycle
+
 import torch
 
 from orbitquant.kernels.cuda import CudaBackend
@@ -8,7 +10,7 @@ from orbitquant.kernels.matmul import Activation, Combine, Matmul
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.self_test.inputs import ORACLE, WIDTH, Inputs
 
-_FORMATS = (Format.CODEBOOK4, Format.CODEBOOK5, Format.INT8, Format.INT8_GROUPS)
+_FORMATS = [format for format in Format if format is not Format.BF16]
 # Each fills one block and part of another.
 _ROWS = 150
 _COLUMNS = 168
@@ -30,7 +32,7 @@ def gemm_mismatch(backend: CudaBackend) -> str | None:
 
 def grouped_gemm_mismatch(backend: CudaBackend) -> str | None:
     """The same for experts. Each kernel takes a while to compile, so the formats take turns as up and down matrices."""
-    for format, gated in zip(_FORMATS, (True, False, False, True), strict=True):
+    for format, gated in zip(_FORMATS, cycle((True, False))):
         op = _Products(backend).grouped(format, gated)
         expected = _Products(ORACLE).grouped(format, gated)
         if not _agrees(backend, op, expected):

@@ -15,8 +15,10 @@ from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, Convolve, Recur, Stat
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.kernels.self_test.attention import attention_ops
 from orbitquant.kernels.self_test.inputs import ORACLE, WIDTH, Inputs, differing
+from orbitquant.kernels.trellis_search import chain_order
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import Rotation
+from orbitquant.method.trellis import TRELLISES
 from orbitquant.method.weights import Basis
 
 _ROWS = 43  # Routing and the convolution take several blocks for these, and end in one that is not full.
@@ -81,9 +83,10 @@ class _Prompt(Inputs):
     def error_feedback(self) -> Iterator[Op]:
         """A weight on a boundary may change the rest of its row. With this many rows, that is within the tolerance."""
         group = WIDTH // 2
-        weights = self.normal(64, WIDTH)
-        sequence = torch.arange(WIDTH, dtype=torch.int32, device=self.device)
+        sequence = torch.cat([chain_order(group), chain_order(group) + group]).int().to(self.device)
         factor = self.normal(group, group).tril(-1) / 16 + torch.eye(group, device=self.device)
         basis = Basis(Rotation.draw(WIDTH))
-        self.results["rounded weights"] = weights
-        yield FeedbackRounding(weights, basis, Codebook.solve(WIDTH), sequence, factor.repeat(2, 1), (1.0, 1.1))
+        for name, codebook in (("a codebook", Codebook.solve(WIDTH)), ("a trellis", TRELLISES[4])):
+            weights = self.normal(64, WIDTH)
+            self.results[f"weights rounded to {name}"] = weights
+            yield FeedbackRounding(weights, basis, codebook, sequence, factor.repeat(2, 1), (1.0, 1.1))

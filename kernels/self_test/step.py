@@ -125,13 +125,15 @@ class _Step(Inputs):
         yield Normalize(sublayer, Norm.RMS, 1e-6, self.normal(WIDTH), None, self.residual, accumulate=True)
         yield from self.layer(Format.INT8_GROUPS, torch.bfloat16, cache_heads=2)
         yield from self.layer(Format.CODEBOOK5, torch.int8, cache_heads=2)
+        yield from self.project(Format.TRELLIS4, self.residual, sublayer)
+        yield from self.project(Format.TRELLIS3, sublayer, self.residual, combine=Combine.ADD)
         yield from self.layer(Format.BF16, torch.int8, cache_heads=2, schedule=AttentionSchedule.SUBWARP)
         yield from self.experts()
         yield from self.recurrence()
         for out, (rows, columns) in zip(self.large_products, _LARGE_PRODUCTS, strict=False):
             quantized = self.quantize(self.normal(1, columns), torch.int8)
             yield quantized
-            yield Matmul(quantized.out, self.matrix(Format.CODEBOOK4, rows, columns), out)
+            yield Matmul(quantized.out, self.matrix(Format.TRELLIS4, rows, columns), out)
 
         mean_row = torch.zeros(WIDTH, device=self.device)
         drawn = self.rows.new_zeros(self.count)
@@ -182,7 +184,7 @@ class _Step(Inputs):
         yield Route(self.normal(self.count, experts), True, self.normal(experts), routing)
         quantized = self.quantize(self.residual, torch.int8)
         yield quantized
-        yield ExpertMatmul(quantized.out, self.matrix(Format.CODEBOOK4, experts * WIDTH, WIDTH), routing, results)
+        yield ExpertMatmul(quantized.out, self.matrix(Format.TRELLIS4, experts * WIDTH, WIDTH), routing, results)
         yield Blend(results, routing, self.residual, accumulate=True)
 
     def recurrence(self) -> Iterator[Op]:

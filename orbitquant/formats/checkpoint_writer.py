@@ -16,6 +16,7 @@ from orbitquant.formats.layouts import CPU_LAYOUT
 from orbitquant.formats.manifest import write_manifest
 from orbitquant.formats.tiling import tile_codes
 from orbitquant.method.rounding import COARSE_CODEBOOK
+from orbitquant.method.trellis import Trellis
 from orbitquant.method.weights import Encoding, Weight
 
 _SHARD_BYTES = 512 << 20
@@ -83,6 +84,8 @@ class CheckpointWriter:
             return
 
         self.add_tensor(f"{name}.scales", weight.scales)
+        if isinstance(weight.codebook, Trellis):
+            self.module_bytes[name] = weight.data.nbytes * weight.codebook.bits // 4
         self.module_bytes[name] += weight.scales.nbytes
         if weight.basis.channel_scales is not None:
             channel_scales = weight.basis.channel_scales.bfloat16()
@@ -94,7 +97,10 @@ class CheckpointWriter:
         self.add_tensor(f"rotation.{width}.block", torch.tensor(rotation.block, dtype=torch.int32))
         if weight.codebook is None or weight.codebook is COARSE_CODEBOOK:
             return
-        if weight.codebook.bits == 5:
+        if isinstance(weight.codebook, Trellis):
+            entries = torch.tensor(weight.codebook.entries, dtype=torch.int8)
+            self.add_tensor(f"trellis{weight.codebook.bits}.entries", entries)
+        elif weight.codebook.bits == 5:
             self.add_tensor(f"codebook.{width}.magnitudes", weight.codebook.centroids[16:])
         else:
             self.add_tensor(f"codebook.{width}.centroids", weight.codebook.centroids)
@@ -124,7 +130,9 @@ def _encoding_of(weight: Weight) -> Encoding:
         return Encoding.INT8_GROUPS if weight.grouped else Encoding.INT8
     if weight.codebook is COARSE_CODEBOOK:
         return Encoding.CENTERED4
-    return {4: Encoding.CODEBOOK4, 5: Encoding.CODEBOOK5}[weight.codebook.bits]
+    if isinstance(weight.codebook, Trellis):
+        return Encoding(f"trellis{weight.codebook.bits}")
+    return Encoding(f"codebook{weight.codebook.bits}")
 
 
 def _save_aligned(tiles: dict[str, Tensor], path: Path) -> None:

@@ -19,6 +19,7 @@ from orbitquant.formats.tiling import tile_words, untile_codes
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import Rotation
 from orbitquant.method.rounding import COARSE_CODEBOOK
+from orbitquant.method.trellis import Trellis
 from orbitquant.method.weights import GROUP_COLUMNS, Basis, Encoding, Weight
 
 
@@ -35,6 +36,7 @@ class QuantizedCheckpoint(Checkpoint, ABC):
         self.activations = ACTIVATIONS[self.recipe]
         self._bases: dict[tuple[int, bytes], Basis] = {}
         self._rotations: dict[int, Rotation] = {}
+        self._trellises: dict[Encoding, Trellis] = {}
 
     @abstractmethod
     def _encoding(self, linear: Linear) -> Encoding: ...
@@ -71,6 +73,8 @@ class QuantizedCheckpoint(Checkpoint, ABC):
         if encoding is Encoding.CODEBOOK4:
             names.append(files.require(f"codebook.{width}.centroids", (16,), ("F32",)))
             names.append(files.require(f"codebook.{width}.boundaries", (15,), ("F32",)))
+        if encoding in (Encoding.TRELLIS3, Encoding.TRELLIS4):
+            names.append(files.require(f"{encoding}.entries", (1 << encoding.bits,), ("I8",)))
         if encoding is Encoding.CENTERED4:
             names.append(files.require(f"{linear.name}.mean_row", (width,), ("F32",)))
         return names
@@ -81,8 +85,10 @@ class QuantizedCheckpoint(Checkpoint, ABC):
         return self._weight_with(linear, self._codes(linear))
 
     def _weight_with(self, linear: Linear, codes: Tensor) -> Weight:
-        codebook: Codebook | None = None
+        codebook: Codebook | Trellis | None = None
         match self._encoding(linear):
+            case Encoding.TRELLIS3 | Encoding.TRELLIS4 as encoding:
+                codebook = self._trellis(encoding)
             case Encoding.CODEBOOK4:
                 codebook = self.codebook(linear.inputs, 4)
             case Encoding.CODEBOOK5:
@@ -113,6 +119,14 @@ class QuantizedCheckpoint(Checkpoint, ABC):
                 raise DamagedCheckpoint(f"the stored rotation of width {width} is invalid. Quantize the model again.")
             self._rotations[width] = Rotation(order.long(), signs.float(), size)
         return self._rotations[width]
+
+    def _trellis(self, encoding: Encoding) -> Trellis:
+        if encoding not in self._trellises:
+            trellis = Trellis(tuple(self.files[f"{encoding}.entries"].tolist()))
+            if not trellis.suits_the_kernels:
+                raise DamagedCheckpoint(f"the stored table of {encoding} is invalid. Quantize the model again.")
+            self._trellises[encoding] = trellis
+        return self._trellises[encoding]
 
     def _find_codebook(self, width: int, bits: int) -> Codebook:
         if bits == 5:

@@ -26,16 +26,20 @@ def tile_codes(codes: Tensor, layout: Layout, bits: int, columns: int) -> Tensor
     nibbles = layout.tile(pad_to_tiles(codes[:, :nibble_bytes], width // 2).view(torch.int32))
     if bits == 4:
         return nibbles
+    if bits == 3:
+        return layout.squeeze(nibbles.flatten(1))
     flags = layout.tile(_spread_signs(pad_to_tiles(codes[:, nibble_bytes:], width // 8)))
     return layout.join_signs(nibbles.flatten(1), flags.flatten(1))
 
 
 def untile_codes(tiles: Tensor, layout: Layout, bits: int, columns: int) -> Tensor:
-    """Undoes `tile_codes` for int32 [tiles, words] of 4, 5 or 8 bits. The rows that pad the last tile remain."""
+    """Undoes `tile_codes` for int32 [tiles, words] of 3, 4, 5 or 8 bits. The rows that pad the last tile remain."""
     if bits == 8:
         return layout.untile(tiles).view(torch.int8)[:, :columns]
     nibble_bytes = (columns + 1) // 2
-    if bits == 4:
+    if bits == 3:
+        tiles = layout.unsqueeze(tiles)
+    if bits <= 4:
         return layout.untile(tiles).view(torch.uint8)[:, :nibble_bytes]
     nibble_tiles, flag_tiles = layout.split_signs(tiles)
     nibbles = layout.untile(nibble_tiles).view(torch.uint8)[:, :nibble_bytes]

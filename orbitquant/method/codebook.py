@@ -69,6 +69,23 @@ class Codebook:
         """Each code's centroid, as float32."""
         return self.centroids.to(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
 
+    def levels(self, codes: Tensor) -> Tensor:
+        """Each code's INT8 surrogate."""
+        surrogates, _ = self.surrogate
+        return surrogates.to(codes.device)[codes.int()]
+
+    @property
+    def level_scale(self) -> float:
+        """What a surrogate is multiplied by to give its centroid."""
+        _, scale = self.surrogate
+        return scale
+
+    @property
+    def table(self) -> tuple[int, ...]:
+        """The surrogates that a kernel looks nibbles up in. At 5 bits they are the positive ones."""
+        surrogates, _ = self.surrogate
+        return tuple(surrogates[-16:].tolist())
+
     @cached_property
     def surrogate(self) -> tuple[Tensor, float]:
         """INT8 levels and the scale by which they come closest to the centroids."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.packing import pack, unpack
 from orbitquant.method.rotation import Rotation, hadamard_products
+from orbitquant.method.trellis import Trellis
 
 GROUP_COLUMNS = 32
 
@@ -18,6 +19,8 @@ class Encoding(StrEnum):
 
     CODEBOOK4 = "codebook4"
     CODEBOOK5 = "codebook5"
+    TRELLIS3 = "trellis3"
+    TRELLIS4 = "trellis4"
     CENTERED4 = "centered4"
     INT8 = "int8"
     INT8_GROUPS = "int8_groups"
@@ -26,14 +29,14 @@ class Encoding(StrEnum):
     def bits(self) -> int:
         if self in (Encoding.INT8, Encoding.INT8_GROUPS):
             return 8
-        return 5 if self is Encoding.CODEBOOK5 else 4
+        return int(self.value[-1])
 
     def row_bytes(self, columns: int) -> int:
         """The size of a row of `Weight.data`."""
         if self.bits == 8:
             return columns
         nibble_bytes = (columns + 1) // 2
-        return nibble_bytes if self.bits == 4 else nibble_bytes + (columns + 7) // 8
+        return nibble_bytes if self.bits <= 4 else nibble_bytes + (columns + 7) // 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +72,7 @@ class Weight:
 
     a codebook    uint8 indices into it. Up to 4 bits, two share a byte, and above 5 each has its own. A codebook of
                   5 bits is symmetric: a row holds a nibble for each magnitude, and then a bit for each sign
+    a trellis     its nibbles, two to a byte, also at 3 bits
     scales alone  the int8 levels themselves, with a scale per row or per 32 columns
     neither       the unquantized weights
 
@@ -78,7 +82,7 @@ class Weight:
     data: Tensor
     columns: int
     scales: Tensor | None = None  # [N], or bfloat16 [N, ceil(K / 32)]
-    codebook: Codebook | None = None
+    codebook: Codebook | Trellis | None = None
     basis: Basis | None = None
     grouped: bool = False  # Whether there is a scale for every 32 columns.
 
@@ -91,7 +95,7 @@ class Weight:
         return cls(matrix, matrix.shape[1])
 
     @classmethod
-    def coded(cls, codes: Tensor, scales: Tensor, codebook: Codebook, basis: Basis | None = None) -> "Weight":
+    def coded(cls, codes: Tensor, scales: Tensor, codebook: Codebook | Trellis, basis: Basis | None = None) -> "Weight":
         """Packs uint8 codes [N, K]."""
         if codebook.bits <= 4:
             data = pack(codes, 4)

@@ -29,7 +29,7 @@ def quantize(
     device: Device = "auto",
     threads: Threads = None,
     bits: Annotated[
-        float | None, Option(help=f"The layers' mean width, from 4 to 5: {DEFAULT_BITS}, or 4 without calibration.")
+        float | None, Option(help=f"The layers' mean width, from 3 to 5: {DEFAULT_BITS}, or 4 without calibration.")
     ] = None,
 ) -> None:
     """Write a self-contained quantized copy of a model."""
@@ -41,10 +41,12 @@ def quantize(
     from orbitquant.runtime.support.torch_state import long_torch_job
 
     check_choice("recipe", recipe, STORED_RECIPES)
-    if bits is not None and not 4 <= bits <= 5:
-        raise InputError(f"--bits is {bits:g}; it must be from 4 to 5. For 8 bits, use --recipe w8.")
+    if bits is not None and not 3 <= bits <= 5:
+        raise InputError(f"--bits is {bits:g}; it must be from 3 to 5. For 8 bits, use --recipe w8.")
     if bits is not None and recipe == "w8":
         raise InputError("--recipe w8 has 8 bits throughout. Drop it, or --bits.")
+    if bits is not None and bits < 4 and recipe == "w4a4":
+        raise InputError("--recipe w4a4 has at least 4 bits. Drop it, or raise --bits.")
     options = LoadOptions(revision=revision, adapter=adapter, calibration=calibration, device=device, threads=threads)
     if calibration_file and calibration == "none":
         raise InputError("--calibration none reads no text. Drop it, or --calibration-file.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from orbitquant.formats.checkpoint import ACTIVATIONS, Linear
-from orbitquant.kernels.backend import Backend, TorchBackend
+from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.cache import Cache
 from orbitquant.method.rounding import channel_scales
 from orbitquant.method.weights import Weight
@@ -29,7 +29,7 @@ from orbitquant.runtime.quantize.float_layer import (
 from orbitquant.runtime.quantize.methods import Method
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.quantize.sensitivity import Sensitivity, head_gradients, measure_sensitivity
-from orbitquant.runtime.quantize.widths import choose_wide
+from orbitquant.runtime.quantize.widths import choose_widths
 
 Weights = dict[Linear, Weight]
 
@@ -70,15 +70,12 @@ class Calibration:
     Call `embed` and `choose_widths` first, then `layer` for each layer in order, and last `head`.
     """
 
-    def __init__(
-        self, architecture: Architecture, nearest: NearestRounding, method: Method, bits: float, backend: Backend
-    ) -> None:
-        """`bits` is the mean width of the layers' codes, and `backend` runs the rounding with error feedback."""
+    def __init__(self, architecture: Architecture, nearest: NearestRounding, method: Method, bits: float) -> None:
+        """`bits` is the mean width of the layers' codes."""
         self._architecture = architecture
         self._nearest = nearest
         self._method = method
         self._bits = bits
-        self._backend = backend
         self._uses_feedback = nearest.recipe != "w8"  # It gains nothing at 8 bits.
         self._sensitivity = Sensitivity()  # Until it is measured, all tokens count alike.
         self.loader = Loader(nearest.source, TorchBackend(nearest.device, torch.float32), ACTIVATIONS["none"])
@@ -129,17 +126,17 @@ class Calibration:
         *,
         weigh_tokens: bool = False,
     ) -> None:
-        """Gives 5 bits to the costliest matrices of these layers. `advance` is called twice for each layer.
+        """Gives more bits to the costliest matrices of these layers. `advance` is called twice for each layer.
 
         The samples must be freshly embedded. With `weigh_tokens`, they are also the ones that will be calibrated on.
         """
         sensitivity = Sensitivity()
-        if self._uses_feedback and (weigh_tokens or 4 < self._bits < 5):
+        if self._uses_feedback and (weigh_tokens or self._bits % 1):
             final_gradients = final_gradients or partial(head_gradients, self._architecture, self.loader)
             sensitivity = measure_sensitivity(layers, self.loader, samples, final_gradients, advance)
         else:
             advance(2 * len(layers))
-        self._nearest.wide |= choose_wide(layers, self._bits, sensitivity.costs)
+        self._nearest.widths |= choose_widths(layers, self._bits, sensitivity.costs)
         if weigh_tokens:
             self._sensitivity = sensitivity
 
@@ -203,7 +200,7 @@ class Calibration:
         basis = self._nearest.basis(spec.inputs, channel_scales(scale_energies, _FEEDBACK_SCALE_POWER))
         codebook = self._nearest.codebook_of(spec.linears[0])
         matrix = torch.cat([self._nearest.matrix(linear) for linear in spec.linears]).float()
-        stacked = round_with_feedback(matrix, inputs, energies, basis, codebook, feedback, self._backend)
+        stacked = round_with_feedback(matrix, inputs, energies, basis, codebook, feedback, self._nearest.backend)
         projection.matrix.copy_(matrix)
         return _split_by_module(stacked, spec.linears)
 

@@ -10,12 +10,15 @@ from torch.nn.functional import pad
 
 from orbitquant.kernels.backend import Backend
 from orbitquant.kernels.feedback_rounding import FeedbackRounding
+from orbitquant.kernels.trellis_search import chain_order
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import butterflies
+from orbitquant.method.trellis import Trellis
 from orbitquant.method.weights import Basis, Weight
 
 _DAMPING = 0.01
 _LEAST_NORM = 1e-30
+_PLAIN_GROUP_COLUMNS = 256  # A search looks ahead only within its group. A larger one takes longer, and gains 1%.
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ def round_with_feedback(
     inputs: Tensor,
     energies: Tensor,
     basis: Basis,
-    codebook: Codebook,
+    codebook: Codebook | Trellis,
     feedback: Feedback,
     backend: Backend,
 ) -> Weight:
@@ -49,11 +52,25 @@ def round_with_feedback(
     column_order = matrix.new_empty(width, dtype=torch.int32)
     factors = matrix.new_zeros(width, group_size)
     for begin, hessian in _hessians(inputs, energies, basis, feedback.pull, group_size):
-        order, factor = _factored(hessian)
+        if isinstance(codebook, Trellis):
+            order = chain_order(len(hessian)).to(hessian.device)
+        else:
+            order = hessian.diagonal().argsort(stable=True).flip(0)  # The columns with the largest inputs go first.
         group = slice(begin, begin + len(order))
         column_order[group] = begin + order
-        factors[group, : len(order)] = factor
+        factors[group, : len(order)] = _factor(hessian, order)
     op = FeedbackRounding(matrix, basis, codebook, column_order, factors, feedback.scale_factors)
+    backend.record([op])()
+    return op.result()
+
+
+def round_to_trellis(matrix: Tensor, basis: Basis, trellis: Trellis, backend: Backend) -> Weight:
+    """Quantizes W [N, K] with the least squared error, as if its inputs were uncorrelated."""
+    width = matrix.shape[1]
+    columns = torch.arange(width, dtype=torch.int32).split(_PLAIN_GROUP_COLUMNS)
+    order = torch.cat([group[chain_order(len(group))] for group in columns]).to(matrix.device)
+    factors = torch.eye(_PLAIN_GROUP_COLUMNS, device=matrix.device).repeat(len(columns), 1)[:width]
+    op = FeedbackRounding(matrix.to(torch.float32, copy=True).contiguous(), basis, trellis, order, factors, (1.0,))
     backend.record([op])()
     return op.result()
 
@@ -78,10 +95,11 @@ def _hessians(inputs: Tensor, energies: Tensor, basis: Basis, pull: float, size:
         yield begin, pulled.addmm_(group_inputs.T, group_inputs, alpha=(1 - pull) / mean)
 
 
-def _factored(hessian: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the columns by falling input energy, and in that order the lower triangular L with L^T L = damped H."""
+def _factor(hessian: Tensor, order: Tensor) -> Tensor:
+    """The lower triangular L with L^T L = damped H, for the columns in this order."""
     # Cholesky gives each column in terms of those before it, and rounding needs those after: so factor in reverse.
-    rising = hessian.diagonal().argsort(stable=True)
-    hessian = hessian.index_select(0, rising).index_select(1, rising)
+    backwards = order.flip(0)
+    hessian = hessian.index_select(0, backwards).index_select(1, backwards)
     hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean().clamp_min(1))
-    return rising.flip(0), torch.linalg.cholesky(hessian).T.flip(0, 1)
+    factor: Tensor = torch.linalg.cholesky(hessian)
+    return factor.T.flip(0, 1)

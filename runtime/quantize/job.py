@@ -20,9 +20,9 @@ from orbitquant.runtime.quantize.calibration import Calibration
 from orbitquant.runtime.quantize.methods import METHODS
 from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.quantize.samples import BUDGETS, sample_text, split_text
-from orbitquant.runtime.quantize.widths import choose_wide
+from orbitquant.runtime.quantize.widths import choose_widths
 from orbitquant.runtime.store.folder import ModelFolder, adapter_digests
-from orbitquant.runtime.store.placement import choose_device, missing_kernels, place
+from orbitquant.runtime.store.placement import missing_kernels, place
 from orbitquant.runtime.store.stacking import write_weights
 from orbitquant.runtime.support.options import DEFAULT_BITS, LoadOptions
 from orbitquant.runtime.support.progress import progress
@@ -41,7 +41,7 @@ class QuantizeJob:
     calibration: str
     options: LoadOptions  # Only the device and the threads matter.
     text: str | None = None  # Text to calibrate on, instead of text sampled from the model.
-    bits: float | None = None  # The mean width of the layers' codes, from 4 to 5, if not the default.
+    bits: float | None = None  # The mean width of the layers' codes, from 3 to 5, if not the default.
 
     @property
     def mean_bits(self) -> float:
@@ -124,7 +124,7 @@ class QuantizeJob:
     def _uncalibrated_weights(self, nearest: NearestRounding) -> Iterator[tuple[Linear, Weight]]:
         architecture = self.source.architecture
         for layers in (architecture.layers, architecture.extra_layers):
-            nearest.wide |= choose_wide(layers, self.mean_bits, costs={})
+            nearest.widths |= choose_widths(layers, self.mean_bits, costs={})
         linears = list(architecture.linears())
         with progress(f"Quantizing to {self.recipe}", len(linears)) as advance:
             for linear in linears:
@@ -157,8 +157,7 @@ class QuantizeJob:
         return "quick" if self.recipe == "w8" else self.calibration
 
     def _nearest_rounding(self, recipe: str) -> NearestRounding:
-        device = choose_device(str(self.options.device))
-        return NearestRounding(self.source.checkpoint, self.source.architecture, recipe, device)
+        return NearestRounding(self.source.checkpoint, self.source.architecture, recipe, self._fastest_backend([]))
 
     def _fastest_backend(self, missing: list[str]) -> Backend:
         return place(replace(self.options, backend="auto", dtype="bf16"), missing).backend
@@ -170,8 +169,7 @@ class QuantizeJob:
         return Loader(draft, backend, draft.activations)
 
     def _calibration(self, nearest: NearestRounding) -> Calibration:
-        backend = self._fastest_backend([])
-        return Calibration(self.source.architecture, nearest, METHODS[self._amount], self.mean_bits, backend)
+        return Calibration(self.source.architecture, nearest, METHODS[self._amount], self.mean_bits)
 
     def _sequences(self) -> list[list[int]]:
         """The token ids to calibrate on: those of the given text, or else of text that the model writes."""

@@ -1,15 +1,18 @@
-"""Rounds each module's matrix to nearest, in the format that a recipe gives it."""
+"""Rounds each module's matrix with the least squared error, in the format that a recipe gives it."""
 
 import torch
 from torch import Tensor
 
 from orbitquant.errors import InputError
 from orbitquant.formats.checkpoint import ACTIVATIONS, Checkpoint, Linear
+from orbitquant.kernels.backend import Backend
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import Rotation
 from orbitquant.method.rounding import round_to_codebook, round_to_int8
+from orbitquant.method.trellis import TRELLISES, Trellis
 from orbitquant.method.weights import Basis, Weight
 from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.quantize.error_feedback import round_to_trellis
 
 
 class NearestRounding(Checkpoint):
@@ -18,15 +21,17 @@ class NearestRounding(Checkpoint):
     It also serves as the draft model that samples calibration text.
     """
 
-    def __init__(self, source: Checkpoint, architecture: Architecture, recipe: str, device: torch.device) -> None:
+    def __init__(self, source: Checkpoint, architecture: Architecture, recipe: str, backend: Backend) -> None:
+        """`backend` searches for trellis codes, and all other work is done on its device."""
         super().__init__(source.files)
         self.source = source
         self.recipe = recipe
         self.activations = ACTIVATIONS[recipe]
-        self.device = device
+        self.backend = backend
+        self.device = backend.device
         self._tables = architecture.tables
         self._bases: dict[int, Basis] = {}
-        self.wide: set[Linear] = set()  # The matrices that get 5 bits.
+        self.widths: dict[Linear, int] = {}  # In bits. A matrix that is not listed gets 4.
 
     def basis(self, width: int, channel_scales: Tensor | None = None) -> Basis:
         """A basis with these channel scales, and with the one rotation that all matrices of this width share."""
@@ -59,7 +64,16 @@ class NearestRounding(Checkpoint):
             return round_to_int8(matrix, basis)
         if self.recipe == "w8":
             return round_to_int8(matrix, basis, grouped=True)
-        return round_to_codebook(matrix, basis, self.codebook_of(linear))
+        if self.widths.get(linear) == 8:
+            return round_to_int8(matrix, basis)
+        codebook = self.codebook_of(linear)
+        if isinstance(codebook, Trellis):
+            return round_to_trellis(matrix, basis, codebook, self.backend)
+        return round_to_codebook(matrix, basis, codebook)
 
-    def codebook_of(self, linear: Linear) -> Codebook:
-        return self.codebook(linear.inputs, 5 if linear in self.wide else 4)
+    def codebook_of(self, linear: Linear) -> Codebook | Trellis:
+        """The code of a matrix of up to 5 bits."""
+        bits = self.widths.get(linear, 4)
+        if self.recipe == "w4a8" and bits in TRELLISES:
+            return TRELLISES[bits]
+        return self.codebook(linear.inputs, bits)

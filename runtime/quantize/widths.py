@@ -1,5 +1,6 @@
-"""Which matrices get 5 bits instead of 4."""
+"""How many bits each matrix gets."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from orbitquant.formats.checkpoint import Linear
@@ -8,23 +9,27 @@ from orbitquant.runtime.families.architecture import LayerSpec, ProjectionSpec
 _Projections = tuple[ProjectionSpec, ...]  # Those that run as one matrix.
 
 
-def choose_wide(layers: Sequence[LayerSpec], bits: float, costs: Mapping[ProjectionSpec, float]) -> set[Linear]:
-    """The matrices that cost most for each weight, as many as bring the layers' mean width closest below `bits`.
+def choose_widths(layers: Sequence[LayerSpec], bits: float, costs: Mapping[ProjectionSpec, float]) -> dict[Linear, int]:
+    """Gives each matrix one of the two whole widths around `bits`, so that their mean comes closest below it.
 
-    A fifth bit saves about three quarters of any matrix's cost. Without costs, all count alike, so small ones win.
+    A further bit saves about the same share of any matrix's cost, so it goes to those that cost most for each weight.
+    Without costs, all count alike, so small ones win.
     """
     sizes = {stack: sum(map(_count_weights, stack)) for layer in layers for stack in _stacks(layer)}
 
     def cost_per_weight(stack: _Projections) -> float:
         return sum(costs.get(projection, 1) for projection in stack) / sizes[stack]
 
-    spare_bits = (bits - 4) * sum(sizes.values())
-    wide: set[Linear] = set()
+    narrow = math.floor(bits)
+    spare_bits = (bits - narrow) * sum(sizes.values())
+    widths = {}
     for stack in sorted(sizes, key=cost_per_weight, reverse=True):
+        width = narrow
         if sizes[stack] <= spare_bits:
             spare_bits -= sizes[stack]
-            wide.update(linear for projection in stack for linear in projection.linears)
-    return wide
+            width += 1
+        widths |= {linear: width for projection in stack for linear in projection.linears}
+    return widths
 
 
 def _stacks(layer: LayerSpec) -> Iterator[_Projections]:

@@ -1,10 +1,10 @@
-"""`quantize --bits`, and the models that mix 4 and 5 bits."""
+"""`quantize --bits`, and the models that mix widths."""
 
 import pytest
 import torch
 
 import orbitquant
-from orbitquant.runtime.quantize.widths import choose_wide
+from orbitquant.runtime.quantize.widths import choose_widths
 from orbitquant.runtime.store.sources import open_folder
 from orbitquant.runtime.support.options import DEFAULT_BITS
 from tests.backends import ORACLE, named_backend, relative_error
@@ -42,12 +42,12 @@ def test_more_bits_bring_a_model_closer_to_its_source(quantized, tiny, family, c
     source = tiny(family, spread=0.05)
     ids = random_ids(200)
     # With more room, every matrix that matters in so small a model gets its fifth bit, and the mix ties with 5 bits.
-    folders = [quantized(source, bits, calibration) for bits in (4, 4.2, 5)]
-    four, mixed, five = map(mean_width, folders)
-    assert (four, five) == (4, 5) and 4.1 < mixed <= 4.2
+    folders = [quantized(source, bits, calibration) for bits in (3, 4, 4.2, 5)]
+    three, four, mixed, five = map(mean_width, folders)
+    assert (three, four, five) == (3, 4, 5) and 4.1 < mixed <= 4.2
     expected = reference_logits(source, ids)
     errors = [relative_error(orbitquant.load(each).logits(ids), expected) for each in folders]
-    assert errors[0] > errors[1] > errors[2]
+    assert errors[0] > errors[1] > errors[2] > errors[3]
 
 
 def test_first_use_mixes_widths(tiny):
@@ -66,7 +66,8 @@ def test_the_bits_go_to_the_matrix_that_matters(quantized, tiny, tmp_path):
 
 def test_a_wide_matrix_that_does_not_fit_leaves_its_room_to_others(tiny):
     first, _ = layers = open_folder(tiny()).architecture.layers
-    assert choose_wide(layers, 4.1, {first.mlp.up: 1e9, first.out: 1e6}) >= set(first.out.linears)
+    chosen = choose_widths(layers, 4.1, {first.mlp.up: 1e9, first.out: 1e6})
+    assert (chosen[first.mlp.up.linears[0]], chosen[first.out.linears[0]]) == (4, 5)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -84,6 +85,6 @@ def test_a_prompt_has_the_bits_of_its_decode_steps(tiny):
     assert torch.equal(model.logits(IDS, prefill=len(IDS)), model.logits(IDS))
 
 
-@pytest.mark.parametrize("flags", ["3.9", "8", "0", "nan", "4.5 --recipe w8"])
+@pytest.mark.parametrize("flags", ["2.9", "8", "0", "nan", "3.5 --recipe w4a4", "4.5 --recipe w8"])
 def test_other_widths_are_refused(refusal, tiny, tmp_path, flags):
     assert "--bits" in refusal("quantize", "--model", tiny(), "--output", tmp_path / "out", "--bits", *flags.split())

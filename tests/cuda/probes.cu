@@ -36,6 +36,7 @@ __device__ inline uint4 apply(Probe probe, const uint4* input) {
       prefetch_lines(&(input - 2 * lane_index())->y, 2 * kWarp * sizeof(uint4) - sizeof(uint32_t));
       uint4 words = load_streaming(input + 1);
       words.y = load_streaming(&input[1].y);
+      words.w = load_streaming(reinterpret_cast<const uint2*>(&input[1].z)).y;
       return words;
     }
     case Probe::multiply_tile:

@@ -73,18 +73,24 @@ def test_a_block_leaves_half_the_registers_to_the_next_kernel(usage):
 
 
 @pytest.mark.parametrize("format", Format)
-def test_weights_stream_in_16_byte_loads(code, format):
+def test_weights_stream_in_the_widest_loads(code, format):
+    """A lane has 16 bytes of a step, and 4 more of signs, or at 3 bits 12 in all."""
+    expected = {"LDG.E.NA.64.CONSTANT" if format is Format.TRELLIS3 else "LDG.E.NA.128.CONSTANT"}
+    if format in (Format.CODEBOOK5, Format.TRELLIS3):
+        expected.add("LDG.E.NA.CONSTANT")
     for gemv in code(GEMVS[format]):
-        signs = {"LDG.E.NA.CONSTANT"} if format is Format.CODEBOOK5 else set()
-        assert {gemv[index].opcode for index in places(gemv, r"LDG.*\.NA.*")} == {"LDG.E.NA.128.CONSTANT", *signs}
+        assert {gemv[index].opcode for index in places(gemv, r"LDG.*\.NA.*")} == expected
         assert bool(places(gemv, r"IMMA\.16832\.S8\.S8")) == (format is not Format.BF16)
 
 
-@pytest.mark.parametrize(("format", "most"), [(Format.CODEBOOK4, 8), (Format.CODEBOOK5, 14)])
-def test_the_lookup_takes_few_instructions_for_8_weights(code, format, most):
+@pytest.mark.parametrize(
+    ("format", "products", "most"),
+    [(Format.CODEBOOK4, 2, 8), (Format.CODEBOOK5, 2, 14), (Format.TRELLIS4, 3, 11), (Format.TRELLIS3, 2, 10)],
+)
+def test_the_lookup_takes_few_instructions_for_8_weights(code, format, products, most):
     for gemv in code(GEMVS[format]):
-        # A lane brings 16 weights to a product, and each weight goes through two: see Codebook in products.cuh.
-        weights = len(places(gemv, "IMMA.*")) * 16 // 2
+        # A lane brings 16 weights to a product, and each weight goes through several: see products.cuh.
+        weights = len(places(gemv, "IMMA.*")) * 16 // products
         assert 4 * weights / 8 <= instructions_behind_weights(gemv) <= most * weights / 8
 
 

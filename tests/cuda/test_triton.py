@@ -33,7 +33,7 @@ from tests.kernels.inputs import (
     signed_codebook,
 )
 from tests.kernels.test_experts import route
-from tests.kernels.test_matmul import EXACT_FORMATS, product
+from tests.kernels.test_matmul import EXACT_FORMATS, product, trellises
 
 # A test of the kernel must not pass on its fallback.
 pytestmark = pytest.mark.filterwarnings("error::orbitquant.errors.FallbackWarning")
@@ -69,6 +69,12 @@ def test_any_signed_codebook(gemm, levels):
 @given(magnitudes=st.lists(st.integers(1, 127), min_size=16, max_size=16))
 def test_any_magnitudes(gemm, magnitudes):
     build = product(Format.CODEBOOK5, 9, 32, 64, codebook=signed_codebook(magnitudes))
+    assert all(torch.equal(*pair) for pair in run_beside_oracle(gemm, build))
+
+
+@given(trellis=trellises())
+def test_any_trellis(gemm, trellis):
+    build = product(Format[f"TRELLIS{trellis.bits}"], 9, 32, 128, codebook=trellis)
     assert all(torch.equal(*pair) for pair in run_beside_oracle(gemm, build))
 
 

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
-from orbitquant.kernels import triton_activations, triton_gemm
+from orbitquant.kernels import triton_activations, triton_codes, triton_gemm
 from orbitquant.kernels.cuda import Tuning
 from tests.emulator.backend import EmulatedBackend, Order
 
@@ -35,6 +35,7 @@ INSTRUCTIONS = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
+    "shl": np.left_shift,
     "shr": np.right_shift,
     "prmt": permute_bytes,
 }
@@ -76,7 +77,8 @@ def _interpreted_copy(original):
 def interpreted_module():
     """A second copy, because `triton.jit` chooses between compiler and interpreter at import."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, triton_activations.__name__, _interpreted_copy(triton_activations))
+        for helpers in (triton_activations, triton_codes):
+            patch.setitem(sys.modules, helpers.__name__, _interpreted_copy(helpers))
         return _interpreted_copy(triton_gemm)
 
 

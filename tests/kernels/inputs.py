@@ -13,9 +13,15 @@ from orbitquant.kernels.op import ROW, absmax_int8
 from orbitquant.kernels.rms_quant import Activations
 from orbitquant.kernels.scoring import MAX_END_IDS, SAMPLER, Scoring, Status, mask_words
 from orbitquant.method.codebook import Codebook
+from orbitquant.method.trellis import TRELLISES
 from orbitquant.method.weights import Weight
 
-CODEBOOKS = {Format.CODEBOOK4: Codebook.solve(576), Format.CODEBOOK5: Codebook.solve(576, 5).on_small_levels(576)}
+CODEBOOKS = {
+    Format.CODEBOOK4: Codebook.solve(576),
+    Format.CODEBOOK5: Codebook.solve(576, 5).on_small_levels(576),
+    Format.TRELLIS4: TRELLISES[4],
+    Format.TRELLIS3: TRELLISES[3],
+}
 
 
 def integer_codebook(levels):
@@ -31,6 +37,10 @@ def signed_codebook(magnitudes):
 
 def random_weight(format, rows, columns, codebook=None):
     scales = torch.rand(rows) + 0.5
+    if format.is_trellis:
+        trellis = codebook or CODEBOOKS[format]
+        codes = torch.randint(0, len(trellis.entries), (rows, columns), dtype=torch.uint8) * trellis.nibbles.step
+        return Weight.coded(codes, scales / 400, trellis)
     if format.has_codebook:
         codebook = codebook or CODEBOOKS[format]
         codes = torch.randint(0, len(codebook.centroids), (rows, columns), dtype=torch.uint8)

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import Rotation
 from orbitquant.method.rounding import round_to_codebook
+from orbitquant.method.trellis import TRELLISES
 from orbitquant.method.weights import Basis
-from orbitquant.runtime.quantize.error_feedback import Feedback, _hessians, round_with_feedback
+from orbitquant.runtime.quantize.error_feedback import Feedback, _hessians, round_to_trellis, round_with_feedback
 from tests.backends import ORACLE, relative_error
 
 FEEDBACK = Feedback(pull=0.01, group_columns=96, scale_factors=(1.0, 1.1))
@@ -28,10 +29,12 @@ def fed_back(backend, matrix, inputs, basis, codebook, feedback=FEEDBACK):
     return weight.to(torch.device("cpu")), rounded.cpu()
 
 
-@pytest.mark.parametrize("bits", [4, 5])
+@pytest.mark.parametrize("code", ["codebook4", "codebook5", "trellis4", "trellis3"])
 @pytest.mark.parametrize(("rows", "width", "group"), [(70, 96, 96), (33, 100, 40), (3, 7, 7), (9, 256, 128)])
-def test_error_feedback_matches_its_reference(backend, bits, rows, width, group):
-    _, _, basis, _ = case = problem(rows, width, bits)
+def test_error_feedback_matches_its_reference(backend, code, rows, width, group):
+    bits = int(code[-1])
+    matrix, inputs, basis, codebook = problem(rows, width, bits)
+    case = matrix, inputs, basis, TRELLISES[bits] if code.startswith("trellis") else codebook
     feedback = Feedback(0.1, group, (0.97, 1.04, 1.12))
     (weight, rounded), (expected, _) = (fed_back(each, *case, feedback) for each in (backend, ORACLE))
     # A value that lies on a boundary may fall either way, and then changes the rest of its row.
@@ -48,10 +51,30 @@ def test_error_feedback_beats_nearest_rounding_on_correlated_inputs(backend, bit
     assert errors[0] < 0.6 * errors[1]
 
 
+@pytest.mark.parametrize("bits", [3, 4])
+def test_a_trellis_leaves_a_fifth_less_squared_error_than_the_best_codebook(backend, bits):
+    matrix, inputs, basis, _ = problem(32, 512, bits)
+    codebook = Codebook.solve(512, bits)
+    searched = round_to_trellis(matrix.to(backend.device), basis, TRELLISES[bits], backend).to("cpu")
+    plain = [
+        relative_error(weight.dequantize(), basis.weights(matrix)) ** 2
+        for weight in (searched, round_to_codebook(matrix, basis, codebook))
+    ]
+    assert plain[0] < 0.8 * plain[1]
+
+    feedback = Feedback(0.1, 512, (1.04,))
+    outputs = [
+        relative_error(inputs @ fed_back(backend, matrix, inputs, basis, code, feedback)[1].T, inputs @ matrix.T) ** 2
+        for code in (TRELLISES[bits], codebook)
+    ]
+    assert outputs[0] < 0.8 * outputs[1]
+
+
+@pytest.mark.parametrize("codebook", [Codebook.solve(96), TRELLISES[4]], ids=["codebook", "trellis"])
 @pytest.mark.parametrize("inputs", [torch.eye(96), torch.zeros(0, 96)], ids=["even inputs", "none"])
-def test_degenerate_rows_get_finite_scales(backend, inputs):
+def test_degenerate_rows_get_finite_scales(backend, inputs, codebook):
     matrix = torch.tensor([0.0, 0.5, 1e-30])[:, None].repeat(1, 96)
-    weight, rounded = fed_back(backend, matrix, inputs, Basis(Rotation.draw(96)), Codebook.solve(96))
+    weight, rounded = fed_back(backend, matrix, inputs, Basis(Rotation.draw(96)), codebook)
     assert weight.scales.isfinite().all() and not rounded[0].any()
     assert relative_error(rounded[1], matrix[1]) < 0.15 and rounded[2].abs().max() < 1e-29
 

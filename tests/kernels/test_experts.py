@@ -58,7 +58,7 @@ def test_each_slot_gets_its_own_experts_product(backend, format, rows, shape, ga
     assert relative_error(*run_beside_oracle(backend, build)[0]) < 1e-5
 
 
-@pytest.mark.parametrize("format", [Format.CODEBOOK4, Format.CODEBOOK5, Format.INT8])
+@pytest.mark.parametrize("format", [Format.CODEBOOK4, Format.CODEBOOK5, Format.TRELLIS4, Format.TRELLIS3, Format.INT8])
 def test_an_expert_gives_the_bits_of_a_dense_product(backend, format):
     def build(on):
         routed = route(torch.eye(3)[[2]], 1, on.device)

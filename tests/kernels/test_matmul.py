@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from orbitquant.kernels.matmul import Activation, Combine, Matmul, gated_row_order
 from orbitquant.kernels.matrix import Format
 from orbitquant.method.packing import pack
+from orbitquant.method.trellis import Trellis
 from orbitquant.method.weights import Weight
 from tests.backends import ORACLE, relative_error, run, run_beside_oracle
 from tests.kernels.inputs import activations, integer_codebook, random_activations, random_weight, signed_codebook
 
-EXACT_FORMATS = [Format.CODEBOOK4, Format.CODEBOOK5, Format.INT8]
+EXACT_FORMATS = [Format.CODEBOOK4, Format.CODEBOOK5, Format.TRELLIS4, Format.TRELLIS3, Format.INT8]
 
 
 def product(format, rows, outputs, width, **weight_options):
@@ -75,7 +76,32 @@ def test_small_levels_give_exact_sums_however_loud_the_input(backend, largest, r
     assert torch.equal(*run_beside_oracle(backend, build)[0])
 
 
-@pytest.mark.parametrize("format", EXACT_FORMATS)
+@st.composite
+def trellises(draw):
+    """Any that the kernels take, up to the widest."""
+    least = draw(st.integers(-127, 0))
+    count = draw(st.sampled_from([8, 16]))
+    others = draw(st.lists(st.integers(least, least + 112), min_size=count - 2, max_size=count - 2))
+    return Trellis(tuple(draw(st.permutations([least, least + 112, *others]))))
+
+
+@given(trellis=trellises(), rows=st.sampled_from([1, 3, 8, 21]), loud_share=st.sampled_from([0, 0.1, 1]))
+def test_any_trellis_gives_exact_sums_however_loud_the_input(backend, trellis, rows, loud_share):
+    """Loud words are multiplied apart, out of their order."""
+
+    def build(backend):
+        weight = random_weight(Format[f"TRELLIS{trellis.bits}"], 32, 192, trellis)
+        x = (torch.randn(rows, 192) * 30).clamp(-127, 127).masked_fill(torch.rand(rows, 192) < loud_share, 127)
+        out = torch.empty(rows, 32, device=backend.device)
+        x = activations(x.to(torch.int8), torch.ones(rows), backend.device)
+        return [Matmul(x, backend.matrix(weight), out)], [out]
+
+    assert trellis.suits_the_kernels
+    rows = rows if backend.name == "cpu" else min(rows, 8)
+    assert torch.equal(*run_beside_oracle(backend, build)[0])
+
+
+@pytest.mark.parametrize("format", [Format.CODEBOOK4, Format.CODEBOOK5, Format.INT8])
 @pytest.mark.parametrize("rows", [1, 4])
 def test_extreme_values_neither_saturate_nor_overflow(backend, format, rows):
     width = 32768

@@ -57,6 +57,8 @@ def _in_cpu_layout(matrix):
 
     if matrix.format is Format.CODEBOOK5:
         data = CPU_LAYOUT.join_signs(*map(retiled, matrix.layout.split_signs(matrix.data)))
+    elif matrix.format is Format.TRELLIS3:
+        data = CPU_LAYOUT.squeeze(retiled(matrix.layout.unsqueeze(matrix.data)))
     else:
         data = retiled(matrix.data)
     return dataclasses.replace(matrix, data=data, layout=CPU_LAYOUT)
