@@ -19,8 +19,8 @@ from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.op import ROW, Op, TorchCall
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.kernels.scoring import SAMPLER, Scoring
-from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import Rotation
+from orbitquant.method.trellis import TRELLISES
 from orbitquant.method.weights import Weight
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.engine.samplers import sampler_record
@@ -80,7 +80,7 @@ class Bench:
         width = up.inputs
         codes = torch.randint(256, (outputs, width // 2), dtype=torch.uint8)
         dense = self.normal(outputs, width).bfloat16()
-        weight = Weight(codes, width, torch.ones(outputs), Codebook.solve(width))
+        weight = Weight(codes, width, torch.ones(outputs), TRELLISES[4])
         packed = [self.backend.matrix(weight) for _ in self.copies(codes.nbytes)]
         denses = [dense.clone() for _ in self.copies(dense.nbytes)]
         group = math.gcd(width, _LARGEST_INT4_GROUP)

@@ -98,7 +98,9 @@ def test_quality(tables, tiny, tmp_path):
     (text := tmp_path / "text.txt").write_text("A short text to measure on.")
     flags = "--ways", "w4a8:none:5", "w8:none", "--head-steps", 1, "--new", 2
     found = tables(quality, "--model", tiny(tokenizer=True), "--text", text, *flags)
-    assert 0 < found["Quality"][1]["KL"] < min(0.05, found["Quality"][0]["KL"])
+    narrow, wide = found["Quality"]
+    assert all(0 < wide[name] < min(0.05, narrow[name]) for name in ("KL on the text", "KL on chat and code"))
+    assert 0 < narrow["head's copy, MB"] < narrow["MB"] / 2
     assert found["Selected head"][0]["runs that differ"] == 0
 
 

@@ -28,8 +28,9 @@ from orbitquant.runtime.quantize.float_layer import (
 )
 from orbitquant.runtime.quantize.methods import Method
 from orbitquant.runtime.quantize.nearest import NearestRounding
+from orbitquant.runtime.quantize.outliers import find_outliers
 from orbitquant.runtime.quantize.sensitivity import Sensitivity, head_gradients, measure_sensitivity
-from orbitquant.runtime.quantize.widths import choose_widths
+from orbitquant.runtime.quantize.widths import OUTLIER_BITS, Projections, choose_widths, stacks_of
 
 Weights = dict[Linear, Weight]
 
@@ -67,7 +68,7 @@ class CausalMixing:
 class Calibration:
     """Fits the rounding of each matrix to the inputs that it gets from sample sequences.
 
-    Call `embed` and `choose_widths` first, then `layer` for each layer in order, and last `head`.
+    Call `embed`, `find_outliers` and `choose_widths` first, then `layer` for each layer in order, and last `head`.
     """
 
     def __init__(self, architecture: Architecture, nearest: NearestRounding, method: Method, bits: float) -> None:
@@ -78,6 +79,7 @@ class Calibration:
         self._bits = bits
         self._uses_feedback = nearest.recipe != "w8"  # It gains nothing at 8 bits.
         self._sensitivity = Sensitivity()  # Until it is measured, all tokens count alike.
+        self._outliers: list[Projections] = []
         self.loader = Loader(nearest.source, TorchBackend(nearest.device, torch.float32), ACTIVATIONS["none"])
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> list[CalibrationSequence]:
@@ -117,6 +119,13 @@ class Calibration:
             rows = PromptSpan(0, 0).rows(range(len(ids))).to(self._nearest.device)
             yield table.select(torch.tensor(ids)), rows
 
+    def find_outliers(self, samples: Sequence[CalibrationSequence], advance: Callable[[int], None]) -> None:
+        """Finds the matrices that need 8 bits, from freshly embedded samples. `advance` is called for each layer."""
+        if self._nearest.recipe == "w4a8":
+            self._outliers = find_outliers(self._architecture, self.loader, samples, self._round_in_place, advance)
+        else:
+            advance(len(self._architecture.layers))
+
     def choose_widths(
         self,
         layers: Sequence[LayerSpec],
@@ -130,13 +139,14 @@ class Calibration:
 
         The samples must be freshly embedded. With `weigh_tokens`, they are also the ones that will be calibrated on.
         """
+        outliers = [stack for layer in layers for stack in stacks_of(layer) if stack in self._outliers]
         sensitivity = Sensitivity()
-        if self._uses_feedback and (weigh_tokens or self._bits % 1):
+        if self._uses_feedback and (weigh_tokens or outliers or self._bits % 1):
             final_gradients = final_gradients or partial(head_gradients, self._architecture, self.loader)
             sensitivity = measure_sensitivity(layers, self.loader, samples, final_gradients, advance)
         else:
             advance(2 * len(layers))
-        self._nearest.widths |= choose_widths(layers, self._bits, sensitivity.costs)
+        self._nearest.widths |= choose_widths(layers, self._bits, sensitivity.costs, outliers)
         if weigh_tokens:
             self._sensitivity = sensitivity
 
@@ -146,15 +156,25 @@ class Calibration:
         weights: Weights = {}
         # The samples advance in lockstep, and all stop just before the same projection.
         for products in zip(*map(layer.products, samples), strict=True):
-            projection = products[0].projection.spec
-            is_expert = projection not in layer.projections
-            if self._uses_feedback and (self._method.thorough or not is_expert):
-                weights |= self._round_with_feedback(products, is_expert=is_expert)
-            elif is_expert:
-                weights |= self._round_scaled(projection, _expert_energies(products))
-            else:
-                weights |= self._round_scaled(projection, _energies(product.inputs for product in products))
+            weights |= self._round(layer, products)
         return weights
+
+    def _round(self, layer: FloatLayer, products: Sequence[Product]) -> Weights:
+        """Quantizes the projection that these products of a layer share."""
+        projection = products[0].projection.spec
+        is_expert = projection not in layer.projections
+        is_outlier = self._nearest.widths.get(projection.linears[0]) == OUTLIER_BITS
+        if self._uses_feedback and not is_outlier and (self._method.thorough or not is_expert):
+            return self._round_with_feedback(products, is_expert=is_expert)
+        if is_expert:
+            return self._round_scaled(projection, _expert_energies(products))
+        return self._round_scaled(projection, _energies(product.inputs for product in products))
+
+    def _round_in_place(self, layer: FloatLayer, products: Sequence[Product]) -> None:
+        """Replaces the float matrix that these products share by its rounded values."""
+        weights = self._round(layer, products).values()
+        rounded = [weight.basis.original_weights(weight.dequantize()) for weight in weights if weight.basis]
+        products[0].projection.matrix.copy_(torch.cat(rounded))
 
     def layer_inputs(self, samples: Sequence[CalibrationSequence]) -> Iterator[tuple[Linear, Weight]]:
         """Quantizes the matrices that make each layer's own input, if any. The samples must be freshly embedded."""

@@ -11,7 +11,7 @@ from orbitquant.kernels.experts import Routing
 from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.rms_quant import Norm
-from orbitquant.runtime.families.architecture import ExpertsSpec, LayerSpec, MlpSpec, ProjectionSpec
+from orbitquant.runtime.families.architecture import Architecture, ExpertsSpec, LayerSpec, MlpSpec, ProjectionSpec
 from orbitquant.runtime.network.experts import ExpertsLike
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import MixTokens
@@ -120,6 +120,23 @@ class FloatExperts:
             yield Product(down, inner, result, Combine.STORE)
             results.append(result)
         out[torch.cat(slots_by_expert)] = torch.cat(results)
+
+
+class FloatHead:
+    """The unquantized output head."""
+
+    def __init__(self, architecture: Architecture, loader: Loader) -> None:
+        self._architecture = architecture
+        self._projection = FloatProjection(architecture.head, loader)
+
+    def logits(self, residual: Tensor) -> Tensor:
+        """The logits [tokens, vocabulary] of the last layer's residual."""
+        work = Workspace(len(residual), residual.device)
+        logits = work.floats("logits", self._architecture.vocabulary)
+        for op in self._projection.ops(residual, logits, work):
+            op.reference()
+        softcap = self._architecture.softcap
+        return softcap * torch.tanh(logits / softcap) if softcap else logits
 
 
 class _FreshBuffers(Workspace):

@@ -29,7 +29,7 @@ from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.text.prompts import Prompter
 
 _LARGEST_8_BIT_DRAFT = 500_000_000  # Weights.
-_QUICKLY_MEASURED = 2  # The sequences from which `quick` estimates the costs.
+_QUICKLY_MEASURED = 2  # The sequences on which outliers are found, and from which `quick` estimates the costs.
 
 
 @dataclass(frozen=True)
@@ -137,10 +137,11 @@ class QuantizeJob:
         sequences = self._sequences()
         positions = max(map(len, sequences))
         calibration = self._calibration(nearest)
-        # Each layer is visited twice to choose the widths, and once to be quantized.
-        with progress(f"Quantizing to {self.recipe}", 3 * len(architecture.layers) + 1) as advance:
+        # Each layer is visited once for outliers, twice to choose the widths, and once to be quantized.
+        with progress(f"Quantizing to {self.recipe}", 4 * len(architecture.layers) + 1) as advance:
             samples = calibration.embed(sequences)
             yield from calibration.layer_inputs(samples)
+            calibration.find_outliers(samples[:_QUICKLY_MEASURED], advance)
             measured = samples if is_thorough else samples[:_QUICKLY_MEASURED]
             calibration.choose_widths(architecture.layers, measured, advance, weigh_tokens=is_thorough)
             for layer in architecture.layers:

@@ -14,6 +14,6 @@ class Method:
 
 
 METHODS = {
-    "quick": Method(Feedback(pull=0.6, group_columns=512, scale_factors=(1.04,)), thorough=False),
+    "quick": Method(Feedback(pull=0.6, group_columns=2048, scale_factors=(1.04,)), thorough=False),
     "full": Method(Feedback(pull=0.3, group_columns=4096, scale_factors=(0.97, 1.04, 1.12)), thorough=True),
 }

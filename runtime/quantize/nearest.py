@@ -13,6 +13,7 @@ from orbitquant.method.trellis import TRELLISES, Trellis
 from orbitquant.method.weights import Basis, Weight
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.quantize.error_feedback import round_to_trellis
+from orbitquant.runtime.quantize.widths import OUTLIER_BITS
 
 
 class NearestRounding(Checkpoint):
@@ -64,7 +65,7 @@ class NearestRounding(Checkpoint):
             return round_to_int8(matrix, basis)
         if self.recipe == "w8":
             return round_to_int8(matrix, basis, grouped=True)
-        if self.widths.get(linear) == 8:
+        if self.widths.get(linear) == OUTLIER_BITS:
             return round_to_int8(matrix, basis)
         codebook = self.codebook_of(linear)
         if isinstance(codebook, Trellis):

@@ -13,8 +13,7 @@ from torch import Tensor
 from orbitquant.method.rounding import channel_scales
 from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
 from orbitquant.runtime.network.projection import Loader
-from orbitquant.runtime.network.workspace import Workspace
-from orbitquant.runtime.quantize.float_layer import CalibrationSequence, FloatLayer, FloatProjection
+from orbitquant.runtime.quantize.float_layer import CalibrationSequence, FloatHead, FloatLayer, FloatProjection
 
 
 @dataclass
@@ -96,18 +95,13 @@ def _backpropagate(
 
 def head_gradients(architecture: Architecture, loader: Loader, residuals: Sequence[Tensor]) -> list[Tensor]:
     """The gradient g with respect to each of the last layer's residuals [tokens, width]."""
-    head = FloatProjection(architecture.head, loader)
+    head = FloatHead(architecture, loader)
     generator = torch.Generator(loader.backend.device).manual_seed(0)
     gradients: list[Tensor] = []
     for residual in residuals:
         with torch.enable_grad():
             hidden = residual.clone().requires_grad_()
-            work = Workspace(len(hidden), hidden.device)
-            logits = work.floats("logits", architecture.vocabulary)
-            for op in head.ops(hidden, logits, work):
-                op.reference()
-            if architecture.softcap:
-                logits = architecture.softcap * torch.tanh(logits / architecture.softcap)
+            logits = head.logits(hidden)
         # This random gradient has the covariance of a drawn token's, diag(p) - p p^T, without its rare huge values.
         probs = logits.detach().softmax(dim=1)
         noise = torch.empty_like(probs).bernoulli_(0.5, generator=generator).mul_(2).sub_(1).mul_(probs.sqrt())

@@ -1,38 +1,49 @@
 """How many bits each matrix gets."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.runtime.families.architecture import LayerSpec, ProjectionSpec
 
-_Projections = tuple[ProjectionSpec, ...]  # Those that run as one matrix.
+Projections = tuple[ProjectionSpec, ...]  # A stack: those that run as one matrix.
+
+OUTLIER_BITS = 8
+_FEWEST_BITS = 3
 
 
-def choose_widths(layers: Sequence[LayerSpec], bits: float, costs: Mapping[ProjectionSpec, float]) -> dict[Linear, int]:
-    """Gives each matrix one of the two whole widths around `bits`, so that their mean comes closest below it.
+def choose_widths(
+    layers: Sequence[LayerSpec],
+    bits: float,
+    costs: Mapping[ProjectionSpec, float],
+    outliers: Collection[Projections] = (),
+) -> dict[Linear, int]:
+    """Gives the outliers 8 bits, and each other matrix one of two widths, so that the mean comes closest below `bits`.
 
     A further bit saves about the same share of any matrix's cost, so it goes to those that cost most for each weight.
-    Without costs, all count alike, so small ones win.
+    Without costs, all count alike, so small ones win. No matrix has fewer than 3 bits, so near that mean the outliers'
+    bits come on top.
     """
-    sizes = {stack: sum(map(_count_weights, stack)) for layer in layers for stack in _stacks(layer)}
+    sizes = {stack: count_weights(stack) for layer in layers for stack in stacks_of(layer)}
+    others = [stack for stack in sizes if stack not in outliers]
+    other_weights = sum(sizes[stack] for stack in others)
+    bits_left = bits * sum(sizes.values()) - OUTLIER_BITS * sum(sizes[stack] for stack in outliers)
+    narrow = max(math.floor(bits_left / max(other_weights, 1)), _FEWEST_BITS)
+    spare_bits = bits_left - narrow * other_weights
 
-    def cost_per_weight(stack: _Projections) -> float:
+    def cost_per_weight(stack: Projections) -> float:
         return sum(costs.get(projection, 1) for projection in stack) / sizes[stack]
 
-    narrow = math.floor(bits)
-    spare_bits = (bits - narrow) * sum(sizes.values())
-    widths = {}
-    for stack in sorted(sizes, key=cost_per_weight, reverse=True):
-        width = narrow
+    widths = dict.fromkeys(outliers, OUTLIER_BITS)
+    for stack in sorted(others, key=cost_per_weight, reverse=True):
+        widths[stack] = narrow
         if sizes[stack] <= spare_bits:
             spare_bits -= sizes[stack]
-            width += 1
-        widths |= {linear: width for projection in stack for linear in projection.linears}
-    return widths
+            widths[stack] += 1
+    return {linear: width for stack, width in widths.items() for projection in stack for linear in projection.linears}
 
 
-def _stacks(layer: LayerSpec) -> Iterator[_Projections]:
+def stacks_of(layer: LayerSpec) -> Iterator[Projections]:
     """The projections that run as one matrix. Each stack has one width, so that mixing widths adds no launch."""
     of_experts: set[ProjectionSpec] = set()
     if layer.experts:
@@ -46,5 +57,5 @@ def _stacks(layer: LayerSpec) -> Iterator[_Projections]:
             yield (projection,)
 
 
-def _count_weights(projection: ProjectionSpec) -> int:
-    return sum(linear.outputs * linear.inputs for linear in projection.linears)
+def count_weights(stack: Projections) -> int:
+    return sum(linear.outputs * linear.inputs for projection in stack for linear in projection.linears)

@@ -135,7 +135,8 @@ class SongQuantizeJob(QuantizeJob):
         frames = [song.frames() for song in songs]
         positions = max(song.positions for song in songs)
 
-        with progress(f"Quantizing to {self.recipe}", 5 * len(architecture.layers) + 1) as advance:
+        with progress(f"Quantizing to {self.recipe}", 6 * len(architecture.layers) + 1) as advance:
+            calibration.find_outliers(tokens[:_MEASURED_SONGS], advance)
             # The two sets' errors have no common measure, so each has the mean width.
             measured = [
                 song.frames_alone(architecture.extra_layers, point.conditioning)
