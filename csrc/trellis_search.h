@@ -7,7 +7,7 @@
 // The including file supplies INLINE, UNROLL, fma() and to_reals(). Real and Int are float and int32_t for one row, or
 // vectors of them for several.
 
-constexpr int kDecisionDelay = 8;  // So many nibbles fill an Int.
+constexpr int kDecisionDelay = 16;  // So many nibbles fill two Ints. With 8, the squared error is 4% larger.
 
 // FeedbackRounding's subsets, each in ascending order of its entries.
 struct Subsets {
@@ -55,6 +55,7 @@ class TrellisSearch {
     UNROLL for (int p = 0; p < kTrellisSubsets; ++p) {
       Path& path = paths_[p];
       path.loss = oldest_nibble(path) == nibble ? path.loss : repeat(INFINITY);
+      path.older_nibbles = path.older_nibbles << 4 | (path.nibbles >> 28 & 15);
       path.nibbles <<= 4;
       UNROLL for (int age = kOldest; age > 0; --age) path.errors[age] = path.errors[age - 1];
     }
@@ -108,17 +109,18 @@ class TrellisSearch {
 
   struct Path {
     Real loss;
-    Int nibbles;                  // The latest is the lowest.
+    Int nibbles, older_nibbles;   // Eight in each, of which the latest is the lowest.
     Real errors[kDecisionDelay];  // The latest comes first.
   };
 
   INLINE static Real repeat(float value) { return value - Real{}; }
-  INLINE static Int oldest_nibble(const Path& path) { return path.nibbles >> 4 * kOldest & 15; }
+  INLINE static Int oldest_nibble(const Path& path) { return path.older_nibbles >> 28 & 15; }
 
   INLINE static void keep_better(Path& kept, const Path& other) {
     const auto is_better = other.loss < kept.loss;
     kept.loss = is_better ? other.loss : kept.loss;
     kept.nibbles = is_better ? other.nibbles : kept.nibbles;
+    kept.older_nibbles = is_better ? other.older_nibbles : kept.older_nibbles;
     UNROLL for (int age = 0; age < kDecisionDelay; ++age) {
       kept.errors[age] = is_better ? other.errors[age] : kept.errors[age];
     }

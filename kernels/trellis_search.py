@@ -7,7 +7,7 @@ from orbitquant.method.trellis import LAG, Trellis
 
 _SUBSETS = 4
 _SUBSET_SIZE = 4
-_DECISION_DELAY = 8
+_DECISION_DELAY = 16
 
 
 def subsets_of(trellis: Trellis) -> Tensor:

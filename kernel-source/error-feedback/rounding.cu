@@ -66,8 +66,9 @@ __global__ void __launch_bounds__(kRowThreads, 1)
 }
 
 // Parts are independent, as rows and choices are. Blocks that run together share a group, whose factors stay in L2.
+// A trellis's paths take the registers of two blocks.
 template <bool kTrellis>
-__global__ void __launch_bounds__(kPanelThreads, kRoundingBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kPanelThreads, kTrellis ? 1 : kRoundingBlocksPerMultiprocessor)
     round_groups(const __grid_constant__ FeedbackArgs args, Context context) {
   using Rounder = GroupRounder<kTrellis>;
   const KernelScope scope(context);
