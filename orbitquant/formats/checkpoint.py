@@ -1,5 +1,6 @@
 """The interface to any stored model, and its implementation for an unquantized one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from orbitquant.formats.tensor_files import TensorFiles
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.weights import Weight
+
+_CHUNK_ELEMENTS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,10 @@ class Checkpoint:
         matrix = self.files[f"{linear.name}.weight"]
         return Weight.dense(matrix.T if linear.transposed else matrix)
 
+    def row_chunks(self, linear: Linear) -> Iterator[Tensor]:
+        """Reads an unquantized matrix from top to bottom, in as many pieces as this format needs to spare memory."""
+        yield self.weight(linear).data
+
     def outline(self, linear: Linear) -> Weight:
         """Reads a module's weight, but leaves its codes out if `tiles` supplies them."""
         return self.weight(linear)
@@ -109,3 +116,15 @@ class Checkpoint:
 
     def _find_codebook(self, width: int, bits: int) -> Codebook:
         return Codebook.solve(width, bits, self.codebook_version)
+
+
+class FloatCheckpoint(Checkpoint):
+    """A checkpoint whose matrices are just the tensors of its files, so that they can be read in pieces."""
+
+    def row_chunks(self, linear: Linear) -> Iterator[Tensor]:
+        if linear.transposed:
+            yield from super().row_chunks(linear)
+            return
+        chunk_rows = _CHUNK_ELEMENTS // linear.inputs
+        for begin in range(0, linear.outputs, chunk_rows):
+            yield self.files.rows(f"{linear.name}.weight", slice(begin, begin + chunk_rows))

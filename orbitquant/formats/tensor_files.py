@@ -20,6 +20,14 @@ from orbitquant.files import file_stamp, read_json
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_TORCH_TYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 _LFS_POINTER = b"version https://git-lfs"
 # The files that weights run from in place, by device and inode. A mapping lasts as long as any of its tensors.
 _MAPPINGS: "weakref.WeakValueDictionary[tuple[int, int], mmap.mmap]" = weakref.WeakValueDictionary()
@@ -91,6 +99,32 @@ class _OpenFile:
         tensor: Tensor = self.reader.get_tensor(name)
         return tensor
 
+    def read_rows(self, name: str, matrix: int, rows: range) -> Tensor:
+        """Reads some rows of one matrix of floats.
+
+        The library would read the whole tensor, or map the whole file, which Linux refuses if it exceeds the memory.
+        """
+        self._check_not_overwritten()
+        data_start, entries = self._header
+        entry = entries[name]
+        *_, matrix_rows, columns = entry["shape"]
+        dtype = _TORCH_TYPES[entry["dtype"]]
+        row_bytes = columns * dtype.itemsize
+        offset = data_start + entry["data_offsets"][0] + (matrix * matrix_rows + rows.start) * row_bytes
+        content = torch.empty(len(rows) * row_bytes, dtype=torch.uint8)
+        unread = content.numpy().data
+        while unread:
+            count = os.preadv(self._descriptor, [unread], offset)
+            if count == 0:
+                raise InputError(f"{self.path} changed while it was being read. Try again once it is saved.")
+            unread = unread[count:]
+            offset += count
+        return content.view(dtype).view(len(rows), columns)
+
+    def header(self, name: str) -> "TensorHeader":
+        stored = self.reader.get_slice(name)
+        return TensorHeader(stored.get_dtype(), tuple(stored.get_shape()))
+
     def mapped(self, name: str) -> Tensor:
         self._check_not_overwritten()
         tensor: Tensor = safe_open(f"/dev/fd/{self._descriptor}", "pt").get_tensor(name)
@@ -125,17 +159,28 @@ class TensorHeader(NamedTuple):
     shape: tuple[int, ...]
 
 
-class _Part(NamedTuple):
-    """Some rows of one matrix in a stored tensor [matrices, rows, columns]."""
+class Part(NamedTuple):
+    """Some rows of one matrix in a stored tensor [matrices, rows, columns]. A tensor [rows, columns] is matrix 0."""
 
     matrix: int
-    rows: slice
+    rows: range
 
 
-class _Location(NamedTuple):
+class Location(NamedTuple):
+    """Where a tensor is stored: whole under some name, or as a part of another."""
+
     file: _OpenFile
     stored_name: str
-    part: _Part | None = None
+    part: Part | None = None
+
+    @property
+    def stored_header(self) -> TensorHeader:
+        return self.file.header(self.stored_name)
+
+    def read(self) -> Tensor:
+        if self.part is None:
+            return self.file.read(self.stored_name)
+        return self.file.read_rows(self.stored_name, self.part.matrix, self.part.rows)
 
 
 class TensorFiles:
@@ -144,14 +189,14 @@ class TensorFiles:
     def __init__(self, paths: list[Path], rename: Callable[[str], str] = str) -> None:
         self.paths = paths
         self.stamps = {path: file_stamp(path) for path in paths}  # From before anything was read.
-        self._locations: dict[str, _Location] = {}
+        self._locations: dict[str, Location] = {}
         for path in paths:
             file = _OpenFile(path)
             for stored_name in file.reader.keys():  # noqa: SIM118 - it is not a dict
                 name = rename(stored_name)
                 if name in self._locations:
                     raise InputError(f"{path} holds {name} a second time. Remove the file that does not belong.")
-                self._locations[name] = _Location(file, stored_name)
+                self._locations[name] = Location(file, stored_name)
 
     @property
     def names(self) -> set[str]:
@@ -175,16 +220,13 @@ class TensorFiles:
                 if part_name in self:
                     folder = self.paths[0].parent
                     raise InputError(f"{folder} holds both {name} and {part_name}. Remove one of them.")
-                part = _Part(matrix, slice(run * rows, (run + 1) * rows))
+                part = Part(matrix, range(run * rows, (run + 1) * rows))
                 self._locations[part_name] = whole._replace(part=part)
 
     def mapped(self, name: str) -> Tensor:
-        """A tensor whose bytes are read only if they are used. Its mapping ends with it."""
-        file, stored_name, part = self._locations[name]
-        tensor = file.mapped(stored_name)
-        if part is None:
-            return tensor
-        return tensor[part.matrix, part.rows]
+        """A tensor that is stored whole, and whose bytes are read only if they are used. Its mapping ends with it."""
+        location = self._locations[name]
+        return location.file.mapped(location.stored_name)
 
     def words_in_place(self, name: str) -> Tensor:
         """An int32 tensor that is meant to stay mapped. All such tensors of a file share one mapping."""
@@ -195,12 +237,11 @@ class TensorFiles:
         """A tensor's type and shape, without reading its data."""
         if name not in self:
             raise InputError(f"{self.paths[0].parent} lacks the tensor {name}. The checkpoint is incomplete.")
-        file, stored_name, part = self._locations[name]
-        stored = file.reader.get_slice(stored_name)
-        shape = tuple(stored.get_shape())
-        if part is not None:
-            shape = (part.rows.stop - part.rows.start, shape[-1])
-        return TensorHeader(stored.get_dtype(), shape)
+        location = self._locations[name]
+        stored = location.stored_header
+        if location.part is None:
+            return stored
+        return stored._replace(shape=(len(location.part.rows), stored.shape[-1]))
 
     def require(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = FLOAT_TYPES) -> str:
         """Raises InputError unless there is such a tensor, of this shape and one of these types. Returns its name."""
@@ -212,8 +253,14 @@ class TensorFiles:
             )
         return name
 
+    def rows(self, name: str, rows: slice) -> Tensor:
+        """Reads only these rows of a matrix of floats."""
+        location = self._locations[name]
+        whole = location.part or Part(0, range(location.stored_header.shape[0]))
+        return self._read(location._replace(part=Part(whole.matrix, whole.rows[rows])))
+
     def __getitem__(self, name: str) -> Tensor:
-        file, stored_name, part = self._locations[name]
-        if part is not None:  # Reading would take in the whole stack.
-            return self.mapped(name).clone()
-        return file.read(stored_name)
+        return self._read(self._locations[name])
+
+    def _read(self, location: Location) -> Tensor:
+        return location.read()
