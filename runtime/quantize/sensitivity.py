@@ -53,6 +53,7 @@ def measure_sensitivity(
         layer = FloatLayer(spec, loader, positions)
         for sample in samples:
             list(layer.products(sample))
+        del layer  # It must be gone before the next one is loaded.
         advance(1)
 
     sensitivity = Sensitivity()
@@ -67,6 +68,7 @@ def measure_sensitivity(
             sensitivity.costs[projection] = tally.cost()
             if projection in layer.projections:  # An expert will not get the same tokens again.
                 sensitivity.tokens[projection] = tally.tokens
+        del layer
         advance(1)
     return sensitivity
 
