@@ -50,19 +50,35 @@ class NearestRounding(Checkpoint):
 
     def matrix(self, linear: Linear) -> Tensor:
         """A module's unquantized matrix, on the device. One that holds NaN or infinity is refused."""
-        matrix = self.source.weight(linear).data.to(self.device)
+        return self._checked(linear, self.source.weight(linear).data)
+
+    def _checked(self, linear: Linear, matrix: Tensor) -> Tensor:
+        matrix = matrix.to(self.device)
         if not torch.stack(torch.aminmax(matrix)).isfinite().all():
             raise InputError(f"{linear.name}.weight holds NaN or infinity. Download or save the model again.")
         return matrix
 
+    def _table(self, linear: Linear, basis: Basis) -> Weight:
+        """Rounds a matrix with a row for each token. It is read in pieces, since it can be half of the model."""
+        if self.recipe == "w4a4":
+            return Weight.dense(self.matrix(linear))
+        levels = torch.empty(linear.outputs, linear.inputs, dtype=torch.int8, device=self.device)
+        scales = torch.empty(linear.outputs, device=self.device)
+        rows = slice(0, 0)
+        for chunk in self.source.row_chunks(linear):
+            rows = slice(rows.stop, rows.stop + len(chunk))
+            rounded = round_to_int8(self._checked(linear, chunk), basis)
+            assert rounded.scales is not None
+            levels[rows] = rounded.data
+            scales[rows] = rounded.scales
+        return Weight(levels, linear.inputs, scales, basis=basis)
+
     def weight(self, linear: Linear, basis: Basis | None = None) -> Weight:
         """Rounds a module's matrix, by default without channel scales."""
-        matrix = self.matrix(linear)
         basis = basis or self.basis(linear.inputs)
         if linear in self._tables:
-            if self.recipe == "w4a4":
-                return Weight.dense(matrix)
-            return round_to_int8(matrix, basis)
+            return self._table(linear, basis)
+        matrix = self.matrix(linear)
         if self.recipe == "w8":
             return round_to_int8(matrix, basis, grouped=True)
         if self.widths.get(linear) == OUTLIER_BITS:
