@@ -22,6 +22,7 @@ from orbitquant.method.weights import Encoding, Weight
 _SHARD_BYTES = 512 << 20
 _CACHE_LINE_BYTES = 64
 _HUGE_PAGE_BYTES = 2 << 20
+_WORDS_IN_A_WRITE = 4 << 20  # A write copies its bytes twice, and a table can have gigabytes.
 
 
 @dataclass
@@ -59,12 +60,12 @@ class CheckpointWriter:
             return
 
         encoding = _encoding_of(weights[0])
-        codes = torch.cat([weight.data for weight in weights])
+        codes = weights[0].data if len(weights) == 1 else torch.cat([weight.data for weight in weights])
         if stack.row_order is not None:
             codes = codes[stack.row_order]
             self.add_tensor(f"{stack.name}.rows", stack.row_order.int())
         tiles = tile_codes(codes, CPU_LAYOUT, encoding.bits, weights[0].columns)
-        self._add_to(self._tiles, f"{stack.name}.tiles", tiles.flatten(1))
+        self._add_to(self._tiles, f"{stack.name}.tiles", tiles)
         modules = [{"name": linear.name, "rows": linear.outputs} for linear in stack.linears]
         self._stacks[stack.name] = {"encoding": encoding.value, "modules": modules}
 
@@ -136,7 +137,8 @@ def _encoding_of(weight: Weight) -> Encoding:
 
 
 def _save_aligned(tiles: dict[str, Tensor], path: Path) -> None:
-    """Saves int32 tensors as safetensors, each beginning on a cache line. The library would align them to 8 bytes."""
+    """Saves int32 tensors as [tiles, words], each beginning on a cache line. The library would align them to 8 bytes."""
+    tiles = {name: tensor.flatten(1) for name, tensor in tiles.items()}
     entries = {}
     offset = 0
     for name, tensor in tiles.items():
@@ -148,8 +150,8 @@ def _save_aligned(tiles: dict[str, Tensor], path: Path) -> None:
     # Linux caches a file in huge pages only where one write covers them, and decoding then reads those very pages.
     pending = bytearray(len(header).to_bytes(8, "little") + header)
     with path.open("wb") as file:
-        for tensor in tiles.values():
-            pending += tensor.numpy().data
+        for piece in (piece for tensor in tiles.values() for piece in tensor.flatten().split(_WORDS_IN_A_WRITE)):
+            pending += piece.numpy().data
             whole_pages = len(pending) - len(pending) % _HUGE_PAGE_BYTES
             file.write(pending[:whole_pages])
             del pending[:whole_pages]
