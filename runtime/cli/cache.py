@@ -10,12 +10,13 @@ from typer import Argument, Option
 from orbitquant.errors import InputError
 from orbitquant.files import cache_folder
 from orbitquant.runtime.cli.flags import AsJson, load_flags, with_flags
-from orbitquant.runtime.cli.output import note, print_json, print_table, readable_size
+from orbitquant.runtime.cli.output import note, print_json, print_table
 from orbitquant.runtime.engine.disk.layout import prompts_folder
 from orbitquant.runtime.store import catalog
 from orbitquant.runtime.store.stored_prompts import StoredPrompts, remove_prompts, stored_prompts
 from orbitquant.runtime.store.upkeep import tidy_cache
 from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.support.progress import readable_size
 
 Name = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")]
 

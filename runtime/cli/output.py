@@ -6,11 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from orbitquant.errors import escaped
 from orbitquant.runtime.support.options import Settings
+from orbitquant.runtime.support.progress import note
 
-
-def note(line: str) -> None:
-    """Prints a message on standard error, with its control characters escaped."""
-    print(escaped(line), file=sys.stderr, flush=True)
+__all__ = ["ThinkingPrinter", "limit_flag", "note", "print_json", "print_piece", "print_table"]
 
 
 def limit_flag(settings: Settings, tokens: int) -> str:
@@ -59,10 +57,6 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 160)
     console.print(table)
     console.print()
-
-
-def readable_size(size_bytes: int) -> str:
-    return f"{size_bytes / 1e9:.2f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
 
 
 def _cell(value: object) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from orbitquant.kernels.experts import Routing
+from orbitquant.kernels.host import release_freed_memory
 from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.rms_quant import Norm
@@ -53,15 +54,26 @@ def normalized(x: Tensor, norm: LoadedNorm | None) -> Tensor:
     return functional.rms_norm(x, [spec.width], norm.weight, spec.eps)
 
 
+def _joined_matrix(spec: ProjectionSpec, loader: Loader) -> Tensor:
+    """The matrices of a projection's modules, one below the other. They are read in pieces, since a head is large."""
+    device = loader.backend.device
+    rows = sum(linear.outputs for linear in spec.linears)
+    matrix = torch.empty(rows, spec.inputs, dtype=product_dtype(device), device=device)
+    begin = 0
+    for linear in spec.linears:
+        for chunk in loader.checkpoint.row_chunks(linear):
+            matrix[begin : begin + len(chunk)] = chunk
+            begin += len(chunk)
+    return matrix
+
+
 class FloatProjection:
     """A projection's norm, unquantized matrix and bias."""
 
     def __init__(self, spec: ProjectionSpec, loader: Loader, bias: Tensor | None = None) -> None:
         self.spec = spec
         self.bias = joined_bias(spec, loader) if bias is None else bias
-        device = loader.backend.device
-        matrix = torch.cat([loader.checkpoint.weight(linear).data for linear in spec.linears])
-        self.matrix = matrix.to(device, product_dtype(device))
+        self.matrix = _joined_matrix(spec, loader)
         self.norm = LoadedNorm(spec.norm, loader) if spec.norm else None
 
     def ops(self, x: Tensor, out: Tensor, work: Workspace, combine: Combine = Combine.STORE) -> Iterator["Product"]:
@@ -150,6 +162,7 @@ class FloatLayer(Layer):
     """The runtime's own layer, with float projections in place of the quantized ones."""
 
     def __init__(self, spec: LayerSpec, loader: Loader, positions: int) -> None:
+        release_freed_memory()  # The last layer's matrices lay between codes that are still in use.
         super().__init__(spec, loader, PositionTables(positions, loader.backend.device))
 
     def products(self, sample: CalibrationSequence) -> Iterator[Product]:

@@ -14,17 +14,17 @@ from orbitquant.formats.checkpoint_writer import CheckpointWriter
 from orbitquant.formats.manifest import is_weight_file
 from orbitquant.kernels.backend import Backend
 from orbitquant.method.weights import Weight
-from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.calibration import Calibration
 from orbitquant.runtime.quantize.methods import METHODS
 from orbitquant.runtime.quantize.nearest import NearestRounding
-from orbitquant.runtime.quantize.samples import BUDGETS, sample_text, split_text
+from orbitquant.runtime.quantize.rough_copy import text_of_rough_copy
+from orbitquant.runtime.quantize.samples import BUDGETS, split_text
 from orbitquant.runtime.quantize.widths import choose_widths
 from orbitquant.runtime.store.folder import ModelFolder, adapter_digests
 from orbitquant.runtime.store.placement import missing_kernels, place
 from orbitquant.runtime.store.stacking import write_weights
-from orbitquant.runtime.support.options import DEFAULT_BITS, LoadOptions
+from orbitquant.runtime.support.options import LoadOptions, default_bits
 from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.text.prompts import Prompter
 
@@ -46,9 +46,7 @@ class QuantizeJob:
     @property
     def mean_bits(self) -> float:
         """The mean width of the layers' codes, with its default filled in."""
-        if self.bits:
-            return self.bits
-        return 4 if self.calibration == "none" else DEFAULT_BITS
+        return self.bits or default_bits(self.calibration)
 
     def write(self, target: Path, make_room: Callable[[Path], Sequence[str]]) -> None:
         """Writes the folder whole or not at all. `make_room` is called if it exists by the end; see `staged_folder`."""
@@ -137,13 +135,13 @@ class QuantizeJob:
         sequences = self._sequences()
         positions = max(map(len, sequences))
         calibration = self._calibration(nearest)
-        # Each layer is visited once for outliers, twice to choose the widths, and once to be quantized.
-        with progress(f"Quantizing to {self.recipe}", 4 * len(architecture.layers) + 1) as advance:
+        with progress("Measuring the layers", 3 * len(architecture.layers)) as advance:
             samples = calibration.embed(sequences)
             yield from calibration.layer_inputs(samples)
             calibration.find_outliers(samples[:_QUICKLY_MEASURED], advance)
             measured = samples if is_thorough else samples[:_QUICKLY_MEASURED]
             calibration.choose_widths(architecture.layers, measured, advance, weigh_tokens=is_thorough)
+        with progress(f"Quantizing to {self.recipe}", len(architecture.layers) + 1) as advance:
             for layer in architecture.layers:
                 yield from calibration.layer(layer, samples, positions).items()
                 advance(1)
@@ -183,5 +181,4 @@ class QuantizeJob:
         # A small model that is rounded to 4 bits without calibration writes rambling text, so its draft has 8. A large
         # one bears 4 bits, and may not fit in memory with more.
         is_small = sum(linear.outputs * linear.inputs for linear in architecture.linears()) <= _LARGEST_8_BIT_DRAFT
-        network = Network(architecture, self._draft_loader("w8" if is_small else "w4a8"), budget.length)
-        return sample_text(network, prompter, budget)
+        return text_of_rough_copy(architecture, self._draft_loader("w8" if is_small else "w4a8"), prompter, budget)

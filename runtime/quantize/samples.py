@@ -1,6 +1,7 @@
 """Calibration text: what the model itself writes, or the user's own."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -60,8 +61,15 @@ def sample_text(network: Network, prompter: Prompter, budget: Budget) -> list[li
 
 def complete(network: Network, requests: Sequence[Request]) -> list[list[int]]:
     """Runs the requests, and returns each prompt followed by its continuation."""
-    with progress("Sampling the model's own text", len(requests)) as advance:
-        generations = [Generation(request, on_end=lambda _: advance(1)) for request in requests]
+    with progress("Sampling the model's own text", sum(request.max_tokens for request in requests)) as advance:
+        counted: Counter[Generation] = Counter()
+
+        def count(generation: Generation) -> None:
+            tokens = generation.request.max_tokens if generation.finished else len(generation.tokens)
+            advance(tokens - counted[generation])
+            counted[generation] = tokens
+
+        generations = [Generation(request, on_token=count, on_end=count) for request in requests]
         Scheduler(network, EngineOptions(network.backend.dtype)).complete(generations)
     return [[*generation.request.prompt, *generation.tokens] for generation in generations]
 

@@ -23,6 +23,7 @@ from orbitquant.runtime.quantize.calibration import CausalMixing
 from orbitquant.runtime.quantize.float_layer import CalibrationSequence
 from orbitquant.runtime.quantize.job import QuantizeJob
 from orbitquant.runtime.quantize.nearest import NearestRounding
+from orbitquant.runtime.quantize.rough_copy import free_rough_copy
 from orbitquant.runtime.song.acoustic import (
     AcousticNetwork,
     Flow,
@@ -121,6 +122,7 @@ class SongQuantizeJob(QuantizeJob):
     def _calibrated_weights(self, nearest: NearestRounding) -> Iterator[tuple[Linear, Weight]]:
         architecture = self.source.architecture
         drafts, points = self._draft_songs(BUDGETS[self._amount], nearest.device)
+        free_rough_copy(nearest.device)
         calibration = self._calibration(nearest)
         adapter = LatentAdapter(self.source, calibration.loader)
 

@@ -22,6 +22,7 @@ from orbitquant.runtime.store.companions import (
 from orbitquant.runtime.store.embedder_files import EmbedderSpec, is_embedder
 from orbitquant.runtime.store.repository import Repository
 from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions
+from orbitquant.runtime.support.progress import Pace
 
 PACKED_VAE = "vae.safetensors"
 # Vectors are stored, and compared with others for a long time. And a prefill gains little speed from fewer bits.
@@ -80,7 +81,7 @@ class ModelFolder:
             companions = find_companions(self.path)
             paths = {path.name: path for path in self.checkpoint.files.paths}
             paths |= {name: companions[name] for name in deciding_names(companions)}
-            self.base.facts["model"] = {name: remembered_sha256(path) for name, path in paths.items()}
+            self.base.facts["model"] = _hash_files(paths)
         return source_digests(self.base, self.adapter)
 
     def read_digests(self) -> dict[str, str]:
@@ -113,6 +114,18 @@ class ModelFolder:
         self.base.pin()
         if self.adapter:
             self.adapter.pin()
+
+
+def _hash_files(paths: Mapping[str, Path]) -> dict[str, str]:
+    """Each file's SHA-256. The first time that takes minutes for a large model, and then tells the time left."""
+    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    pace = Pace("Hashing the source", sum(sizes.values()))
+    digests = {}
+    for name, path in paths.items():
+        digests[name] = remembered_sha256(path)
+        pace.advance(sizes[name])
+        pace.report()
+    return digests
 
 
 def embedder_repository(base: Repository, adapter: Repository | None) -> Repository | None:

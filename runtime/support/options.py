@@ -43,6 +43,11 @@ _everywhere = partial(option, offered=Offered.EVERYWHERE)
 _in_json = partial(option, offered=Offered.BATCH | Offered.SERVER)
 
 
+def default_bits(calibration: str) -> float:
+    """The mean width of the layers' codes. Without calibration nothing tells which matrices deserve more than 4."""
+    return 4 if calibration == "none" else DEFAULT_BITS
+
+
 def _check_device(name: str, value: object) -> None:
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", str(value)):
         raise InputError(f"{name} is {value!r}; it must be auto, cpu, cuda or cuda:N.")
