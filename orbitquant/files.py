@@ -179,13 +179,10 @@ def staged_folder(target: Path, make_room: Callable[[Path], Sequence[str]], *, m
     Each writer locks its own folder, so an unlocked one was left by a killed writer and is removed. No writer waits
     for another.
     """
-    prefix = f".{target.name}{PARTIAL_FILE}-"
-    for home in (target, target.parent):
-        _remove_abandoned_stages(home, prefix)
-
+    _remove_abandoned_stages(target)
     token = secrets.token_hex(4)
     home = target if target.is_dir() else target.parent
-    stage = home / f"{prefix}{token}"
+    stage = home / f".{target.name}{PARTIAL_FILE}-{token}"
     stage.mkdir(mode)
     keeps_stage = False
     try:
@@ -207,8 +204,14 @@ def staged_folder(target: Path, make_room: Callable[[Path], Sequence[str]], *, m
     _sync(target.parent)
 
 
-def _remove_abandoned_stages(folder: Path, prefix: str) -> None:
-    for stage in list(folder.glob(f"{glob.escape(prefix)}*")):
+def stages_of(target: Path) -> list[Path]:
+    """The hidden folders in which `target` is being written, or was by a writer that has been killed."""
+    pattern = f".{glob.escape(target.name)}{PARTIAL_FILE}-*"
+    return [*target.glob(pattern), *target.parent.glob(pattern)]
+
+
+def _remove_abandoned_stages(target: Path) -> None:
+    for stage in stages_of(target):
         with contextlib.suppress(OSError), locked_folder(stage) as has_lock:
             if has_lock:
                 shutil.rmtree(stage)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from orbitquant.errors import FallbackWarning, InputError
 from orbitquant.formats.checkpoint import ACTIVATIONS, ActivationFormat
+from orbitquant.kernels.graph import release_unused_memory
 from orbitquant.runtime.embed.encoder import EncoderNetwork
 from orbitquant.runtime.embed.model import EmbeddingModel
 from orbitquant.runtime.embed.network import DecoderNetwork
@@ -28,6 +29,7 @@ from orbitquant.runtime.store.placement import (
     missing_kernels,
     place,
 )
+from orbitquant.runtime.store.room import Needs, Plan
 from orbitquant.runtime.store.sources import open_model
 from orbitquant.runtime.support.declarations import function_with_keywords
 from orbitquant.runtime.support.options import LoadOptions
@@ -180,7 +182,9 @@ def place_model(source: ModelFolder, options: LoadOptions) -> PlacedModel:
     folder = source
     if activations and not source.quantized:
         job = _quantize_job(source, options.recipe or source.default_recipe, options)
-        folder = quantized_copy(source, job.recipe, job.calibration, job.write_files)
+        needs = Needs(source.architecture, Plan(source.name, job.recipe, options))
+        folder = quantized_copy(source, job.recipe, job.calibration, job.write_files, needs.check)
+        release_unused_memory(placement.backend.device)  # What quantizing has freed would otherwise stay with us.
     loader = Loader(folder.checkpoint, placement.backend, activations or ACTIVATIONS["none"], options.fuse_rms_quant)
     entry = _catalog_entry(source, folder, options)
     entry.record()

@@ -37,6 +37,7 @@ def quantize(
     from orbitquant.runtime.quantize.job import QuantizeJob
     from orbitquant.runtime.quantize.output import check_output, make_room
     from orbitquant.runtime.store.folder import refuse_songs
+    from orbitquant.runtime.store.room import Needs, Plan
     from orbitquant.runtime.store.sources import open_folder
     from orbitquant.runtime.support.torch_state import long_torch_job
 
@@ -54,7 +55,10 @@ def quantize(
 
     target = output.expanduser().resolve()
     check_output(target, overwrite=overwrite)
-    source = open_folder(model, revision, adapter)
+    plan = Plan(model, recipe, options, bits, output=target, samples_text=text is None)
+    source = open_folder(model, revision, adapter, plan)
+    if not source.quantized:
+        Needs(source.architecture, plan).check()
     job = QuantizeJob(source, recipe, calibration, options, text, bits)
     if source.makes_songs:
         from orbitquant.runtime.song.job import SongQuantizeJob

@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from orbitquant.errors import InputError, one_line
-from orbitquant.files import make_private_folder, staged_folder
+from orbitquant.files import make_private_folder, read_json, staged_folder
 from orbitquant.formats.manifest import FORMAT_VERSION
 from orbitquant.notes import digest_of
 from orbitquant.runtime.store.cache_layout import copies_folder, copy_folders, delete_copy, find_copy_folder, label_of
@@ -80,8 +80,16 @@ def find_copy(key: CopyKey) -> ModelFolder | None:
     return None
 
 
-def quantized_copy(source: ModelFolder, recipe: str, calibration: str, write: Callable[[Path], None]) -> ModelFolder:
-    """Opens a model's cached copy. If there is no intact one, `write` first puts its files into an empty folder."""
+def quantized_copy(
+    source: ModelFolder, recipe: str, calibration: str, write: Callable[[Path], None], check_room: Callable[[], None]
+) -> ModelFolder:
+    """Opens a model's cached copy. If there is no intact one, `write` first puts its files into an empty folder.
+
+    `check_room` is called before that, and may refuse.
+    """
+    is_surely_new = not _has_copy_with_config(source)
+    if is_surely_new:  # A refusal then need not wait for the digests, which take minutes for a large source.
+        check_room()
     source.read_digests()
     key = CopyKey(source.name, source.base, source.adapter, recipe, calibration)
     try:
@@ -92,9 +100,22 @@ def quantized_copy(source: ModelFolder, recipe: str, calibration: str, write: Ca
         warnings.warn(f"{damage} It is made again.", stacklevel=1)
         with _reporting_write_errors(damage.path):
             delete_copy(damage.path)
+    if not is_surely_new:
+        check_room()
     with _new_copy(key.new_folder) as stage:
         write(stage)
     return _open_copy(key.new_folder)
+
+
+def _has_copy_with_config(source: ModelFolder) -> bool:
+    """Whether the cache may hold a copy of the source. A config that cannot be read may be a damaged copy's."""
+    for folder in copies_folder().glob("[!.]*"):
+        try:
+            if read_json(folder / "config.json") == source.settings:
+                return True
+        except InputError:
+            return True
+    return False
 
 
 def _open_copy(path: Path) -> ModelFolder:

@@ -11,8 +11,9 @@ import torch
 
 from orbitquant.errors import InputError
 from orbitquant.files import MANIFEST, FileStamp, file_stamp, read_json
-from orbitquant.formats.checkpoint import Checkpoint, Linear, coarse_copy_of
+from orbitquant.formats.checkpoint import Checkpoint, FloatCheckpoint, Linear, coarse_copy_of
 from orbitquant.formats.checksums import has_sha256
+from orbitquant.formats.fp8 import Fp8Files
 from orbitquant.formats.lora import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -30,22 +31,24 @@ from orbitquant.runtime.store.companions import companion_names, find_companions
 from orbitquant.runtime.store.descriptions import remembered_description
 from orbitquant.runtime.store.embedder_files import read_embedder
 from orbitquant.runtime.store.folder import ModelFolder, embedder_repository, fetch_adapter
-from orbitquant.runtime.store.repository import GGUF_ADVICE, Repository
+from orbitquant.runtime.store.other_formats import check_not_gguf, fp8_blocks_or_refusal, quantization_config
+from orbitquant.runtime.store.repository import Repository
+from orbitquant.runtime.store.room import Needs, Plan, download_weights
 
 PUBLISHED_DIGESTS = "weights_manifest.json"
 
 
 def open_repositories(
-    name: str, base: Repository, adapter: Repository | None = None, *, is_cached: bool = False
+    name: str, base: Repository, adapter: Repository | None = None, *, is_cached: bool = False, plan: Plan | None = None
 ) -> ModelFolder:
     """Opens a model with its adapter, if any. The configs are judged before any weight is downloaded.
 
     `is_cached` says that the folder is our own copy. Nobody edits that, so its weights can run in place, and any
-    change to it is damage.
+    change to it is damage. `plan` says what an unquantized model is opened for, which must then have room too.
     """
+    check_not_gguf(base)
     if "config.json" not in base.files:
-        is_gguf = any(file.lower().endswith(".gguf") for file in base.files)
-        raise InputError(f"{base.name} has no config.json. " + (GGUF_ADVICE if is_gguf else "Name a model's folder."))
+        raise InputError(f"{base.name} has no config.json. Name a model's folder.")
     if adapter:
         read_adapter_config(adapter.fetch([ADAPTER_CONFIG]))
     config_path = base.fetch(["config.json"]) / "config.json"
@@ -59,7 +62,7 @@ def open_repositories(
     if is_cached or MANIFEST in base.files:
         checkpoint: Checkpoint = _open_own_format(base, is_cached=is_cached)
     else:
-        checkpoint = _open_checkpoint(base, settings, architecture)
+        checkpoint = _open_checkpoint(base, settings, architecture, plan)
     path = base.fetch([*companion_names(base.files), PUBLISHED_DIGESTS])
     own_head = replace(architecture.embedding, name="lm_head")
     if architecture.tied and _has_own_head(checkpoint, own_head):
@@ -78,11 +81,13 @@ def open_repositories(
     return folder
 
 
-def fetch_transformers_files(repository: Repository, settings: dict[str, Any]) -> list[Path]:
+def fetch_transformers_files(
+    repository: Repository, settings: dict[str, Any], needs: Needs | None = None
+) -> list[Path]:
     """The weight files of a repository as Transformers saves it. No others are downloaded."""
     paths = transformers_files(repository.files, settings, lambda name: repository.fetch([name]))
     folder = repository.fetch([])
-    repository.fetch(path.relative_to(folder).as_posix() for path in paths)
+    download_weights(repository, [path.relative_to(folder).as_posix() for path in paths], needs)
     return paths
 
 
@@ -104,7 +109,7 @@ def _stamps(paths: Iterable[Path]) -> dict[Path, FileStamp | None]:
 
 def _open_own_format(base: Repository, *, is_cached: bool) -> QuantizedCheckpoint:
     """Opens a quantized folder of ours. A changed companion file is damage in the cache, and elsewhere an edit."""
-    folder = base.fetch(read_manifest(base.fetch([MANIFEST]))["files"])
+    folder = download_weights(base, list(read_manifest(base.fetch([MANIFEST]))["files"]))
     checkpoint = open_quantized(folder, runs_in_place=is_cached)
     changed = checkpoint.changed_companions
     if is_cached:
@@ -117,22 +122,31 @@ def _open_own_format(base: Repository, *, is_cached: bool) -> QuantizedCheckpoin
     return checkpoint
 
 
-def _open_checkpoint(base: Repository, settings: dict[str, Any], architecture: Architecture) -> Checkpoint:
-    """Opens weights that another program wrote: unquantized ones, or those of PyPI's orbitquant."""
-    quantization = settings.get("quantization_config")
+def _open_checkpoint(
+    base: Repository, settings: dict[str, Any], architecture: Architecture, plan: Plan | None
+) -> Checkpoint:
+    """Opens weights that another program wrote: unquantized ones, FP8, or those of PyPI's orbitquant."""
+    quantization = quantization_config(settings)
     if not quantization and RELEASE_MANIFEST in base.files:
         weights = [name for name in base.files if name.endswith(".safetensors")]  # They can have any name.
-        return open_release(base.fetch([RELEASE_MANIFEST, *weights]), architecture.linears())
-    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-    if quantization and method != "orbitquant":
-        raise InputError(f"{base.name} is quantized with {method!r}, which is not read. Use the unquantized model.")
-    files = TensorFiles(fetch_transformers_files(base, settings), architecture.canonical_name)
+        return open_release(download_weights(base, [RELEASE_MANIFEST, *weights]), architecture.linears())
+
+    is_upstream = quantization.get("quant_method") == "orbitquant"
+    fp8_blocks = fp8_blocks_or_refusal(base, settings) if quantization and not is_upstream else None
+    needs = None
+    if plan and not is_upstream and not architecture.is_encoder:
+        needs = Needs(architecture, plan)
+    paths = fetch_transformers_files(base, settings, needs)
+    if fp8_blocks:
+        files: TensorFiles = Fp8Files(paths, architecture.canonical_name, fp8_blocks)
+    else:
+        files = TensorFiles(paths, architecture.canonical_name)
     if architecture.tied:  # Of two tied tensors, some programs save only the head.
         files.rename_if_absent(f"{architecture.embedding.name}.weight", "lm_head.weight")
     _split_fused_experts(files, architecture)
-    if quantization:
+    if is_upstream:
         return UpstreamCheckpoint(files, quantization)
-    return Checkpoint(files)
+    return FloatCheckpoint(files)
 
 
 def _split_fused_experts(files: TensorFiles, architecture: Architecture) -> None:

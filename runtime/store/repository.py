@@ -1,21 +1,23 @@
 """Where the files of a model or an adapter lie: in a local folder, or in one commit on the Hugging Face hub."""
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.notes import digest_of, note_path, read_note, write_note
+from orbitquant.runtime.store.originals import CARD, Original, gguf_refusal, original_in_card, original_of_gguf
 
 HUB_TIMEOUT_S = 10
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-GGUF_ADVICE = (
-    "GGUF files are llama.cpp's, and are not read. Name the model that it was made from, such as "
-    "HuggingFaceTB/SmolLM2-360M-Instruct; it is quantized on first use."
-)
+# A GGUF file within a repository, or a repository with the tag of a quantization, as llama.cpp and Ollama spell them.
+_GGUF_ON_THE_HUB = re.compile(r"(?:hf\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)[:/].+")
+_ASKING_THREADS = 8
 
 
 class Repository:
@@ -31,6 +33,17 @@ class Repository:
     def fetch(self, names: Iterable[str]) -> Path:
         """Downloads these files if need be, and returns the folder. A name that the repository lacks is skipped."""
         return Path(self.name)
+
+    def missing_sizes(self, names: Iterable[str]) -> dict[str, int]:
+        """The size in bytes of each of these files that `fetch` would have to download."""
+        return {}
+
+    def original(self) -> Original | None:
+        """The model that its card names as its source, if it has a card that can be read."""
+        try:
+            return original_in_card(self.fetch([CARD]), self.name)
+        except InputError:
+            return None
 
     def pin(self) -> None:
         """Makes the repository's name mean this commit from now on. Call it once the commit has proved to work."""
@@ -52,8 +65,6 @@ class HubRepository(Repository):
             self.facts = pinned["facts"]
 
     def fetch(self, names: Iterable[str]) -> Path:
-        from huggingface_hub import constants, hf_hub_download
-        from huggingface_hub.file_download import repo_folder_name
         from huggingface_hub.utils.tqdm import tqdm
 
         class LateBar(tqdm):
@@ -62,15 +73,33 @@ class HubRepository(Repository):
             def __init__(self, *arguments: Any, **settings: Any) -> None:
                 super().__init__(*arguments, **settings | {"delay": 1})  # type: ignore[no-untyped-call]
 
+        for name in self._absent(names):
+            self._download(name, tqdm_class=LateBar)
+        return self._snapshot
+
+    def missing_sizes(self, names: Iterable[str]) -> dict[str, int]:
+        # A file that this commit shares with one that was downloaded before is only linked, and does not count.
+        with ThreadPoolExecutor(_ASKING_THREADS) as pool:
+            answers = list(pool.map(lambda name: self._download(name, dry_run=True), self._absent(names)))
+        return {answer.filename: answer.file_size for answer in answers if answer.will_download}
+
+    @property
+    def _snapshot(self) -> Path:
+        from huggingface_hub.file_download import repo_folder_name
+
         repository = repo_folder_name(repo_id=self.name, repo_type="model")
-        folder = Path(constants.HF_HUB_CACHE, repository, "snapshots", str(self.commit))
-        for name in names:
-            if name in self.files and not (folder / name).is_file():
-                try:
-                    hf_hub_download(self.name, name, revision=self.commit, tqdm_class=LateBar)
-                except Exception as error:  # The hub client passes on its HTTP library's errors too.
-                    raise _not_supplied(self.name, f"{name} of {self.name} is not on this machine", error) from error
-        return folder
+        return downloads_folder() / repository / "snapshots" / str(self.commit)
+
+    def _absent(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.files and not (self._snapshot / name).is_file()]
+
+    def _download(self, name: str, **settings: Any) -> Any:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return hf_hub_download(self.name, name, revision=self.commit, **settings)
+        except Exception as error:  # The hub client passes on its HTTP library's errors too.
+            raise _not_supplied(self.name, f"{name} of {self.name} is not on this machine", error) from error
 
     def pin(self) -> None:
         pin = {
@@ -97,6 +126,13 @@ class HubRepository(Repository):
                         snapshot = Path(found).parent
                         return snapshot.name, _snapshot_files(snapshot)
             raise _not_supplied(name, f"{name} is not a folder", error) from error
+
+
+def downloads_folder() -> Path:
+    """Where the hub's client keeps what it has downloaded. It may not exist yet."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
 
 
 def read_earlier_pin(path: Path) -> dict[str, Any]:
@@ -159,10 +195,21 @@ def find_repository(model: str | Path, revision: str | None = None, *, update: b
         except OSError as error:
             raise InputError(f"cannot read {folder}: {error.strerror}. Check its rights.") from None
     if re.search(r"\.gguf$|-gguf:", path, re.IGNORECASE):
-        raise InputError(f"{model} cannot be loaded. {GGUF_ADVICE}")
+        raise gguf_refusal(str(model), _original_of_named_gguf(path))
     if os.path.exists(path) or not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise InputError(f"{model} is not a folder. Name the folder that holds config.json, or a hub id like org/name.")
     return HubRepository(model, revision, update=update)
+
+
+def _original_of_named_gguf(name: str) -> Original | None:
+    """The source of a GGUF file on this machine or on the hub. Of the hub's, only the card is downloaded."""
+    if os.path.isfile(name):
+        return original_of_gguf(Path(name))
+    on_the_hub = _GGUF_ON_THE_HUB.fullmatch(name)
+    if on_the_hub and not os.path.isdir(name.partition("/")[0]):
+        with contextlib.suppress(InputError):
+            return HubRepository(on_the_hub["repository"], None, update=False).original()
+    return None
 
 
 def check_utf8(path: Path) -> None:

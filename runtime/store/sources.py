@@ -19,16 +19,22 @@ from orbitquant.runtime.store.folder import (
 )
 from orbitquant.runtime.store.opening import open_repositories
 from orbitquant.runtime.store.repository import Repository, find_repository
+from orbitquant.runtime.store.room import Plan
 from orbitquant.runtime.store.upkeep import tidy_cache
 from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.support.torch_state import plain_torch
 
 
 @plain_torch()
-def open_folder(model: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> ModelFolder:
-    """Opens a model's own files in order to quantize or verify it, and downloads those that are missing."""
+def open_folder(
+    model: str | Path, revision: str | None = None, adapter: str | Path | None = None, plan: Plan | None = None
+) -> ModelFolder:
+    """Opens a model's own files in order to quantize or verify it, and downloads those that are missing.
+
+    No weights are downloaded if the machine has no room for the `plan`.
+    """
     with _repositories(model, revision, adapter, update=False) as (name, base, found_adapter):
-        folder = open_repositories(name, base, found_adapter)
+        folder = open_repositories(name, base, found_adapter, plan=plan)
     if folder.architecture.is_encoder:
         raise InputError(f"{name} is an encoder, which always runs unquantized. Use it as it is.")
     return folder
@@ -41,7 +47,7 @@ def open_model(
     """Opens a model in order to run it. A hub model that has been quantized needs neither the hub nor its source.
 
     With `update`, the hub is asked for its latest commit. `embeds` says whether it must be an embedding model or must
-    not be one. That is checked before any weights are downloaded.
+    not be one. That is checked before any weights are downloaded, and so is the room for its first use.
     """
     with _repositories(model, options.revision, options.adapter, update=update) as (name, base, adapter):
         is_embedder = embedder_repository(base, adapter) is not None
@@ -49,23 +55,25 @@ def open_model(
             refuse_embeddings(name)
         if embeds is False and is_embedder:
             refuse_generating(name)
+        plan = Plan(name, options.recipe or default_recipe(base, adapter), options)
         if "model" not in base.facts:  # Only a pinned commit's digests are known without opening its files.
-            return open_repositories(name, base, adapter)
+            return open_repositories(name, base, adapter, plan=plan)
         complete_digests(base, adapter)
-        recipe = options.recipe or default_recipe(base, adapter)
         try:
-            copy = find_copy(CopyKey(name, base, adapter, recipe, options.calibration))
+            copy = find_copy(CopyKey(name, base, adapter, plan.recipe, options.calibration))
         except DamagedCopy as damage:
-            return _open_to_replace(damage, name, base, adapter)
+            return _open_to_replace(damage, name, base, adapter, plan)
         if copy is None:
-            return open_repositories(name, base, adapter)
+            return open_repositories(name, base, adapter, plan=plan)
         return replace(copy, name=name, base=base, adapter=adapter, stands_in=True)
 
 
-def _open_to_replace(damage: DamagedCopy, name: str, base: Repository, adapter: Repository | None) -> ModelFolder:
+def _open_to_replace(
+    damage: DamagedCopy, name: str, base: Repository, adapter: Repository | None, plan: Plan
+) -> ModelFolder:
     """Opens the source from which a damaged copy will be made again."""
     try:
-        return open_repositories(name, base, adapter)
+        return open_repositories(name, base, adapter, plan=plan)
     except InputError as error:
         raise InputError(f"{damage} It cannot be made again, since {error}") from None
 

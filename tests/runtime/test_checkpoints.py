@@ -83,7 +83,7 @@ def test_pypi_checkpoints_of_any_bit_widths_load(tiny, tmp_path, widths, version
 @pytest.mark.parametrize(
     "settings, cause",
     [
-        (dict(quant_method="fp8"), "fp8"),
+        (dict(quant_method="mxfp4"), "'mxfp4', which is not read. Use the unquantized model"),
         (dict(quant_method="orbitquant", smoothing=0.5), "smoothing"),
         (dict(quant_method="orbitquant", codebook_version=3), "codebook_version"),
     ],

@@ -119,11 +119,3 @@ def test_a_better_quantizer_replaces_the_copy(first, monkeypatch):
     reply()
     [newer] = (cache_folder() / "models").iterdir()
     assert newer != older
-
-
-def test_gguf_is_told_what_to_do_instead(refusal, hub, tmp_path):
-    (folder := tmp_path / "files").mkdir()
-    (folder / "tiny.Q4_0.gguf").write_bytes(b"GGUF")
-    hub.publish("org/tiny-GGUF", folder)
-    for name in (folder, folder / "tiny.Q4_0.gguf", "absent.gguf", "org/tiny-GGUF", "org/tiny-GGUF:Q4_0"):
-        assert "Name the model that it was made from" in refusal("generate", "--model", name, "--prompt", "Hi")

@@ -1,0 +1,227 @@
+"""Tells how large a download and its quantized result will be, and refuses them if the machine cannot hold them.
+
+The needs are estimated from below, since nothing overrides a refusal.
+"""
+
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from orbitquant.errors import InputError
+from orbitquant.files import stages_of
+from orbitquant.kernels.backend import Backend
+from orbitquant.runtime.engine.budget import free_bytes
+from orbitquant.runtime.engine.footprint import Footprint, weight_bytes
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.store.cache_layout import copies_folder, copy_folders
+from orbitquant.runtime.store.catalog import size_bytes
+from orbitquant.runtime.store.disk_space import Shortage, Write, disk_shortage
+from orbitquant.runtime.store.placement import Placement, check_expanded_size, missing_kernels, place
+from orbitquant.runtime.store.repository import Repository, downloads_folder
+from orbitquant.runtime.store.sizes import count_weights, largest_layer_weights, stored_bytes
+from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions, default_bits
+from orbitquant.runtime.support.progress import Pace, note, readable_size
+
+_ADVISED_BITS = (5, 4.5, 4.25, 4, 3.75, 3.5, 3.25, 3)
+_LEAST_POSITIONS = 1024  # A model that cannot run so many does not count as fitting.
+_SAMPLED_POSITIONS = 128
+_ANNOUNCED_BYTES = 10**9  # A smaller result is announced only with a download.
+_HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is to be made of an unquantized model."""
+
+    name: str
+    recipe: str
+    options: LoadOptions
+    bits: float | None = None  # The mean width of the layers, if not the default.
+    output: Path | None = None  # The folder for `quantize`. Without one, the result goes to the cache, and then runs.
+    samples_text: bool = True  # Whether a rough copy writes the text for any calibration.
+
+    @property
+    def mean_bits(self) -> float:
+        return self.bits or default_bits(self.options.calibration)
+
+    @property
+    def folder(self) -> Path:
+        """Where the result is written."""
+        return self.output or copies_folder()
+
+    def smaller_plans(self) -> Iterator["Plan"]:
+        """The same with ever fewer bits, in the same recipe for as long as that allows them."""
+        for bits in _ADVISED_BITS:
+            if self.recipe in ("w8", "none") or (self.recipe == "w4a4" and bits < 4):
+                yield replace(self, recipe=DEFAULT_RECIPE, bits=bits)
+            elif bits < self.mean_bits:
+                yield replace(self, bits=bits)
+
+    def command(self) -> str:
+        """The command that writes this plan's result to a folder of the user's choice."""
+        options = self.options
+        flags = {
+            "--model": self.name,
+            "--revision": options.revision,
+            "--adapter": options.adapter,
+            "--device": None if options.device == "auto" else options.device,
+            "--recipe": None if self.recipe == DEFAULT_RECIPE else self.recipe,
+            "--bits": f"{self.mean_bits:g}",
+            "--calibration": options.calibration,
+            "--output": "DIR",
+        }
+        words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
+        return shlex.join(["orbitquant", "quantize", *words])
+
+
+class Needs:
+    """The disk and the memory that a plan takes for one model."""
+
+    def __init__(self, architecture: Architecture, plan: Plan) -> None:
+        self._architecture = architecture
+        self._plan = plan
+
+    def check(self, download_bytes: int = 0) -> None:
+        """Raises InputError unless there is room for a download and the plan. If there is, it tells their sizes."""
+        plan = self._plan
+        if plan.output is None and plan.recipe != "none":
+            check_expanded_size(self._architecture, self._placement, plan.options)
+        shortage = self._shortage(plan, download_bytes)
+        if shortage:
+            raise InputError(f"{shortage.cause}. {self._way_out(shortage, download_bytes)}")
+
+        result_bytes = self._result_bytes(plan)
+        result = f"to about {readable_size(result_bytes)} in {plan.folder}"
+        download = f"Downloading {readable_size(download_bytes)} for {plan.name}"
+        if download_bytes:
+            note(f"{download}, which is then quantized {result}." if result_bytes else f"{download}.")
+        elif result_bytes >= _ANNOUNCED_BYTES:
+            note(f"Quantizing {plan.name} {result}.")
+
+    def _shortage(self, plan: Plan, download_bytes: int) -> Shortage | None:
+        """The first thing that the machine has too little of."""
+        result_bytes = self._result_bytes(plan)
+        for device, needed in self._memory_bytes(plan).items():
+            free = free_bytes(device)
+            if needed > free:
+                size = f"would have {readable_size(result_bytes)} once quantized, and " if result_bytes else ""
+                cause = f"{plan.name} {size}needs {readable_size(needed)} of memory on {device}"
+                remedy = "free some memory" if device == _HOST else "free some, or try --device cpu"
+                return Shortage(f"{cause}, where {readable_size(free)} are free", remedy)
+
+        download = _download_write(download_bytes)
+        if plan.output:
+            leftovers = stages_of(plan.output)
+            elsewhere = "choose another --output"
+        else:
+            leftovers = [folder.path for folder in copy_folders() if folder.is_leftover]
+            elsewhere = "set ORBITQUANT_CACHE"
+        result = Write("its quantized copy", plan.folder, result_bytes, elsewhere, size_bytes(leftovers))
+        return disk_shortage(plan.name, [download, result])
+
+    def _way_out(self, shortage: Shortage, download_bytes: int) -> str:
+        plan = self._plan
+        fitting = next((each for each in plan.smaller_plans() if not self._shortage(each, download_bytes)), None)
+        if fitting is None:
+            return f"No --bits would fit. Use a smaller model, or {shortage.remedy}."
+        if plan.output is None:
+            return f"Run `{fitting.command()}` and use DIR as the model, or {shortage.remedy}."
+        other_recipe = "" if fitting.recipe == plan.recipe else " without --recipe"
+        return f"Ask for --bits {fitting.mean_bits:g}{other_recipe}, or {shortage.remedy}."
+
+    def _result_bytes(self, plan: Plan) -> int:
+        return 0 if plan.recipe == "none" else stored_bytes(self._architecture, plan.recipe, plan.mean_bits)
+
+    def _memory_bytes(self, plan: Plan) -> dict[torch.device, int]:
+        """The peak on each device. The stages follow one another, and each frees what it has held."""
+        device = self._placement.backend.device
+        running = [] if plan.output else [self._running_bytes(plan)]
+        if plan.recipe == "none":
+            return {device: max(running)}
+
+        layer_weights = largest_layer_weights(self._architecture)
+        largest_table = max(count_weights([table]) for table in self._architecture.tables)
+        # The writer gathers a layer's codes or a table's on the host, and copies them once.
+        writing = 2 * max(layer_weights // 2, largest_table)
+        stages = [*running, writing if device == _HOST else largest_table]
+        if plan.options.calibration != "none":
+            float_bytes = 4 if device == _HOST else 2
+            stages.append(float_bytes * max(layer_weights, count_weights(self._architecture.head.linears)))
+            if plan.samples_text:
+                stages.append(self._sampling_bytes(plan))
+        return {_HOST: writing} | {device: max(stages)}
+
+    def _running_bytes(self, plan: Plan) -> int:
+        """What the result takes once it is loaded."""
+        architecture = self._architecture
+        options = plan.options
+        backend = self._placement.backend
+        if options.profile == "memory":  # A song model then holds one set of layers at a time.
+            architecture = replace(architecture, extra_layers=())
+        if plan.recipe == "none" or backend.name == "torch":
+            weights = _expanded_bytes(architecture, backend)
+        else:
+            has_coarse_head = options.profile == "fast" and not options.full_head
+            weights = stored_bytes(architecture, plan.recipe, plan.mean_bits, coarse_head=has_coarse_head)
+        positions = min(_LEAST_POSITIONS, options.max_length or architecture.context)
+        return weights + self._footprint(backend).total_bytes(positions)
+
+    def _sampling_bytes(self, plan: Plan) -> int:
+        """What the rough copy takes that writes the calibration text. It has at most 4 bits."""
+        backend = self._sampling_backend
+        if backend.name == "torch":
+            weights = _expanded_bytes(self._architecture, backend)
+        else:
+            bits = min(4, math.floor(plan.mean_bits))
+            weights = stored_bytes(self._architecture, DEFAULT_RECIPE, bits, coarse_head=False)
+        return weights + self._footprint(backend).total_bytes(_SAMPLED_POSITIONS)
+
+    def _footprint(self, backend: Backend) -> Footprint:
+        return Footprint.of(self._architecture, backend, torch.int8, quantized=True)
+
+    @cached_property
+    def _placement(self) -> Placement:
+        return place(self._plan.options, missing_kernels(self._architecture, None))
+
+    @cached_property
+    def _sampling_backend(self) -> Backend:
+        """The rough copy runs on the native kernels if it can, whichever back end the result will run on."""
+        backend = self._placement.backend
+        if backend.name != "torch":
+            return backend
+        options = replace(self._plan.options, backend="auto", dtype="bf16")
+        return place(options, missing_kernels(self._architecture, None)).backend
+
+
+def download_weights(repository: Repository, names: Sequence[str], needs: Needs | None = None) -> Path:
+    """Downloads those of these files that are missing, once it is sure of the room. Returns their folder."""
+    sizes = repository.missing_sizes(names)
+    total = sum(sizes.values())
+    if total and needs:
+        needs.check(total)
+    elif total:
+        shortage = disk_shortage(repository.name, [_download_write(total)])
+        if shortage:
+            raise InputError(f"{shortage.cause}. Use a smaller model, or {shortage.remedy}.")
+        note(f"Downloading {readable_size(total)} for {repository.name}.")
+
+    pace = Pace("Downloading", total)  # The hub's client shows the time left only for the file in hand.
+    for name, size in sizes.items():
+        repository.fetch([name])
+        pace.advance(size)
+        pace.report()
+    return repository.fetch(names)
+
+
+def _expanded_bytes(architecture: Architecture, backend: Backend) -> int:
+    bits = 8 * backend.dtype.itemsize
+    return weight_bytes(architecture, bits, bits)
+
+
+def _download_write(download_bytes: int) -> Write:
+    return Write("its download", downloads_folder(), download_bytes, "set HF_HUB_CACHE")
