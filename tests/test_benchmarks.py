@@ -11,6 +11,7 @@ from benchmarks import (
     conversations,
     end_to_end,
     families,
+    first_use,
     kernels,
     long_context,
     memory,
@@ -52,6 +53,13 @@ def test_conversations(tables):
 def test_startup(tables, tiny):
     found = tables(startup, "--model", tiny(tokenizer=True), "--small", "")
     assert [row["what"] for row in found["Starting"]] == ["import torch", "--help", "first token"]
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_first_use(tables):
+    shape = ("--layers", 1, "--width", 128, "--experts", 4, "--chosen", 2, "--vocabulary", 2048)
+    figures = {row["what"]: row["value"] for row in tables(first_use, *shape)["First use"]}
+    assert figures["peak on the host, GB"] > figures["bound, GB"] > figures["result, GB"] > 0
 
 
 def test_constraints(tables, tiny):
