@@ -126,7 +126,8 @@ class GroupSearch {
   }
 
  private:
-  void decide(int step) {
+  [[gnu::noinline]] void decide(int step) {
+#pragma GCC unroll 1
     for (int v = 0; v < kColumnVectors; ++v) {
       const auto [nibble, error] = searches_[v].decide();
       if (step < 0) continue;
@@ -136,10 +137,11 @@ class GroupSearch {
   }
 
   // `carried` is what the first `known` steps pass on to this one.
-  void extend(int step, int known, const Column& carried) {
+  [[gnu::noinline]] void extend(int step, int known, const Column& carried) {
     const float* factors = op_.factors[begin_ + step];
     const int column = op_.sequence[begin_ + step];
     const bool starts_chain = column < begin_ + kTrellisLag;
+#pragma GCC unroll 1
     for (int v = 0; v < kColumnVectors; ++v) {
       Reals sum = carried.vectors[v];
       for (int i = known; i <= step - kDecisionDelay; ++i) {

@@ -21,14 +21,21 @@ INLINE void accumulate(const Panel& panel, Decoder& decode, const Operand* x, in
   }
 }
 
+// What the spills of one row add to a strip's sums.
 template <typename Decoder>
-INLINE Ints spill_product(const Panel& panel, Decoder decode, int strip, Spill spill) {
-  const auto weights = [&](int word) { return decode(panel, strip, word / kStepWords, word % kStepWords); };
-  if (spill.word >= 2) weights(spill.word - 2);  // A trellis's decoder must have seen the previous line.
-  return dot(Ints{}, weights(spill.word), splat(spill.bytes));
+[[gnu::noinline]] Ints multiply_spills(const Panel& panel, Decoder decode, int strip, std::span<const Spill> spills) {
+  Ints sums = {};
+  for (const Spill spill : spills) {
+    Decoder fresh = decode;
+    const auto weights = [&](int word) { return fresh(panel, strip, word / kStepWords, word % kStepWords); };
+    if (spill.word >= 2) weights(spill.word - 2);  // A trellis's decoder must have seen the previous line.
+    sums = dot(sums, weights(spill.word), splat(spill.bytes));
+  }
+  return sums;
 }
 
 // A product gives the unscaled sums of kRows rows, from first_row on, with one panel. kRows is at most kMostRows.
+// Those loops are most of the code, so they are compiled once, and not again into each caller.
 template <typename Decoder, int kRun = 1>
 struct IntegerProduct {
   // With long runs the registers hold weights, and the sums are added to so seldom that they can lie in memory.
@@ -40,18 +47,16 @@ struct IntegerProduct {
   IntegerProduct<NoDecoder, kRun> without_decoder() const { return {{}, operands}; }
 
   template <int kRows>
-  void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
+  [[gnu::noinline]] void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
     const Operand* x = operands + first_row;
     Ints sums[kRows][kStrips] = {};
     Decoder fresh = decode;
     for (int step = 0; step < panel.steps; ++step) accumulate<kRun>(panel, fresh, x, step, sums);
     UNROLL for (int row = 0; row < kRows; ++row) {
-      for (const Spill spill : x[row].spills) {
-        UNROLL for (int strip = 0; strip < kStrips; ++strip) {
-          sums[row][strip] += spill_product(panel, decode, strip, spill);
-        }
-      }
       UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+        if (kDotSaturates && !x[row].spills.empty()) {
+          sums[row][strip] += multiply_spills(panel, decode, strip, x[row].spills);
+        }
         out[row][strip] = to_reals(sums[row][strip] - *x[row].offset_sums);
       }
     }
@@ -70,7 +75,7 @@ struct GroupProduct {
   }
 
   template <int kRows>
-  void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
+  [[gnu::noinline]] void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
     const Operand* x = operands + first_row;
     std::fill_n(out[0], kRows * kStrips, Reals{});
     std::span<const Spill> spills[kRows];
@@ -94,8 +99,9 @@ struct GroupProduct {
   // Takes a group's spills off the front of `spills`. They join its integer sums, as on targets that have none.
   INLINE static void add_spills(const Panel& panel, int group, std::span<const Spill>& spills, Ints (&sums)[kStrips]) {
     for (; !spills.empty() && spills.front().word / kStepWords == group; spills = spills.subspan(1)) {
+      const Spill spill = spills.front();
       UNROLL for (int strip = 0; strip < kStrips; ++strip) {
-        sums[strip] += spill_product(panel, ByteDecoder{}, strip, spills.front());
+        sums[strip] = dot(sums[strip], ByteDecoder{}(panel, strip, group, spill.word % kStepWords), splat(spill.bytes));
       }
     }
   }
@@ -107,7 +113,7 @@ struct FloatProduct {
   const float* const* operands;
 
   template <int kRows>
-  void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
+  [[gnu::noinline]] void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
     Reals sums[kRows][kStrips] = {};
     for (int line = 0; line < panel.steps * step_lines(Format::bf16); ++line) {
       panel.prefetch<1>(line);

@@ -18,7 +18,7 @@ from orbitquant.method.weights import Basis, Weight
 
 _DAMPING = 0.01
 _LEAST_NORM = 1e-30
-_PLAIN_GROUP_COLUMNS = 256  # A search looks ahead only within its group. A larger one takes longer, and gains 1%.
+_PLAIN_GROUP_COLUMNS = 512  # A search looks ahead only within its group. A larger one takes longer, and gains 1%.
 
 
 @dataclass(frozen=True)

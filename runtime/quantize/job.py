@@ -18,11 +18,12 @@ from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.calibration import Calibration
 from orbitquant.runtime.quantize.methods import METHODS
 from orbitquant.runtime.quantize.nearest import NearestRounding
-from orbitquant.runtime.quantize.rough_copy import text_of_rough_copy
+from orbitquant.runtime.quantize.rough_copy import RoughRounding, text_of_rough_copy
 from orbitquant.runtime.quantize.samples import BUDGETS, split_text
 from orbitquant.runtime.quantize.widths import choose_widths
 from orbitquant.runtime.store.folder import ModelFolder, adapter_digests
 from orbitquant.runtime.store.placement import missing_kernels, place
+from orbitquant.runtime.store.sizes import count_weights
 from orbitquant.runtime.store.stacking import write_weights
 from orbitquant.runtime.support.options import LoadOptions, default_bits
 from orbitquant.runtime.support.progress import progress
@@ -114,7 +115,8 @@ class QuantizeJob:
 
     def weights(self) -> Iterator[tuple[Linear, Weight]]:
         """Yields every quantized matrix as soon as it is ready."""
-        nearest = self._nearest_rounding(self.recipe)
+        source = self.source
+        nearest = NearestRounding(source.checkpoint, source.architecture, self.recipe, self._fastest_backend([]))
         if self.calibration == "none":
             return self._uncalibrated_weights(nearest)
         return self._calibrated_weights(nearest)
@@ -155,16 +157,14 @@ class QuantizeJob:
         """The amount of calibration that is really spent. At 8 bits, more than `quick` gains nothing."""
         return "quick" if self.recipe == "w8" else self.calibration
 
-    def _nearest_rounding(self, recipe: str) -> NearestRounding:
-        return NearestRounding(self.source.checkpoint, self.source.architecture, recipe, self._fastest_backend([]))
-
     def _fastest_backend(self, missing: list[str]) -> Backend:
         return place(replace(self.options, backend="auto", dtype="bf16"), missing).backend
 
     def _draft_loader(self, recipe: str) -> Loader:
         """A loader for the draft: the model rounded without calibration, which samples what is calibrated on."""
-        draft = self._nearest_rounding(recipe)
-        backend = self._fastest_backend(missing_kernels(self.source.architecture, draft.activations))
+        architecture = self.source.architecture
+        draft = RoughRounding(self.source.checkpoint, architecture, recipe, self._fastest_backend([]), self.mean_bits)
+        backend = self._fastest_backend(missing_kernels(architecture, draft.activations))
         return Loader(draft, backend, draft.activations)
 
     def _calibration(self, nearest: NearestRounding) -> Calibration:
@@ -180,5 +180,5 @@ class QuantizeJob:
             return split_text(self.text, prompter, budget)
         # A small model that is rounded to 4 bits without calibration writes rambling text, so its draft has 8. A large
         # one bears 4 bits, and may not fit in memory with more.
-        is_small = sum(linear.outputs * linear.inputs for linear in architecture.linears()) <= _LARGEST_8_BIT_DRAFT
+        is_small = count_weights(architecture.linears()) <= _LARGEST_8_BIT_DRAFT
         return text_of_rough_copy(architecture, self._draft_loader("w8" if is_small else "w4a8"), prompter, budget)

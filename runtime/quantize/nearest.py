@@ -17,10 +17,7 @@ from orbitquant.runtime.quantize.widths import OUTLIER_BITS
 
 
 class NearestRounding(Checkpoint):
-    """A checkpoint that rounds its source's weights as they are read.
-
-    It also serves as the draft model that samples calibration text.
-    """
+    """A checkpoint that rounds its source's weights as they are read."""
 
     def __init__(self, source: Checkpoint, architecture: Architecture, recipe: str, backend: Backend) -> None:
         """`backend` searches for trellis codes, and all other work is done on its device."""

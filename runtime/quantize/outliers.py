@@ -11,16 +11,17 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import kl_div
 
 from orbitquant.runtime.families.architecture import Architecture, LayerSpec
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.float_layer import CalibrationSequence, FloatHead, FloatLayer, Product
-from orbitquant.runtime.quantize.widths import Projections, count_weights, stacks_of
+from orbitquant.runtime.quantize.widths import Projections, stack_weights, stacks_of
 
 # Is called with one projection's products, one for each sample, and replaces its matrix by the rounded one.
 RoundProjection = Callable[[FloatLayer, Sequence[Product]], object]
 
-_SUSPECT_PEAK = 20  # How many times a matrix's largest input must exceed the largest of a typical token.
+_SUSPECT_PEAK = 30  # How many times a matrix's largest input must exceed the largest of a typical token.
 _MOST_SUSPECTS = 4  # Each one takes a forward pass.
 # Eight bits pay for a matrix whose rounding adds this many nats of KL, times its share of all weights. Below that,
 # its further bits would do more as fifth bits elsewhere.
@@ -99,11 +100,10 @@ def _confirmed(
         return head.logits(torch.cat([sample.residual for sample in samples])).log_softmax(dim=1)
 
     expected = log_probabilities(exact)
-    all_weights = sum(count_weights(stack) for layer in architecture.layers for stack in stacks_of(layer))
+    all_weights = sum(stack_weights(stack) for layer in architecture.layers for stack in stacks_of(layer))
     outliers = []
     for trial in trials:
-        kl = torch.nn.functional.kl_div(log_probabilities(trial.samples), expected, reduction="batchmean", log_target=True)
-        print("TRIAL", trial.stack[0].linears[0].name, round(trial.peak), float(kl), float(kl) * all_weights / count_weights(trial.stack), flush=True)
-        if kl > _OUTLIER_KL * count_weights(trial.stack) / all_weights:
+        kl = kl_div(log_probabilities(trial.samples), expected, reduction="batchmean", log_target=True)
+        if kl > _OUTLIER_KL * stack_weights(trial.stack) / all_weights:
             outliers.append(trial.stack)
     return outliers

@@ -7,18 +7,34 @@ from dataclasses import replace
 import torch
 
 from orbitquant.formats.checkpoint import Checkpoint, Linear
+from orbitquant.kernels.backend import Backend
 from orbitquant.kernels.graph import release_unused_memory
 from orbitquant.method.codebook import Codebook
+from orbitquant.method.trellis import TRELLISES, Trellis
 from orbitquant.method.weights import Weight
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
+from orbitquant.runtime.quantize.nearest import NearestRounding
 from orbitquant.runtime.quantize.samples import Budget, sample_text
 from orbitquant.runtime.store.sizes import count_weights
 from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.text.prompts import Prompter
 
 _WEIGHTS_IN_A_STEP = 10**6
+
+
+class RoughRounding(NearestRounding):
+    """Rounds to 4 bits without a search, which is quicker. For a result with fewer, it takes 3, so as to be no larger."""
+
+    def __init__(
+        self, source: Checkpoint, architecture: Architecture, recipe: str, backend: Backend, result_bits: float
+    ) -> None:
+        super().__init__(source, architecture, recipe, backend)
+        self._result_bits = result_bits
+
+    def codebook_of(self, linear: Linear) -> Codebook | Trellis:
+        return TRELLISES[3] if self._result_bits < 4 else self.codebook(linear.inputs, 4)
 
 
 class _Watched(Checkpoint):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.runtime.families.architecture import LayerSpec, ProjectionSpec
+from orbitquant.runtime.store.sizes import count_weights
 
 Projections = tuple[ProjectionSpec, ...]  # A stack: those that run as one matrix.
 
@@ -24,7 +25,7 @@ def choose_widths(
     Without costs, all count alike, so small ones win. No matrix has fewer than 3 bits, so near that mean the outliers'
     bits come on top.
     """
-    sizes = {stack: count_weights(stack) for layer in layers for stack in stacks_of(layer)}
+    sizes = {stack: stack_weights(stack) for layer in layers for stack in stacks_of(layer)}
     others = [stack for stack in sizes if stack not in outliers]
     other_weights = sum(sizes[stack] for stack in others)
     bits_left = bits * sum(sizes.values()) - OUTLIER_BITS * sum(sizes[stack] for stack in outliers)
@@ -57,5 +58,5 @@ def stacks_of(layer: LayerSpec) -> Iterator[Projections]:
             yield (projection,)
 
 
-def count_weights(stack: Projections) -> int:
-    return sum(linear.outputs * linear.inputs for projection in stack for linear in projection.linears)
+def stack_weights(stack: Projections) -> int:
+    return count_weights(linear for projection in stack for linear in projection.linears)
