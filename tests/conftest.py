@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import threading
@@ -27,6 +28,23 @@ def pytest_configure():
         os.sched_setaffinity(0, own)
         os.environ["OMP_NUM_THREADS"] = str(len(own))
         torch.set_num_threads(len(own))
+
+
+def pytest_collection_finish():
+    _set_survivors_aside()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    yield
+    if nextitem and nextitem.path != item.path:
+        _set_survivors_aside()
+
+
+def _set_survivors_aside():
+    """Keeps later collections of garbage from walking through the libraries' million objects again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

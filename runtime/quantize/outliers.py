@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from orbitquant.runtime.families.architecture import Architecture, LayerSpec
+from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.float_layer import CalibrationSequence, FloatHead, FloatLayer, Product
 from orbitquant.runtime.quantize.widths import Projections, stack_weights, stacks_of
