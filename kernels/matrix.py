@@ -84,7 +84,7 @@ class Matrix:
     format: Format
     rows: int
     columns: int
-    codebook: tuple[int, ...]  # The level of each nibble.
+    codebook: tuple[int, ...]  # The level of each nibble, to which a trellis adds its shift.
     layout: Layout | None
 
     @classmethod

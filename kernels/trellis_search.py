@@ -18,7 +18,10 @@ def subsets_of(trellis: Trellis) -> Tensor:
 
 
 def chain_order(columns: int) -> Tensor:
-    """The order in which a group's columns are searched: each follows the one whose nibble shifts it."""
+    """The order in which a group's columns are searched.
+
+    The columns LAG apart form a chain, in which each one's nibble shifts the next. The chains are searched in turn.
+    """
     return (torch.arange(columns) % LAG).argsort(stable=True)
 
 

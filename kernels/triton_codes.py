@@ -78,7 +78,8 @@ TRELLIS_LOOK_UP_PTX = tl.constexpr(
 _TRELLIS_LOOK_UP_CONSTRAINTS = tl.constexpr("=r,=r" + ",r" * 18)
 
 # Makes a word of even nibbles from 3-bit codes. For a lane's first three words, $1 is the stored word, of which $5
-# masks the codes. For its fourth, $1 to $3 are all three, and $4 masks the lowest bits. The other operands are 0.
+# masks the codes. For its fourth, $1 to $3 are all three, and $4 masks the lowest bits. Whatever does not
+# apply is 0, since load_trellis_codes() masks it.
 UNSQUEEZE_PTX = tl.constexpr("""{
     .reg .b32 own, part;
     and.b32 part, $1, $4;
@@ -137,7 +138,8 @@ def load_trellis_codes(
 ) -> tl.tensor:
     """A step's packed nibbles, int8 [N, 32], or those LAG_BYTES before them. Before a row's start they are 0.
 
-    `tiles` points at each row's tile in CUDA_LAYOUT.
+    `tiles` points at each row's tile in CUDA_LAYOUT. At 3 bits, a step has 8 bytes for each of the 32 lanes and then 4
+    more for each; see `Layout.squeeze`.
     """
     STEP_BYTES: tl.constexpr = 128 * BITS
     byte = tl.arange(0, 32) + (32 - LAG_BYTES)  # Counted from the start of the previous step.

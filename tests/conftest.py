@@ -41,6 +41,10 @@ def pytest_runtest_teardown(item, nextitem):
         _set_survivors_aside()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings would report them as leaks.
+
+
 def _set_survivors_aside():
     """Keeps later collections of garbage from walking through the libraries' million objects again and again."""
     gc.collect()

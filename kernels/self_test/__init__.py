@@ -18,7 +18,7 @@ from orbitquant.kernels.self_test.checks import Check
 from orbitquant.kernels.self_test.verdicts import lacked_memory, remembered_failure
 from orbitquant.notes import remembered_sha256
 
-_TRITON_SOURCES = ("triton_gemm.py", "triton_activations.py")
+_TRITON_SOURCES = ("triton_gemm.py", "triton_codes.py", "triton_activations.py")
 
 
 def checked_backend(device: torch.device) -> CudaBackend:

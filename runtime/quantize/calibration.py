@@ -47,6 +47,12 @@ class CausalMixing:
         self._new_cache = new_cache or self._fitting_cache
         self._shared_caches: dict[str, Cache] = {}
 
+    def __copy__(self) -> "CausalMixing":
+        """One for a copy of the sequence, whose later layers share their keys and values only among themselves."""
+        twin = CausalMixing(self._rows, self._new_cache)
+        twin._shared_caches = dict(self._shared_caches)
+        return twin
+
     def __call__(self, layer: Layer) -> MixTokens:
         mixer = layer.mixer
         span = PromptSpan(0, 0)

@@ -1,5 +1,6 @@
 """A source layer, unquantized, whose products can be watched, changed and differentiated."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -31,7 +32,7 @@ class CalibrationSequence:
     first_position: int = 0
 
     def copy(self) -> "CalibrationSequence":
-        return replace(self, residual=self.residual.clone())
+        return replace(self, residual=self.residual.clone(), mixing=copy.copy(self.mixing))
 
 
 def product_dtype(device: torch.device) -> torch.dtype:

@@ -5,7 +5,6 @@ No gradient shows what an error there does. So the matrices whose inputs peak ar
 one of them rounded confirms or clears each.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -73,18 +72,20 @@ def _copies(samples: Sequence[CalibrationSequence]) -> list[CalibrationSequence]
 
 def _measure_peaks(layer: FloatLayer, samples: Sequence[CalibrationSequence]) -> dict[Projections, float]:
     """Advances the samples through a layer. Returns each stack's largest input, as a multiple of a median token's."""
-    stacks = {projection: stack for stack in stacks_of(layer.spec) for projection in stack}
-    token_peaks: dict[Projections, list[Tensor]] = defaultdict(list)
+    stacks = list(stacks_of(layer.spec))
+    token_peaks: list[list[Tensor]] = [[] for _ in stacks]
+    of_projection = {spec: parts for stack, parts in zip(stacks, token_peaks, strict=True) for spec in stack}
     for sample in samples:
         for product in layer.products(sample):
-            token_peaks[stacks[product.projection.spec]].append(product.inputs.abs().amax(dim=1))
-    joined = {stack: torch.cat(parts) for stack, parts in token_peaks.items()}
-    return {stack: float(peaks.max() / peaks.median().clamp_min(1e-30)) for stack, peaks in joined.items()}
+            of_projection[product.projection.spec].append(product.inputs.abs().amax(dim=1))
+    ratios = [float(peaks.max() / peaks.median().clamp_min(1e-30)) for peaks in map(torch.cat, token_peaks)]
+    return dict(zip(stacks, ratios, strict=True))
 
 
 def _run_rounded(layer: FloatLayer, trial: _Trial, round_projection: RoundProjection) -> None:
+    suspects = set(trial.stack)
     for products in zip(*map(layer.products, trial.samples), strict=True):
-        if products[0].projection.spec in trial.stack:
+        if products[0].projection.spec in suspects:
             round_projection(layer, products)
 
 
@@ -95,15 +96,14 @@ def _confirmed(
     if not trials:
         return []
     head = FloatHead(architecture, loader)
+    divergences = torch.zeros(len(trials))
+    for index, sample in enumerate(exact):
+        expected = head.logits(sample.residual).log_softmax(dim=1)
+        for number, trial in enumerate(trials):
+            found = head.logits(trial.samples[index].residual).log_softmax(dim=1)
+            divergences[number] += float(kl_div(found, expected, reduction="sum", log_target=True))
+    mean_kls = divergences / sum(len(sample.residual) for sample in exact)
 
-    def log_probabilities(samples: Sequence[CalibrationSequence]) -> Tensor:
-        return head.logits(torch.cat([sample.residual for sample in samples])).log_softmax(dim=1)
-
-    expected = log_probabilities(exact)
     all_weights = sum(stack_weights(stack) for layer in architecture.layers for stack in stacks_of(layer))
-    outliers = []
-    for trial in trials:
-        kl = kl_div(log_probabilities(trial.samples), expected, reduction="batchmean", log_target=True)
-        if kl > _OUTLIER_KL * stack_weights(trial.stack) / all_weights:
-            outliers.append(trial.stack)
-    return outliers
+    limits = [_OUTLIER_KL * stack_weights(trial.stack) / all_weights for trial in trials]
+    return [trial.stack for trial, kl, limit in zip(trials, mean_kls, limits, strict=True) if kl > limit]

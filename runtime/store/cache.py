@@ -20,7 +20,8 @@ from orbitquant.runtime.store.folder import ModelFolder, source_digests
 from orbitquant.runtime.store.opening import open_repositories
 from orbitquant.runtime.store.repository import Repository, check_utf8, find_repository
 
-# Raise it whenever a recipe and a calibration come to give better weights, so that older copies are made again.
+# Raising it has all older copies made again, which needs their sources and changes a seed's tokens. So a quantizer that
+# is merely better leaves it.
 QUANTIZER_VERSION = 2
 
 

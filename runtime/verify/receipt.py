@@ -12,6 +12,7 @@ from orbitquant.errors import InputError, NumericalError
 from orbitquant.files import sha256
 from orbitquant.formats.checkpoint import ACTIVATIONS
 from orbitquant.formats.manifest import DamagedCheckpoint
+from orbitquant.formats.quantized_format import QuantizedCheckpoint
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.scheduler import Scheduler
@@ -161,10 +162,15 @@ def _usual_kl_limit(placed: PlacedModel) -> float:
 
     docs/quality.md has those figures.
     """
-    recipe = placed.loader.checkpoint.recipe
+    checkpoint = placed.loader.checkpoint
+    recipe = checkpoint.recipe
     activations = placed.loader.activations
     coarse_activations = activations.quantizer == "codebook" and activations.bits < 8
-    if coarse_activations or recipe.startswith(("w2", "w3")):
+    narrow_weights = recipe.startswith(("w2", "w3"))
+    if isinstance(checkpoint, QuantizedCheckpoint):
+        bits = checkpoint.manifest.get("bits")  # Format version 1 has no such key.
+        narrow_weights = isinstance(bits, int | float) and bits < 4
+    if coarse_activations or narrow_weights:
         return 1.5
     return 0.5 if recipe.startswith("w4") else 0.05
 

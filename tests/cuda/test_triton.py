@@ -185,7 +185,8 @@ def expert_product(backend, format, logits, chosen, gated):
 @pytest.mark.parametrize(
     ("format", "gated", "counts"),
     [
-        (Format.CODEBOOK4, True, [0, 64, 1, 0, 63, 65, 0]),
+        (Format.TRELLIS4, True, [0, 64, 1, 0, 63, 65, 0]),
+        (Format.TRELLIS3, False, [2, 65]),
         (Format.CODEBOOK5, False, [129, 0, 3]),
         (Format.INT8, True, [63, 63, 2]),
         (Format.INT8_GROUPS, False, [0, 0, 128]),
@@ -282,7 +283,12 @@ def test_it_compiles_to_int8_tensor_cores_without_spills(architecture, format, t
 
 @pytest.mark.parametrize(
     ("architecture", "format", "gated"),
-    [(89, Format.CODEBOOK4, True), (90, Format.CODEBOOK5, False), (120, Format.INT8_GROUPS, True)],
+    [
+        (89, Format.TRELLIS4, True),
+        (86, Format.TRELLIS3, True),
+        (90, Format.CODEBOOK5, False),
+        (120, Format.INT8_GROUPS, True),
+    ],
 )
 def test_the_grouped_product_compiles_likewise(architecture, format, gated, tmp_path):
     _, op = expert_product(emulated_backend(), format, torch.zeros(20, 3), 2, gated)

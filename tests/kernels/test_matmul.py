@@ -123,6 +123,20 @@ def test_extreme_values_neither_saturate_nor_overflow(backend, format, rows):
     assert torch.equal(result, (127 * 127 * signs[:rows].double() @ signs.double().T).float())
 
 
+@pytest.mark.parametrize("bits", [3, 4])
+def test_a_trellis_with_the_widest_levels_neither_saturates_nor_overflows(backend, bits):
+    width = 32768
+    trellis = Trellis((0,) * (2**bits - 1) + (112,))
+
+    def build(backend):
+        codes = torch.full((16, width), trellis.nibbles[-1], dtype=torch.uint8)
+        values = torch.tensor([[127], [-127]], dtype=torch.int8).repeat(1, width)
+        x, out = activations(values, torch.ones(2), backend.device), torch.empty(2, 16, device=backend.device)
+        return [Matmul(x, backend.matrix(Weight.coded(codes, torch.ones(16), trellis)), out)], [out]
+
+    assert torch.equal(*run_beside_oracle(backend, build)[0])
+
+
 @given(
     format=st.sampled_from(Format),
     rows=st.sampled_from([1, 2, 5]),
