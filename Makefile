@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD := $(BIN)/python setup.py --quiet build_ext --inplace
 NATIVE_SOURCES := $(shell find csrc kernel-source tests -name "*.h" -o -name "*.cpp" -o -name "*.cu" -o -name "*.cuh")
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+# With huge pages, torch's large temporaries cost far fewer page faults.
+PYTEST := THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: run test test-cpu test-pretend-gpu lint format build gpu-check
 
@@ -40,9 +41,10 @@ build: .venv/installed
 gpu-check:
 	$(PYTHON) -m tools.gpu_check $(GPU_CHECK_ARGS)
 
+# Most of the libraries' modules are never imported, so they are not compiled beforehand.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	ORBITQUANT_CUDA_ARCHS=none $(BIN)/pip install --quiet --editable ".[dev]"
-	$(BIN)/pip install --quiet --no-deps dashscope # Only for its copy of Qwen's vocabulary, which a golden test reads.
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	ORBITQUANT_CUDA_ARCHS=none $(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --no-deps dashscope # Only for its copy of Qwen's vocabulary, which a golden test reads.
 	touch $@

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from orbitquant.formats.layouts import TILE_ROWS, Layout
 from orbitquant.formats.tiling import pad_to_tiles, padded_columns, tile_codes
 from orbitquant.kernels.op import round_up
-from orbitquant.method.packing import unpack
+from orbitquant.method.packing import look_up, unpack
 from orbitquant.method.trellis import Trellis
 from orbitquant.method.weights import GROUP_COLUMNS, Weight, spread_scales
 
@@ -157,8 +157,8 @@ class Matrix:
         if self.format.is_trellis:
             levels = Trellis(self.codebook).levels(unpack(levels, 4, self.columns))
         elif self.format.has_codebook:
-            table = torch.tensor(self.codebook, dtype=torch.int8, device=self.device)
-            levels = table[unpack(levels, 4, self.columns).int()]
+            table = torch.tensor(self.codebook, dtype=torch.int8)
+            levels = look_up(table, unpack(levels, 4, self.columns))
         if sign_flags is not None:
             negative = unpack(self.layout.untile(sign_flags).view(torch.uint8), 4, self.columns).bool()
             levels = torch.where(negative, -levels, levels)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from orbitquant.runtime.quantize.samples import BUDGETS, Budget
 from tests.backends import NATIVE_BACKENDS, named_backend
 from tests.mock_hub import MockHub
 
@@ -17,6 +18,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+REAL_BUDGETS = dict(BUDGETS)
+# Tiny models are quantized hundreds of times, and their narrow matrices need little text.
+SHORT_BUDGETS = {"quick": Budget(4, 64), "full": Budget(8, 96)}
 
 
 def pytest_configure():
@@ -52,6 +56,7 @@ def _set_survivors_aside():
 
 
 def pytest_runtest_setup(item):
+    BUDGETS.update(REAL_BUDGETS if item.get_closest_marker("hub") else SHORT_BUDGETS)
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orbitquant.method.packing import look_up
+
 Doubles = NDArray[np.float64]
 
 # CPUs without VNNI multiply levels up to this size much faster; see csrc/cpu/operands.h.
@@ -67,12 +69,12 @@ class Codebook:
 
     def decode(self, codes: Tensor) -> Tensor:
         """Each code's centroid, as float32."""
-        return self.centroids.to(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+        return look_up(self.centroids, codes)
 
     def levels(self, codes: Tensor) -> Tensor:
         """Each code's INT8 surrogate."""
         surrogates, _ = self.surrogate
-        return surrogates.to(codes.device)[codes.int()]
+        return look_up(surrogates, codes)
 
     @property
     def level_scale(self) -> float:

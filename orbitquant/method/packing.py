@@ -27,6 +27,11 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     return _regroup(codes, bits, 8)[..., :byte_count].contiguous()
 
 
+def look_up(table: Tensor, codes: Tensor) -> Tensor:
+    """Each code's entry in a table. Plain indexing takes several times as long."""
+    return table.to(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
 def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
     """Unpacks the first `count` codes along the last axis."""
     return _regroup(packed, 8, bits)[..., :count]

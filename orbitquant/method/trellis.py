@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from orbitquant.method.packing import look_up
+
 LAG = 8  # Columns. It is one 32-bit word of nibbles, so the earlier nibble has the same place in the previous word.
 _LARGEST_NIBBLE = 15
 
@@ -51,9 +53,9 @@ class Trellis:
         """The int8 levels of whole rows of nibbles [N, K]. A nibble before a row's first counts as 0."""
         if self.bits == 3:
             codes = codes & 0b1110
-        table = torch.tensor(self.table, dtype=torch.int8, device=codes.device)
+        table = torch.tensor(self.table, dtype=torch.int8)
         earlier = pad(codes, (LAG, 0))[:, :-LAG]
-        return table[codes.int()] + earlier.to(torch.int8)
+        return look_up(table, codes) + earlier.to(torch.int8)
 
     def decode(self, codes: Tensor) -> Tensor:
         """The same levels as float32."""

@@ -12,7 +12,6 @@ import orbitquant
 from orbitquant import InputError
 from orbitquant.files import MANIFEST, sha256
 from orbitquant.runtime.quantize.job import QuantizeJob
-from orbitquant.runtime.quantize.samples import BUDGETS, Budget
 from orbitquant.runtime.verify.metrics import divergences
 from tests.tiny_models import FAMILIES, edited_copy, random_ids, reference_logits
 
@@ -51,8 +50,7 @@ def test_the_folder_is_self_contained_and_lists_its_files(cli, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_full_calibration_beats_none(cli, tiny, tmp_path, monkeypatch, device, family):
-    monkeypatch.setitem(BUDGETS, "full", Budget(8, 128))  # That is plenty for matrices this narrow.
+def test_full_calibration_beats_none(cli, tiny, tmp_path, device, family):
     folder = tiny(family, spread=0.1)
     ids = random_ids(32)
     errors = {}

@@ -9,7 +9,6 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import orbitquant
 from orbitquant import InputError
 from orbitquant.runtime.families import describe
-from orbitquant.runtime.quantize.samples import BUDGETS
 from orbitquant.runtime.store.placement import missing_kernels
 from tests import tiny_models
 from tests.backends import ORACLE, named_backend, relative_error
@@ -244,10 +243,7 @@ def test_every_real_config_has_native_kernels_but_that_of_gpt_oss(shared):
         ("qwen3_moe", dict(num_experts=200, num_experts_per_tok=1, num_hidden_layers=1)),  # Some get no token.
     ],
 )
-def test_calibration_does_no_harm_and_verify_passes(
-    tiny, cli, tmp_path, monkeypatch, device, family, changes, calibration
-):
-    monkeypatch.setitem(BUDGETS, "full", BUDGETS["quick"])
+def test_calibration_does_no_harm_and_verify_passes(tiny, cli, tmp_path, device, family, changes, calibration):
     source, ids = tiny(family, spread=0.05, tokenizer=True, **changes), random_ids(60)
     flags = "--output", tmp_path / "out", "--calibration", calibration, "--device", device
     assert cli("quantize", "--model", source, *flags)[0] == 0
