@@ -1,5 +1,8 @@
 // The search for a row's trellis codes under error feedback. The CPU and CUDA kernels share it.
 //
+// The columns kTrellisLag apart form a chain, in which each one's nibble shifts the next. A group's chains are searched
+// one after another, a column in each step.
+//
 // It is Viterbi's algorithm over four paths. The nibbles are dealt into four subsets by the order of their entries, and
 // each path ends in its own subset. A path carries the errors of its latest steps, so that each one's target includes
 // what its own errors pass on. A step is decided kDecisionDelay steps later, by the path that is then the best.
@@ -44,20 +47,20 @@ class TrellisSearch {
   // Decides the step that lies kDecisionDelay before the next, and makes room for that next one. The first calls
   // decide steps that do not exist, whose errors are 0.
   INLINE Decision decide() {
-    Real least = paths_[0].loss, error = paths_[0].errors[kOldest];
-    Int nibble = oldest_nibble(paths_[0]);
-    UNROLL for (int p = 1; p < kTrellisSubsets; ++p) {
-      const auto is_better = paths_[p].loss < least;
-      least = is_better ? paths_[p].loss : least;
-      error = is_better ? paths_[p].errors[kOldest] : error;
-      nibble = is_better ? oldest_nibble(paths_[p]) : nibble;
+    Real least = losses_[0], error = errors_[kOldest][0];
+    Int nibble = oldest_nibble(0);
+    UNROLL for (int path = 1; path < kPaths; ++path) {
+      const auto is_better = losses_[path] < least;
+      least = is_better ? losses_[path] : least;
+      error = is_better ? errors_[kOldest][path] : error;
+      nibble = is_better ? oldest_nibble(path) : nibble;
     }
-    UNROLL for (int p = 0; p < kTrellisSubsets; ++p) {
-      Path& path = paths_[p];
-      path.loss = oldest_nibble(path) == nibble ? path.loss : repeat(INFINITY);
-      path.older_nibbles = path.older_nibbles << 4 | (path.nibbles >> 28 & 15);
-      path.nibbles <<= 4;
-      UNROLL for (int age = kOldest; age > 0; --age) path.errors[age] = path.errors[age - 1];
+    UNROLL for (int path = 0; path < kPaths; ++path) {
+      // A path that contradicts the decision is given up.
+      losses_[path] = oldest_nibble(path) == nibble ? losses_[path] : repeat(INFINITY);
+      older_nibbles_[path] = older_nibbles_[path] << 4 | (nibbles_[path] >> 28 & 15);
+      nibbles_[path] <<= 4;
+      UNROLL for (int age = kOldest; age > 0; --age) errors_[age][path] = errors_[age - 1][path];
     }
     return {to_reals(nibble), error};
   }
@@ -65,66 +68,88 @@ class TrellisSearch {
   // Replaces the paths by the best continuation into each subset.
   INLINE void extend(const Subsets& subsets, const Step& step) {
     const float pivot = step.factors[step.number];
-    Real shifted[kTrellisSubsets], targets[kTrellisSubsets];
-    UNROLL for (int p = 0; p < kTrellisSubsets; ++p) {
+    Real shifted[kPaths], targets[kPaths];
+    UNROLL for (int path = 0; path < kPaths; ++path) {
       Real sum = step.carried;
       UNROLL for (int age = 1; age < kDecisionDelay; ++age) {
-        sum = fma(repeat(step.factors[age <= step.number ? step.number - age : 0]), paths_[p].errors[age], sum);
+        sum = fma(repeat(step.factors[age <= step.number ? step.number - age : 0]), errors_[age][path], sum);
       }
-      shifted[p] = step.weight - (step.starts_chain ? step.shift : to_reals(paths_[p].nibbles >> 4 & 15));
-      targets[p] = shifted[p] + sum * (1 / pivot);
+      const Int previous_nibble = nibbles_[path] >> 4 & 15;  // decide() has cleared the lowest for this step.
+      shifted[path] = step.weight - (step.starts_chain ? step.shift : to_reals(previous_nibble));
+      targets[path] = shifted[path] + sum * (1 / pivot);
     }
 
-    Path best[kTrellisSubsets];
+    Continuation best[kPaths];
     UNROLL for (int subset = 0; subset < kTrellisSubsets; ++subset) {
-      UNROLL for (int p = 0; p < kTrellisSubsets; ++p) {
+      UNROLL for (int path = 0; path < kPaths; ++path) {
         Real entry = repeat(subsets.entries[subset][0]);
         Int nibble = subsets.nibbles[subset][0] + Int{};
         UNROLL for (int i = 1; i < kSubsetSize; ++i) {
-          const auto is_above = targets[p] > subsets.boundaries[subset][i - 1];
+          const auto is_above = targets[path] > subsets.boundaries[subset][i - 1];
           entry = is_above ? repeat(subsets.entries[subset][i]) : entry;
           nibble = is_above ? subsets.nibbles[subset][i] + Int{} : nibble;
         }
-        const Real miss = (targets[p] - entry) * pivot;
-        Path continued = paths_[p];
-        continued.loss = fma(miss, miss, continued.loss);
-        continued.nibbles |= nibble;
-        continued.errors[0] = shifted[p] - entry;
-        if (p == 0) best[subset] = continued;
-        else keep_better(best[subset], continued);
+        const Real miss = (targets[path] - entry) * pivot;
+        const Continuation found{fma(miss, miss, losses_[path]), shifted[path] - entry, nibble, path + Int{}};
+        if (path == 0) best[subset] = found;
+        else best[subset].keep_better(found);
       }
     }
-    UNROLL for (int p = 0; p < kTrellisSubsets; ++p) paths_[p] = best[p];
+
+    inherit(best, nibbles_);
+    inherit(best, older_nibbles_);
+    UNROLL for (int age = 1; age < kDecisionDelay; ++age) inherit(best, errors_[age]);
+    UNROLL for (int path = 0; path < kPaths; ++path) {
+      losses_[path] = best[path].loss;
+      nibbles_[path] |= best[path].nibble;
+      errors_[0][path] = best[path].error;
+    }
   }
 
   // Of the best path, in units of the row's scale.
   INLINE Real loss() const {
-    Real least = paths_[0].loss;
-    UNROLL for (int p = 1; p < kTrellisSubsets; ++p) least = paths_[p].loss < least ? paths_[p].loss : least;
+    Real least = losses_[0];
+    UNROLL for (int path = 1; path < kPaths; ++path) least = losses_[path] < least ? losses_[path] : least;
     return least;
   }
 
  private:
+  static constexpr int kPaths = kTrellisSubsets;
   static constexpr int kOldest = kDecisionDelay - 1;
 
-  struct Path {
-    Real loss;
-    Int nibbles, older_nibbles;   // Eight in each, of which the latest is the lowest.
-    Real errors[kDecisionDelay];  // The latest comes first.
+  // One more step for the path `parent`.
+  struct Continuation {
+    Real loss, error;
+    Int nibble, parent;
+
+    INLINE void keep_better(const Continuation& other) {
+      const auto is_better = other.loss < loss;
+      loss = is_better ? other.loss : loss;
+      error = is_better ? other.error : error;
+      nibble = is_better ? other.nibble : nibble;
+      parent = is_better ? other.parent : parent;
+    }
   };
 
   INLINE static Real repeat(float value) { return value - Real{}; }
-  INLINE static Int oldest_nibble(const Path& path) { return path.older_nibbles >> 28 & 15; }
+  INLINE Int oldest_nibble(int path) const { return older_nibbles_[path] >> 28 & 15; }
 
-  INLINE static void keep_better(Path& kept, const Path& other) {
-    const auto is_better = other.loss < kept.loss;
-    kept.loss = is_better ? other.loss : kept.loss;
-    kept.nibbles = is_better ? other.nibbles : kept.nibbles;
-    kept.older_nibbles = is_better ? other.older_nibbles : kept.older_nibbles;
-    UNROLL for (int age = 0; age < kDecisionDelay; ++age) {
-      kept.errors[age] = is_better ? other.errors[age] : kept.errors[age];
+  // Gives each path its parent's value. One value at a time takes far fewer registers than whole paths would.
+  template <typename Value>
+  INLINE static void inherit(const Continuation (&best)[kPaths], Value (&values)[kPaths]) {
+    Value of_parents[kPaths];
+    UNROLL for (int path = 0; path < kPaths; ++path) of_parents[path] = values[path];
+    UNROLL for (int path = 0; path < kPaths; ++path) {
+      Value value = of_parents[0];
+      UNROLL for (int parent = 1; parent < kPaths; ++parent) {
+        value = best[path].parent == parent ? of_parents[parent] : value;
+      }
+      values[path] = value;
     }
   }
 
-  Path paths_[kTrellisSubsets];  // A search starts with all of them zero.
+  // A search starts with all of these zero.
+  Real losses_[kPaths];
+  Int nibbles_[kPaths], older_nibbles_[kPaths];  // Eight in each, of which the latest is the lowest.
+  Real errors_[kDecisionDelay][kPaths];          // The latest come first.
 };

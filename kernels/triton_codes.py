@@ -77,21 +77,21 @@ TRELLIS_LOOK_UP_PTX = tl.constexpr(
 )
 _TRELLIS_LOOK_UP_CONSTRAINTS = tl.constexpr("=r,=r" + ",r" * 18)
 
-# Makes a word of even nibbles from 3-bit codes. For a lane's first three words, $1 is the stored word, of which $5
-# masks the codes. For its fourth, $1 to $3 are all three, and $4 masks the lowest bits. Whatever does not
-# apply is 0, since load_trellis_codes() masks it.
+# Makes a word of even nibbles from 3-bit codes. For a lane's first three words, $1 is the stored word, $4 masks its
+# codes, and $2 and $3 are 0. For its fourth, $1 to $3 are all three, and $4 masks the lowest bits.
 UNSQUEEZE_PTX = tl.constexpr("""{
-    .reg .b32 own, part;
-    and.b32 part, $1, $4;
-    shl.b32 own, part, 1;
+    .reg .b32 own, part, lowest;
+    and.b32 own, $1, $4;
+    shl.b32 lowest, own, 1;
+    and.b32 lowest, lowest, 0x22222222;
     and.b32 part, $2, 0x11111111;
     shl.b32 part, part, 2;
-    or.b32 own, own, part;
+    or.b32 lowest, lowest, part;
     and.b32 part, $3, 0x11111111;
     shl.b32 part, part, 3;
-    or.b32 own, own, part;
-    and.b32 part, $1, $5;
-    or.b32 $0, own, part;
+    or.b32 lowest, lowest, part;
+    and.b32 own, own, 0xEEEEEEEE;
+    or.b32 $0, own, lowest;
 }""")
 
 
@@ -134,36 +134,32 @@ def look_up_trellis(codes: tl.tensor, table: tl.tuple, earlier: tl.tensor) -> tl
 
 @triton.jit
 def load_trellis_codes(
-    tiles: tl.tensor, row: tl.tensor, step: tl.tensor, LAG_BYTES: tl.constexpr, BITS: tl.constexpr
+    tiles: tl.tensor, row: tl.tensor, step: tl.tensor, LAG_WORDS: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """A step's packed nibbles, int8 [N, 32], or those LAG_BYTES before them. Before a row's start they are 0.
+    """A step's packed nibbles, int8 [N, 32], or those LAG_WORDS before them. Before a row's start they are 0.
 
-    `tiles` points at each row's tile in CUDA_LAYOUT. At 3 bits, a step has 8 bytes for each of the 32 lanes and then 4
-    more for each; see `Layout.squeeze`.
+    `tiles` points at each row's tile in CUDA_LAYOUT. At 3 bits, a step has two words for each of the 32 lanes and then
+    one more for each; see `Layout.squeeze`.
     """
-    STEP_BYTES: tl.constexpr = 128 * BITS
-    byte = tl.arange(0, 32) + (32 - LAG_BYTES)  # Counted from the start of the previous step.
-    exists = tl.max_constancy(step + byte // 32 > 0, 4)[None, :]
-    lane = (row % 8 * 4)[:, None] + (byte % 32 // 8)[None, :]
-    word = (row % 16 // 8 * 2)[:, None] + (byte % 8 // 4)[None, :]  # Which of its lane's four.
-    start = tiles[:, None] + (step - 1) * STEP_BYTES
-    in_word = (byte // 32 * STEP_BYTES + byte % 4)[None, :]
+    STEP_WORDS: tl.constexpr = 32 * BITS
+    place = (tl.arange(0, 8) + (8 - LAG_WORDS))[None, :]  # In the row, counted from the start of the previous step.
+    exists = (step > 0) | (place >= 8)
+    lane = (row % 8 * 4)[:, None] + place % 8 // 2
+    word = (row % 16 // 8 * 2)[:, None] + place % 2  # Which of its lane's four.
+    start = tiles[:, None] + 4 * STEP_WORDS * (step - 1 + place // 8)
     if BITS == 4:
-        return tl.load(start + _in_words(16 * lane + 4 * word + in_word), exists, 0)
-
-    is_fourth = tl.max_constancy(word == 3, (1, 4))
-    third_offset = 256 + 4 * lane
-    own_offset = tl.where(word == 2, third_offset, 8 * lane + 4 * (word % 3))
-    own = tl.load(start + _in_words(own_offset + in_word), exists, 0)
-    second = tl.load(start + _in_words(8 * lane + 4 + in_word), exists & is_fourth, 0)
-    third = tl.load(start + _in_words(third_offset + in_word), exists & is_fourth, 0)
-    lowest_bits = tl.where(is_fourth, 0x11, 0).to(tl.uint8)
-    own_bits = tl.where(is_fourth, 0, 0xEE).to(tl.uint8)
-    operands = [own, second, third, lowest_bits, own_bits]
-    return tl.inline_asm_elementwise(UNSQUEEZE_PTX, "=r,r,r,r,r,r", operands, tl.int8, True, 4)
+        codes = _load_words(start, 4 * lane + word, exists)
+    else:
+        is_fourth = word == 3
+        own = _load_words(start, tl.where(word == 2, 64 + lane, 2 * lane + word % 3), exists)
+        second = _load_words(start, 2 * lane + 1, exists & is_fourth)
+        third = _load_words(start, 64 + lane, exists & is_fourth)
+        own_bits = tl.where(is_fourth, 0x11, 0xEE).to(tl.uint8)[:, :, None]
+        codes = tl.inline_asm_elementwise(UNSQUEEZE_PTX, "=r,r,r,r,r", [own, second, third, own_bits], tl.int8, True, 4)
+    return codes.reshape(row.shape[0], 32)
 
 
 @triton.jit
-def _in_words(offsets: tl.tensor) -> tl.tensor:
-    """Tells the compiler that each four neighbouring offsets are those of one aligned word."""
-    return tl.max_contiguous(tl.multiple_of(offsets, (4, 4)), (1, 4))
+def _load_words(start: tl.tensor, words: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Words [N, 8] as int8 [N, 8, 4]. With an axis for the bytes, the compiler sees that one load takes all four."""
+    return tl.load((start + 4 * words)[:, :, None] + tl.arange(0, 4)[None, None, :], wanted[:, :, None], 0)

@@ -24,9 +24,12 @@ from orbitquant.kernels.triton_activations import activate, soft_cap
 from orbitquant.kernels.triton_codes import load_trellis_codes, look_up, look_up_signed, look_up_trellis
 from orbitquant.method.weights import GROUP_COLUMNS
 
-# Estimates: four stages fit every target's shared memory, and a decoded weight serves enough tokens to hide its cost.
 # Fused multiply-adds would round the epilogue differently from the GEMV's.
-OPTIONS = {"num_warps": 8, "num_stages": 4, "enable_fp_fusion": False}
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+# So many fit every target's shared memory. At 3 bits, a stage holds six loads for each word of codes.
+_STAGES = 4
+_STAGES_AT_3_BITS = 2
+# An estimate: a decoded weight then serves enough tokens to hide its cost.
 BLOCK = tl.constexpr(128)
 # An expert's last block is partly empty, and a chunk gives it only 64 to 128 slots on average. Group scales need three
 # sums for each result, which leaves registers for no more tokens than this either.
@@ -120,7 +123,7 @@ def _sum_trellis_products(
     sums = tl.full((BLOCK, tokens.shape[0]), 0, tl.int32)
     for step in range(steps):
         codes = load_trellis_codes(tiles, row, step, 0, BITS)
-        earlier = load_trellis_codes(tiles, row, step, 4, BITS)
+        earlier = load_trellis_codes(tiles, row, step, 1, BITS)
         right = tl.load(inputs + step * _TILE_COLUMNS)
         sums = tl.dot(look_up_trellis(codes, table, earlier), right, sums, out_dtype=tl.int32)
     return sums.to(tl.float32)
@@ -289,6 +292,7 @@ def arguments(op: Matmul | ExpertMatmul, team_size: int) -> dict[str, Any]:
         "FORMAT": weight.format.value,
         "ACTIVATION": op.activation.value,
         "GATED": op.gated,
+        "num_stages": _STAGES_AT_3_BITS if weight.format is Format.TRELLIS3 else _STAGES,
     }
     if isinstance(op, ExpertMatmul):
         return common | {

@@ -3,8 +3,9 @@
 // A lane has a row. The columns go by in panels of 64, and a warp has a run of 8 in each. What the earlier panels'
 // errors pass on is a matrix product, which all warps take together. The warps then round their runs in turn.
 //
-// A trellis's search decides a step two runs late. So there a run yields the errors of an earlier run's steps, which
-// meet the factors of those steps, and a group has two more runs. The warps hand the search on in shared memory.
+// A trellis's search decides a step two runs late. So with a trellis, the errors and the factors' columns at the
+// place of step s are those of step s - kDecisionDelay, and a group has two more runs. The warps hand the search on in
+// shared memory.
 #pragma once
 
 #include "common/collectives.cuh"

@@ -74,7 +74,7 @@ struct Step {
   uint32_t signs;                     // Only for codebook5.
 };
 
-// `levels` points at this lane's share.
+// `levels` points 16 bytes further into the step for each lane. Shares of 8 or 4 bytes take the excess off again.
 template <Format kFormat>
 __device__ Step load_step(const uint4* levels) {
   if constexpr (kFormat == Format::trellis3) {

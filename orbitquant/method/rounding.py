@@ -31,10 +31,21 @@ def round_to_codebook(matrix: Tensor, basis: Basis, codebook: Codebook) -> Weigh
     def quantize(rows: Tensor) -> Weight:
         scaled = rows if basis.channel_scales is None else rows * basis.channel_scales.to(rows.device)
         norms = scaled.norm(dim=1, keepdim=True)
-        codes = codebook.encode(basis.rotation(scaled) / norms.clamp_min(_LEAST_NORM))
+        codes = _encode(basis.rotation(scaled) / norms.clamp_min(_LEAST_NORM), codebook)
         return Weight.coded(codes, norms[:, 0].bfloat16(), codebook, basis)
 
     return in_chunks(matrix, quantize)
+
+
+def _encode(values: Tensor, codebook: Codebook) -> Tensor:
+    """`Codebook.encode` for finite values. On a CPU, counting a few boundaries is several times quicker than a search."""
+    if not values.is_cpu or codebook.bits > 5:
+        return codebook.encode(values)
+    array = values.contiguous().numpy()
+    codes = np.zeros(array.shape, np.uint8)
+    for boundary in codebook.boundaries.numpy():
+        codes += array > boundary
+    return torch.from_numpy(codes)
 
 
 def round_to_int8(matrix: Tensor, basis: Basis, *, grouped: bool = False) -> Weight:

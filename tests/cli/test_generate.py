@@ -51,6 +51,7 @@ def test_json_holds_the_documented_keys(cli, command, model):
     assert set(result) == {
         *("text", "token_ids", "prompt_tokens", "cached_tokens", "finish_reason", "seed"),
         *("backend", "fallbacks", "launches_in_graph", "timing", "reasoning", "tool_calls", "logprobs", "steps"),
+        *("stop_string", "reasoning_tokens"),
     }
     assert set(result["timing"]) == {"load_s", "prefill_tokens_per_s", "decode_tokens_per_s"}
 

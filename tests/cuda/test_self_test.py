@@ -119,7 +119,7 @@ def ops_of(check):
         (Route, lambda op: replace(op, logits=op.logits.roll(1, 0)), "sorted slots"),
         (Convolve, lambda op: replace(op, x=op.x.roll(1, 0)), "convolution states"),
         (Recur, lambda op: replace(op, strengths=None), "delta rule outputs"),
-        (FeedbackRounding, lambda op: TorchCall(int), "rounded weights"),
+        (FeedbackRounding, lambda op: TorchCall(int), "weights rounded to a codebook and weights rounded to a trellis"),
     ],
 )
 def test_a_wrong_op_of_a_prompt_is_caught(kind, damage, named):

@@ -310,6 +310,7 @@ def assert_well_compiled(kernel, architecture, folder):
     ptx = kernel.asm["ptx"]
     assert ("wgmma.mma_async" if architecture == 90 else "mma.sync") in ptx
     assert ".s32.s8.s8" in ptx and "cp.async" in ptx
+    assert not re.search(r"ld\.global\.[bus]8", ptx)  # Codes come in whole words.
     assert kernel.metadata.shared <= LEAST_SHARED_BYTES
     (folder / "gemm.cubin").write_bytes(kernel.asm["cubin"])
     [usage] = resources(folder / "gemm.cubin").values()

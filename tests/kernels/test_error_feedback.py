@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 import torch
 from hypothesis import given
@@ -29,18 +31,23 @@ def fed_back(backend, matrix, inputs, basis, codebook, feedback=FEEDBACK):
     return weight.to(torch.device("cpu")), rounded.cpu()
 
 
+@cache  # All back ends are held to the same results of the oracle.
+def rounded_case(backend, code, rows, width, group):
+    bits = int(code[-1])
+    matrix, inputs, basis, codebook = problem(rows, width, bits)
+    codebook = TRELLISES[bits] if code.startswith("trellis") else codebook
+    return fed_back(backend, matrix, inputs, basis, codebook, Feedback(0.1, group, (0.97, 1.04, 1.12)))
+
+
 @pytest.mark.parametrize("code", ["codebook4", "codebook5", "trellis4", "trellis3"])
 @pytest.mark.parametrize(("rows", "width", "group"), [(70, 96, 96), (33, 100, 40), (3, 7, 7), (9, 256, 128)])
 def test_error_feedback_matches_its_reference(backend, code, rows, width, group):
-    bits = int(code[-1])
-    matrix, inputs, basis, codebook = problem(rows, width, bits)
-    case = matrix, inputs, basis, TRELLISES[bits] if code.startswith("trellis") else codebook
-    feedback = Feedback(0.1, group, (0.97, 1.04, 1.12))
-    (weight, rounded), (expected, _) = (fed_back(each, *case, feedback) for each in (backend, ORACLE))
+    weight, rounded = rounded_case(backend, code, rows, width, group)
+    expected, _ = rounded_case(ORACLE, code, rows, width, group)
     # A value that lies on a boundary may fall either way, and then changes the rest of its row.
     same = (weight.codes() == expected.codes()).all(dim=1) & (weight.scales == expected.scales)
     assert same.float().mean() > 0.85
-    assert relative_error(rounded, basis.original_weights(weight.dequantize())) < 1e-6
+    assert relative_error(rounded, weight.basis.original_weights(weight.dequantize())) < 1e-6
 
 
 @pytest.mark.parametrize("bits", [4, 5])

@@ -44,10 +44,10 @@ def test_tiled_weights_give_the_bits_of_row_major_ones(name, backend):
 def test_an_encoding_of_a_later_release_is_refused_by_name(tmp_path):
     folder = shutil.copytree(STORED / "v3-w8", tmp_path / "model")
     manifest = read_manifest(folder)
-    manifest["stacks"]["model.embed_tokens"]["encoding"] = "trellis3"
+    manifest["stacks"]["model.embed_tokens"]["encoding"] = "lattice2"
     (folder / MANIFEST).unlink()
     write_manifest(folder, manifest)
-    with pytest.raises(orbitquant.InputError, match=r"trellis3.*Upgrade"):
+    with pytest.raises(orbitquant.InputError, match=r"lattice2.*Upgrade"):
         orbitquant.load(folder)
 
 

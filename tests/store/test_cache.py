@@ -82,7 +82,7 @@ def test_no_damaged_file_changes_the_answer(source, empty_cache, recwarn):
     for path in sorted(path for path in empty_cache.rglob("*") if path.is_file()):
         intact = path.read_bytes()
         is_in_the_copy = path.is_relative_to(empty_cache / "models")
-        flip_a_bit(path, intact.index(b"codebook4") if path.name == MANIFEST else None)
+        flip_a_bit(path, intact.index(b"trellis4") if path.name == MANIFEST else None)
         recwarn.clear()
         with load(source) as model:
             assert torch.equal(model.logits(IDS), expected), path
