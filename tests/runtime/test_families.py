@@ -251,7 +251,8 @@ def test_calibration_does_no_harm_and_verify_passes(tiny, cli, tmp_path, device,
     errors = [relative_error(each.logits(ids), expected) for each in (orbitquant.load(tmp_path / "out"), plain)]
     assert errors[0] < 1.25 * errors[1]
     if calibration == "quick":
-        assert cli("verify", "--model", tmp_path / "out", "--device", device)[0] == 0
+        (text := tmp_path / "text.txt").write_text("The river rises in the hills and reaches the sea. " * 8)
+        assert cli("verify", "--model", tmp_path / "out", "--text-file", text, "--device", device)[0] == 0
 
 
 def test_a_key_norm_with_weights_64_times_the_median_does_not_ruin_the_int8_cache(tiny, tmp_path):
