@@ -22,6 +22,10 @@ class ContextLengthError(InputError):
         self.limit = limit  # The most tokens that the prompt may have.
 
 
+class MemoryShortage(InputError):
+    """A model is refused for lack of memory, so it may load once another has been unloaded."""
+
+
 class GrammarError(InputError):
     """A grammar that compiled has turned out too complex, or a dead end, in the middle of a reply."""
 

@@ -169,12 +169,21 @@ class Fp8Files(TensorFiles):
         *stacked, rows, columns = shape
 
         needed = set()
+        candidates = []
         for runs in (1, 2) if stacked and rows % 2 == 0 else (1,):
             grids = {_grid_of(block, rows // runs, columns) for block in self._blocks}
             needed |= {(*stacked, *grid.shape(rows, columns)) for grid in grids}
             fitting = [grid for grid in grids if _has_shape(found_shape, stacked, grid.shape(rows, columns))]
             if len(fitting) == 1 and found_type in (*FLOAT_TYPES, *_EXPONENT_TYPES):
-                return fitting[0]
+                candidates += fitting
+        if candidates:
+            first, last = candidates[0], candidates[-1]
+            if first is last or torch.equal(first.scale_rows(range(rows)), last.scale_rows(range(rows))):
+                return first
+            raise InputError(
+                f"the scales of {name} do not tell whether its blocks begin anew at its second half. "
+                "Use the 16-bit model."
+            )
         raise InputError(
             f"the tensor {scales.stored_name} is {found_type} {list(found_shape)}, but the config needs scales of "
             f"{' or '.join(str(list(each)) for each in sorted(needed))}. Use the checkpoint with its own config."

@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from orbitquant.errors import InputError, one_line
+from orbitquant.errors import InputError, MemoryShortage, one_line
 from orbitquant.kernels.graph import synchronize
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.serve.embedding_thread import EmbeddingThread
@@ -199,7 +199,7 @@ class ModelPool:
         except (MemoryError, torch.OutOfMemoryError) as error:
             failure = _LoadFailure(f"out of memory ({one_line(error)}). Try a smaller model.", lacks_memory=True)
         except InputError as error:
-            failure = _LoadFailure(str(error), lacks_memory=False)
+            failure = _LoadFailure(str(error), lacks_memory=isinstance(error, MemoryShortage))
         except Exception as error:  # noqa: BLE001 (the other models go on)
             _log.exception("A model failed to load.")
             failure = _LoadFailure(one_line(error), lacks_memory=False)

@@ -81,7 +81,8 @@ class HubRepository(Repository):
         # A file that this commit shares with one that was downloaded before is only linked, and does not count.
         with ThreadPoolExecutor(_ASKING_THREADS) as pool:
             answers = list(pool.map(lambda name: self._download(name, dry_run=True), self._absent(names)))
-        return {answer.filename: answer.file_size for answer in answers if answer.will_download}
+        # A mirror need not tell a file's size.
+        return {answer.filename: answer.file_size or 0 for answer in answers if answer.will_download}
 
     @property
     def _snapshot(self) -> Path:

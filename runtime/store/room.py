@@ -1,9 +1,10 @@
 """Tells how large a download and its quantized result will be, and refuses them if the machine cannot hold them.
 
-The needs are estimated from below, since nothing overrides a refusal.
+The needs are estimated from below, so that nothing is refused that would have worked.
 """
 
 import math
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from orbitquant.errors import InputError
+from orbitquant.errors import InputError, MemoryShortage
 from orbitquant.files import stages_of
 from orbitquant.kernels.backend import Backend
 from orbitquant.runtime.engine.budget import free_bytes
@@ -22,7 +23,7 @@ from orbitquant.runtime.store.cache_layout import copies_folder, copy_folders
 from orbitquant.runtime.store.catalog import size_bytes
 from orbitquant.runtime.store.disk_space import Shortage, Write, disk_shortage
 from orbitquant.runtime.store.placement import Placement, check_expanded_size, missing_kernels, place
-from orbitquant.runtime.store.repository import Repository, downloads_folder
+from orbitquant.runtime.store.repository import Repository
 from orbitquant.runtime.store.sizes import count_weights, largest_layer_weights, stored_bytes
 from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions, default_bits
 from orbitquant.runtime.support.progress import Pace, note, readable_size
@@ -86,25 +87,29 @@ class Needs:
         self._architecture = architecture
         self._plan = plan
 
-    def check(self, download_bytes: int = 0) -> None:
+    def check(self, download: Write | None = None) -> None:
         """Raises InputError unless there is room for a download and the plan. If there is, it tells their sizes."""
         plan = self._plan
         if plan.output is None and plan.recipe != "none":
             check_expanded_size(self._architecture, self._placement, plan.options)
-        shortage = self._shortage(plan, download_bytes)
+        shortage = self._memory_shortage(plan)
         if shortage:
-            raise InputError(f"{shortage.cause}. {self._way_out(shortage, download_bytes)}")
+            raise MemoryShortage(f"{shortage.cause}. {self._way_out(shortage, download)}")
+        shortage = self._disk_shortage(plan, download)
+        if shortage:
+            raise InputError(f"{shortage.cause}. {self._way_out(shortage, download)}")
 
         result_bytes = self._result_bytes(plan)
         result = f"to about {readable_size(result_bytes)} in {plan.folder}"
-        download = f"Downloading {readable_size(download_bytes)} for {plan.name}"
-        if download_bytes:
-            note(f"{download}, which is then quantized {result}." if result_bytes else f"{download}.")
+        if download:
+            fetching = f"Downloading {readable_size(download.size_bytes)} for {plan.name}"
+            note(f"{fetching}, which is then quantized {result}." if result_bytes else f"{fetching}.")
         elif result_bytes >= _ANNOUNCED_BYTES:
             note(f"Quantizing {plan.name} {result}.")
 
-    def _shortage(self, plan: Plan, download_bytes: int) -> Shortage | None:
-        """The first thing that the machine has too little of."""
+    def _memory_shortage(self, plan: Plan) -> Shortage | None:
+        if os.environ.get("ORBITQUANT_ASSUME_MEMORY") == "1":  # Swap and some file systems' caches are not counted.
+            return None
         result_bytes = self._result_bytes(plan)
         for device, needed in self._memory_bytes(plan).items():
             free = free_bytes(device)
@@ -113,20 +118,24 @@ class Needs:
                 cause = f"{plan.name} {size}needs {readable_size(needed)} of memory on {device}"
                 remedy = "free some memory" if device == _HOST else "free some, or try --device cpu"
                 return Shortage(f"{cause}, where {readable_size(free)} are free", remedy)
+        return None
 
-        download = _download_write(download_bytes)
+    def _disk_shortage(self, plan: Plan, download: Write | None) -> Shortage | None:
         if plan.output:
             leftovers = stages_of(plan.output)
             elsewhere = "choose another --output"
         else:
             leftovers = [folder.path for folder in copy_folders() if folder.is_leftover]
             elsewhere = "set ORBITQUANT_CACHE"
-        result = Write("its quantized copy", plan.folder, result_bytes, elsewhere, size_bytes(leftovers))
-        return disk_shortage(plan.name, [download, result])
+        result = Write("its quantized copy", plan.folder, self._result_bytes(plan), elsewhere, size_bytes(leftovers))
+        return disk_shortage(plan.name, [download, result] if download else [result])
 
-    def _way_out(self, shortage: Shortage, download_bytes: int) -> str:
+    def _way_out(self, shortage: Shortage, download: Write | None) -> str:
+        def fits(plan: Plan) -> bool:
+            return not (self._memory_shortage(plan) or self._disk_shortage(plan, download))
+
         plan = self._plan
-        fitting = next((each for each in plan.smaller_plans() if not self._shortage(each, download_bytes)), None)
+        fitting = next(filter(fits, plan.smaller_plans()), None)
         if fitting is None:
             return f"No --bits would fit. Use a smaller model, or {shortage.remedy}."
         if plan.output is None:
@@ -151,7 +160,9 @@ class Needs:
         stages = [*running, writing if device == _HOST else largest_table]
         if plan.options.calibration != "none":
             float_bytes = 4 if device == _HOST else 2
-            stages.append(float_bytes * max(layer_weights, count_weights(self._architecture.head.linears)))
+            stages.append(float_bytes * layer_weights)
+            if plan.recipe != "w8":  # The widths are chosen by the unquantized head's predictions.
+                stages.append(float_bytes * count_weights(self._architecture.head.linears))
             if plan.samples_text:
                 stages.append(self._sampling_bytes(plan))
         return {_HOST: writing} | {device: max(stages)}
@@ -169,7 +180,7 @@ class Needs:
             has_coarse_head = options.profile == "fast" and not options.full_head
             weights = stored_bytes(architecture, plan.recipe, plan.mean_bits, coarse_head=has_coarse_head)
         positions = min(_LEAST_POSITIONS, options.max_length or architecture.context)
-        return weights + self._footprint(backend).total_bytes(positions)
+        return weights + self._working_bytes(backend, positions)
 
     def _sampling_bytes(self, plan: Plan) -> int:
         """What the rough copy takes that writes the calibration text. It has at most 4 bits."""
@@ -179,10 +190,12 @@ class Needs:
         else:
             bits = min(4, math.floor(plan.mean_bits))
             weights = stored_bytes(self._architecture, DEFAULT_RECIPE, bits, coarse_head=False)
-        return weights + self._footprint(backend).total_bytes(_SAMPLED_POSITIONS)
+        return weights + self._working_bytes(backend, _SAMPLED_POSITIONS)
 
-    def _footprint(self, backend: Backend) -> Footprint:
-        return Footprint.of(self._architecture, backend, torch.int8, quantized=True)
+    def _working_bytes(self, backend: Backend, positions: int) -> int:
+        """All but the weights, and the snapshots, whose number follows the memory that is free."""
+        footprint = Footprint.of(self._architecture, backend, torch.int8, quantized=True)
+        return footprint.total_bytes(positions) - footprint.snapshots * footprint.snapshot_bytes
 
     @cached_property
     def _placement(self) -> Placement:
@@ -202,10 +215,11 @@ def download_weights(repository: Repository, names: Sequence[str], needs: Needs 
     """Downloads those of these files that are missing, once it is sure of the room. Returns their folder."""
     sizes = repository.missing_sizes(names)
     total = sum(sizes.values())
+    download = Write("its download", repository.fetch([]), total, "set HF_HUB_CACHE")
     if total and needs:
-        needs.check(total)
+        needs.check(download)
     elif total:
-        shortage = disk_shortage(repository.name, [_download_write(total)])
+        shortage = disk_shortage(repository.name, [download])
         if shortage:
             raise InputError(f"{shortage.cause}. Use a smaller model, or {shortage.remedy}.")
         note(f"Downloading {readable_size(total)} for {repository.name}.")
@@ -221,7 +235,3 @@ def download_weights(repository: Repository, names: Sequence[str], needs: Needs 
 def _expanded_bytes(architecture: Architecture, backend: Backend) -> int:
     bits = 8 * backend.dtype.itemsize
     return weight_bytes(architecture, bits, bits)
-
-
-def _download_write(download_bytes: int) -> Write:
-    return Write("its download", downloads_folder(), download_bytes, "set HF_HUB_CACHE")

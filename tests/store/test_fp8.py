@@ -131,10 +131,17 @@ def test_each_kind_of_scale_gives_the_weights_of_transformers(
 def test_the_blocks_at_the_edges_may_be_smaller(tiny, tmp_path, family):
     def as_the_kernels_do(codes, scales):
         """Transformers' loader would spread the scales evenly, unlike its FP8 kernels and this function of theirs."""
-        return finegrained_fp8._dequantize_fp8_weight(codes, scales, [48, 24], torch.float32)
+        return finegrained_fp8._dequantize_fp8_weight(codes, scales, [28, 24], torch.float32)
 
-    folder = fp8_copy(tiny(family), tmp_path / "fp8", blocks_of([48, 24]), grid(48, 24))
+    folder = fp8_copy(tiny(family), tmp_path / "fp8", blocks_of([28, 24]), grid(28, 24))
     assert_same_matrices(folder, dequantized_copy(folder, tmp_path / "plain", dequantize=as_the_kernels_do))
+
+
+def test_scales_that_fit_two_ways_of_cutting_a_stack_are_refused(tiny, tmp_path):
+    """Its 80 rows make two blocks of up to 48, whether or not the blocks begin anew at the up matrix."""
+    folder = fp8_copy(tiny("granitemoe"), tmp_path / "fp8", blocks_of([48, 24]), grid(48, 24))
+    with pytest.raises(InputError, match="input_linear.weight do not tell whether its blocks begin anew"):
+        open_folder(folder)
 
 
 @pytest.fixture(scope="module")

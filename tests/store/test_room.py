@@ -11,6 +11,7 @@ import torch
 
 import orbitquant
 from orbitquant import InputError
+from orbitquant.errors import MemoryShortage
 from orbitquant.files import cache_folder
 from orbitquant.runtime.families import describe
 from orbitquant.runtime.quantize import float_layer, rough_copy
@@ -37,7 +38,7 @@ def leave_free(monkeypatch, tmp_path):
 
     def leave(size, for_downloads=None):
         def disk_of(folder):
-            if for_downloads is not None and folder == tmp_path / "downloads":
+            if for_downloads is not None and folder.is_relative_to(tmp_path / "downloads"):
                 return disk_space.Disk(2, for_downloads)
             return disk_space.Disk(1, size)
 
@@ -117,6 +118,14 @@ def test_too_little_memory_is_refused_before_a_download_or_a_digest(source, monk
         assert "of memory on cpu, where 0.0 MB are free" in refusal("pull", name)
     assert "of memory on cpu" in refusal("pull", NAME, "--recipe", "none")
     assert not has_downloaded_weights(tmp_path)
+
+
+def test_the_user_can_vouch_for_the_memory(tiny, monkeypatch, empty_cache):
+    monkeypatch.setattr(room, "free_bytes", lambda device: 1000)
+    with pytest.raises(MemoryShortage):
+        orbitquant.load(tiny(), calibration="none")
+    monkeypatch.setenv("ORBITQUANT_ASSUME_MEMORY", "1")
+    assert orbitquant.load(tiny(), calibration="none").generate([5], max_new_tokens=1, ignore_eos=True).token_ids
 
 
 def test_what_is_there_already_needs_no_room(source, hub, leave_free, cli, tmp_path):
