@@ -140,7 +140,7 @@ def test_the_blocks_at_the_edges_may_be_smaller(tiny, tmp_path, family):
 def test_scales_that_fit_two_ways_of_cutting_a_stack_are_refused(tiny, tmp_path):
     """Its 80 rows make two blocks of up to 48, whether or not the blocks begin anew at the up matrix."""
     folder = fp8_copy(tiny("granitemoe"), tmp_path / "fp8", blocks_of([48, 24]), grid(48, 24))
-    with pytest.raises(InputError, match="input_linear.weight do not tell whether its blocks begin anew"):
+    with pytest.raises(InputError, match=r"input_linear\.weight do not tell whether its blocks begin anew"):
         open_folder(folder)
 
 
