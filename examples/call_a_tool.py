@@ -41,5 +41,8 @@ with orbitquant.load(MODEL) as model:
         print(f"Called get_weather with {arguments}: {report}")
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": report})
 
-    answer = model.generate(messages, **settings)
-    print(f"Answer: {answer.text}")
+    # So tiny a model may only repeat its call, unless its answer is begun for it.
+    opening = "The report says that it is"
+    messages.append({"role": "assistant", "content": opening})
+    answer = model.generate(messages, continue_final_message=True, **settings)
+    print(f"Answer: {opening}{answer.text}")
