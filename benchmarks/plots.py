@@ -22,19 +22,19 @@ def color(name: str) -> str:
 
 
 def plot_quality() -> None:
-    models, rows = read_table("quality.md", "Mean KL (size)")
-    figure, panels = plt.subplots(1, len(models), figsize=(11, 3.4), layout="constrained")
+    models, rows = read_table("quality.md", "Mean KL on prose (size)")
+    figure, panels = plt.subplots(1, len(models), figsize=(13, 3.8), layout="constrained")
     for column, (model, panel) in enumerate(zip(models, panels, strict=True)):
         for name, cells in rows.items():
             if cells[column] == "not run":
                 continue
             divergence, size = map(float, cells[column].removesuffix(" MB)").split(" ("))
             panel.scatter(size, divergence, color=color(name))
-            label = name.partition(" ")[2].partition(",")[0]
-            side, offset = ("right", (-5, -3)) if "full" in label else ("left", (5, -3))  # It lies close to `quick`.
+            label = name.partition(" ")[2]
+            side, offset = ("right", (-5, -3)) if color(name) == OURS else ("left", (5, -3))
             panel.annotate(label, (size, divergence), offset, textcoords="offset points", color=color(name), ha=side)
         panel.margins(x=0.55, y=0.15)
-        panel.set(title=f"SmolLM2-{model}", xlabel="MB", ylabel="mean KL" * (column == 0), ylim=(0, None))
+        panel.set(title=model, xlabel="MB", ylabel="mean KL" * (column == 0), ylim=(0, None))
     figure.suptitle("orbitquant (orange) and llama.cpp (grey): lower and further left is better")
     figure.savefig(DOCS / "quality.png")
 
