@@ -33,8 +33,9 @@ def plot_quality() -> None:
             label = name.partition(" ")[2]
             side, offset = ("right", (-5, -3)) if color(name) == OURS else ("left", (5, -3))
             panel.annotate(label, (size, divergence), offset, textcoords="offset points", color=color(name), ha=side)
-        panel.margins(x=0.55, y=0.15)
-        panel.set(title=model, xlabel="MB", ylabel="mean KL" * (column == 0), ylim=(0, None))
+        panel.margins(x=0.55)
+        top = 1.1 * panel.dataLim.ymax
+        panel.set(title=model, xlabel="MB", ylabel="mean KL" * (column == 0), ylim=(0, top))
     figure.suptitle("orbitquant (orange) and llama.cpp (grey): lower and further left is better")
     figure.savefig(DOCS / "quality.png")
 
