@@ -100,7 +100,7 @@ class CheckpointWriter:
             return
         if isinstance(weight.codebook, Trellis):
             entries = torch.tensor(weight.codebook.entries, dtype=torch.int8)
-            self.add_tensor(f"trellis{weight.codebook.bits}.entries", entries)
+            self.add_tensor(f"{_encoding_of(weight)}.entries", entries)
         elif weight.codebook.bits == 5:
             self.add_tensor(f"codebook.{width}.magnitudes", weight.codebook.centroids[16:])
         else:

@@ -33,9 +33,8 @@ class Conversation:
         self._transcript = transcript
         self._dropped = 0  # The oldest turns, which the model no longer sees. They are still saved.
         self._retries = 0  # Of the latest turn.
-        self._own_files: dict[
-            Path, FileStamp | None
-        ] = {}  # The versions that hold earlier states of this conversation.
+        # The versions of files that hold earlier states of this conversation.
+        self._own_files: dict[Path, FileStamp | None] = {}
 
     def clear(self) -> None:
         """Starts a new conversation with the same system message."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from orbitquant.runtime.embed.texts import EmbeddingInput
+from orbitquant.runtime.embed.texts import EmbeddingInput, is_ids
 from orbitquant.runtime.support.checks import MAX_COUNT, check_choice
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.bodies.fields import FieldError, IgnoredFields, blaming_field, read_integer
@@ -61,15 +61,11 @@ def _read_inputs(given: object) -> list[EmbeddingInput]:
         return [given]
     if not isinstance(given, list) or not given:
         raise FieldError("input", "input is missing or empty. Give a string, or a list of strings.")
-    if _is_ids(given):
+    if is_ids(given):
         return [given]
     if len(given) > MAX_INPUTS:
         raise FieldError("input", f"input has {len(given)} texts. Send at most {MAX_INPUTS} at once.")
     for index, each in enumerate(given):
-        if not (isinstance(each, str) or _is_ids(each)):
+        if not (isinstance(each, str) or is_ids(each)):
             raise FieldError("input", f"the input at index {index} must be a string, or a list of token ids.")
     return given
-
-
-def _is_ids(given: object) -> bool:
-    return isinstance(given, list) and all(type(token) is int for token in given)

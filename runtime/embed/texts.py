@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import TypeGuard
 
 from orbitquant.errors import ContextLengthError, InputError
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.support.checks import check_text
+from orbitquant.runtime.text.prompts import MOST_CHARACTERS_PER_TOKEN
 from orbitquant.runtime.text.tokens.tokenizer import Tokenizer
 
 EmbeddingInput = str | list[int]
 
 _TEXTS_AT_ONCE = 256  # The tokenizer shares them among its threads, and takes far more memory than their ids do.
-_MOST_CHARACTERS_PER_TOKEN = 128  # Lets a hopeless text be refused without tokenizing it.
 _TIKTOKEN_IDS = 100_277  # The size of cl100k_base, whose ids LangChain sends to any server by default.
 _SEND_TEXT = "Send text instead; in LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False."
 
@@ -72,11 +73,11 @@ class EmbeddingTexts:
     def _check_input(self, name: str, given: object) -> None:
         if isinstance(given, str | list) and not given:
             raise InputError(f"{name} is empty, and so has no meaning to embed. Leave it out.")
-        if isinstance(given, list) and all(type(token) is int for token in given):
+        if is_ids(given):
             self._check_own_ids(name, given)
             return
         text = check_text(name, given)
-        is_hopeless = len(text) > _MOST_CHARACTERS_PER_TOKEN * self.max_length
+        is_hopeless = len(text) > MOST_CHARACTERS_PER_TOKEN * self.max_length
         if is_hopeless or self._tokenizer.surely_exceeds(text, self.max_length):
             raise self._too_long(f"{name} has {len(text)} characters", None)
 
@@ -111,6 +112,11 @@ class EmbeddingTexts:
             tokens=tokens,
             limit=self.max_length,
         )
+
+
+def is_ids(given: object) -> TypeGuard[list[int]]:
+    """Whether an input is a list of token ids."""
+    return isinstance(given, list) and all(type(token) is int for token in given)
 
 
 def embedding_max_length(folder: ModelFolder) -> int:

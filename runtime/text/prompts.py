@@ -24,7 +24,7 @@ from orbitquant.runtime.text.defaults import ModelDefaults
 from orbitquant.runtime.text.replies.reply_layout import ReplyLayout
 from orbitquant.runtime.text.tokens.tokenizer import Tokenizer
 
-_MOST_CHARACTERS_PER_TOKEN = 128  # Lets a hopeless prompt be refused without tokenizing it.
+MOST_CHARACTERS_PER_TOKEN = 128  # Lets a hopeless text be refused without tokenizing it.
 
 
 def is_chat(prompt: PromptInput) -> bool:
@@ -119,7 +119,7 @@ class Prompter:
             chat, layout = self.chat_format.render(prompt, self._without_idle_effort(settings))
         text = check_text(name, chat.text if chat else prompt)
         # A text of up to twice the limit is still counted, since an agent shortens its history by the excess.
-        if len(text) > _MOST_CHARACTERS_PER_TOKEN * most or tokenizer.surely_exceeds(text, 2 * most):
+        if len(text) > MOST_CHARACTERS_PER_TOKEN * most or tokenizer.surely_exceeds(text, 2 * most):
             raise ContextLengthError(
                 f"{name} has {len(text)} characters, far more than the {most} tokens that max_length leaves room for. "
                 "Shorten it, or load the model with a larger max_length.",

@@ -5,6 +5,7 @@ A protocol's `Endpoint` reads a `Post` into a request. The server runs an `ApiRe
 result, from which their `answer` writes the response.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
@@ -57,6 +58,11 @@ class Waiting:
 
 
 AnswerEvent = Output | End | Usage | Waiting
+
+
+def named_event(event: Json) -> str:
+    """A server-sent event that is named by its `type`."""
+    return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
 
 
 class AnswerWriter(ABC):

@@ -1,6 +1,5 @@
 """Anthropic's Messages API: messages in, and an assistant's message of content blocks out."""
 
-import json
 import re
 import secrets
 import time
@@ -17,6 +16,7 @@ from orbitquant.runtime.serve.protocols.interface import (
     Post,
     Usage,
     Waiting,
+    named_event,
 )
 from orbitquant.runtime.serve.protocols.messages_blocks import BlockStream, whole_blocks
 from orbitquant.runtime.support.structure_checks import Json
@@ -58,9 +58,9 @@ class MessageWriter(AnswerWriter):
     async def stream(self, events: AsyncIterator[AnswerEvent]) -> AsyncIterator[str]:
         try:
             async for event in self._message_events(events):
-                yield _server_sent(event)
+                yield named_event(event)
         except ApiError as error:
-            yield _server_sent(error_body(error))
+            yield named_event(error_body(error))
 
     async def _message_events(self, events: AsyncIterator[AnswerEvent]) -> AsyncIterator[Json]:
         # How much of the prompt is cached is not known yet, so the counts come with the last message_delta.
@@ -159,10 +159,6 @@ def _overflow_message(tokens: int | None, limit: int) -> str:
     if tokens is None:
         return f"prompt is too long: {limit + 1} tokens > {limit} maximum. The rest was not counted. {remedy}"
     return f"prompt is too long: {tokens} tokens > {limit} maximum. {remedy}"
-
-
-def _server_sent(event: Json) -> str:
-    return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
 
 
 def _read_user(fields: Json) -> object:

@@ -1,7 +1,6 @@
 """OpenAI's Responses API: items in, and items out. The server stores neither."""
 
 import itertools
-import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -17,6 +16,7 @@ from orbitquant.runtime.serve.protocols.interface import (
     Post,
     Usage,
     Waiting,
+    named_event,
 )
 from orbitquant.runtime.serve.protocols.openai_format import error_body
 from orbitquant.runtime.serve.protocols.responses_items import ResponseOutput
@@ -112,8 +112,7 @@ class ResponseWriter(AnswerWriter):
         return self._server_sent({"type": f"response.{stage}", "response": self._response(usage)})
 
     def _server_sent(self, event: Json) -> str:
-        numbered = event | {"sequence_number": next(self._sequence_numbers)}
-        return f"event: {event['type']}\ndata: {json.dumps(numbered)}\n\n"
+        return named_event(event | {"sequence_number": next(self._sequence_numbers)})
 
 
 def _usage(usage: Usage) -> Json:
