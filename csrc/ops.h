@@ -230,31 +230,56 @@ struct Gate {
   Floats out;
 };
 
-// What a recurrent op remembers, with the rows that advance it in their order. Row s of the table is
-// the state of sequence s, which counts as zero at position 0. An inactive row gets zeros and changes no state.
+// What a recurrent op remembers, with the rows that advance it in their order. State s is
+// that of sequence s, and counts as zero at position 0. An inactive row gets zeros and changes no state.
 //
 // A prompt's rows are consecutive positions of one sequence, whose state they replace. In a decode
 // step, a row that follows another of its sequence may be a wrong draft. So it leaves its state in
-// the spare row kMaxDecodeRows + its own number, for the host to take if the draft is accepted.
+// the spare state kMaxDecodeRows + its own number, for the host to take if the draft is accepted.
 struct States {
   static constexpr int kZero = -1;
   const Row* rows;
   Floats table;
   bool is_prompt;
+  const int32_t* places;  // Optional: the table's row for each state, so that taking a spare one copies nothing.
 
   ORBITQUANT_SHARED int source(int row) const {
     if (rows[row].position == 0) return kZero;
     const int before = previous(row);
-    return before < 0 ? rows[row].sequence : target(before);
+    return target(before < 0 ? row : before);
   }
-  ORBITQUANT_SHARED int target(int row) const { return previous(row) < 0 ? rows[row].sequence : kMaxDecodeRows + row; }
+  ORBITQUANT_SHARED int target(int row) const {
+    const int state = previous(row) < 0 ? rows[row].sequence : kMaxDecodeRows + row;
+    return places ? places[state] : state;
+  }
 
- private:
+  // In a step, the row of the same sequence that this one follows. Otherwise -1.
   ORBITQUANT_SHARED int previous(int row) const {
     for (int other = is_prompt ? -1 : row - 1; other >= 0; --other) {
       if (rows[other].active && rows[other].sequence == rows[row].sequence) return other;
     }
     return -1;
+  }
+};
+
+// Gives each row the x of the position before it. The state is the latest x. `out` may not be `x`.
+struct Delay {
+  States states;
+  Floats x, out;
+
+  // The whole op for one element, on every back end. Calls may run at once: whichever reads a state also writes it.
+  ORBITQUANT_SHARED void pass_on(int row, int column) const {
+    if (!states.rows[row].active) {
+      out[row][column] = 0;
+      return;
+    }
+    const int before = states.is_prompt ? row - 1 : states.previous(row);
+    float& state = states.table[states.target(row)][column];
+    if (before >= 0) out[row][column] = x[before][column];
+    else out[row][column] = states.rows[row].position == 0 ? 0 : state;
+
+    if (!states.is_prompt) state = x[row][column];
+    else if (row == 0) state = x[x.rows - 1][column];
   }
 };
 
@@ -406,6 +431,7 @@ struct Attention {
   Cache cache;
   float scale;
   int32_t window;
+  int32_t first_key;      // No later row sees the positions before it.
   const float* key_bias;  // Optional [cache.heads * head_size].
   Rope rope;
   Floats out;
@@ -416,7 +442,8 @@ struct Attention {
 
   ORBITQUANT_SHARED int group() const { return queries.columns / (cache.heads * cache.head_size); }
   ORBITQUANT_SHARED int first_visible(int position) const {
-    return window && position >= window ? position + 1 - window : 0;
+    const int first = window && position + 1 - window > first_key ? position + 1 - window : first_key;
+    return first < position ? first : position;
   }
   ORBITQUANT_SHARED float log2_scale() const { return scale * 1.44269504f; }
   ORBITQUANT_SHARED float integer_scale() const { return log2_scale() / float(cache.rotation_block()); }
@@ -621,7 +648,7 @@ struct FeedbackRounding {
   float* scales;
 };
 
-using Op = std::variant<Embed, RmsQuant, Normalize, Matmul, Route, ExpertMatmul, Blend, Gate, Convolve, Recur, KvAppend,
-                        Attention, Candidates, Draw, Commit, FeedbackRounding>;
+using Op = std::variant<Embed, RmsQuant, Normalize, Matmul, Route, ExpertMatmul, Blend, Gate, Delay, Convolve, Recur,
+                        KvAppend, Attention, Candidates, Draw, Commit, FeedbackRounding>;
 
 }  // namespace orbitquant

@@ -62,7 +62,7 @@ inline void read(py::handle source, Rope& to) { READ(table), READ(pairs); }
 inline void read(py::handle source, Routing& to) {
   READ(choices), READ(weights), READ(slots), READ(groups), READ(rows), READ(chosen), READ(experts), READ(group_count);
 }
-inline void read(py::handle source, States& to) { READ(rows), READ(table), READ(is_prompt); }
+inline void read(py::handle source, States& to) { READ(rows), READ(table), READ(is_prompt), READ(places); }
 inline void read(py::handle source, Scoring& to) {
   READ(logits), READ(first_id), READ(rows), READ(samplers), READ(history), READ(ring_size);
   READ(masks), READ(mask_words), READ(bias_ids), READ(bias_values);
@@ -96,6 +96,7 @@ inline void read(py::handle source, Blend& to) {
   READ(x), READ(routing), READ(shared), READ(shared_logits), READ(accumulate), READ(out);
 }
 inline void read(py::handle source, Gate& to) { READ(x), READ(gates), READ(silu), READ(out); }
+inline void read(py::handle source, Delay& to) { READ(states), READ(x), READ(out); }
 inline void read(py::handle source, Convolve& to) { READ(states), READ(x), READ(taps), READ(bias), READ(out); }
 inline void read(py::handle source, Recur& to) {
   READ(states), READ(queries), READ(keys), READ(values), READ(steps), READ(strengths);
@@ -107,7 +108,7 @@ inline void read(py::handle source, KvAppend& to) {
 }
 inline void read(py::handle source, Attention& to) {
   READ(rows), READ(queries), READ(cache), READ(scale), READ(window), READ(key_bias), READ(rope), READ(layout);
-  READ(out), READ(is_prompt), READ(reach);
+  READ(first_key), READ(out), READ(is_prompt), READ(reach);
 }
 inline void read(py::handle source, Candidates& to) {
   READ(scoring), READ(x), READ(mean_row), READ(softcap), READ(count), READ(wanted_tiles);
@@ -139,6 +140,7 @@ inline Op read_op(py::handle source) {
   if (kernel == "expert_matmul") return read_as<ExpertMatmul>(source);
   if (kernel == "blend") return read_as<Blend>(source);
   if (kernel == "gate") return read_as<Gate>(source);
+  if (kernel == "delay") return read_as<Delay>(source);
   if (kernel == "convolve") return read_as<Convolve>(source);
   if (kernel == "recur") return read_as<Recur>(source);
   if (kernel == "kv_append") return read_as<KvAppend>(source);

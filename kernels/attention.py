@@ -40,12 +40,15 @@ class Attention(Op):
     window: int = 0  # How many of the latest positions a query sees, or 0 for all.
     key_bias: Tensor | None = None  # Added to the keys as they are read; the cache stores them without it.
     layout: AttentionSchedule = AttentionSchedule.ORDERED
+    first_key: int = 0  # No later row sees the positions before it. Only a step may set it.
 
     def __post_init__(self) -> None:
         check_heads(self.rows, self.queries, self.cache, self.rope)
         device = self.rows.device
         check_floats("out", self.out, (len(self.rows), self.queries.shape[1]), device)
         check_tensor("key_bias", self.key_bias, torch.float32, (self.cache.heads * self.cache.head_size,), device)
+        if self.first_key and self.is_prompt:
+            raise ValueError("a prompt's attention sees all positions from 0 on.")
 
     @property
     def reach(self) -> int:
@@ -61,16 +64,21 @@ class Attention(Op):
         rope_offsets = rope_offsets[:, None, None]
         if cache.is_int8:
             length = round_up(length, TILE_POSITIONS)
-            visible = visible_keys(positions, 0, length, self.window)[:, None, None]
+            visible = self._visible(positions, length)[:, None, None]
             stored = cache.gather(sequences, 0, length)
             bias_scores = self._bias_scores(queries, rope_offsets, 0, length)
             mixed = attend_in_integers(queries, stored, visible, self.scale, bias_scores)
         else:
             keys, values = self._keys_and_values(sequences, rope_offsets, 0, length, torch.float32)
-            visible = visible_keys(positions, 0, length, self.window)[:, None]
+            visible = self._visible(positions, length)[:, None]
             scores = (queries @ keys.mT * self.scale).masked_fill(~visible[:, :, None], -torch.inf)
             mixed = scores.softmax(dim=-1) @ values.masked_fill(~visible[..., None], 0)
         self.out.copy_(torch.where(active[:, None], mixed.flatten(1), 0.0))
+
+    def _visible(self, positions: Tensor, length: int) -> Tensor:
+        """Which of the first `length` keys each row sees: bool [rows, length]."""
+        keys = torch.arange(length, device=positions.device)
+        return visible_keys(positions, 0, length, self.window) & (keys >= positions.clamp_max(self.first_key)[:, None])
 
     def _keys_and_values(
         self, sequences: Tensor | slice, rope_offset: Tensor | int, begin: int, end: int, dtype: torch.dtype

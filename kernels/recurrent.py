@@ -1,7 +1,7 @@
-"""The ops of a recurrent layer, Mamba-2 or gated DeltaNet: a short convolution, a matrix state's update, and a gate."""
+"""The ops that keep a state: a delay, and the convolution, matrix update and gate of Mamba-2 and gated DeltaNet."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -25,12 +25,17 @@ class States:
     """Each sequence's recurrent state, with the rows that advance it. A state counts as zero at position 0.
 
     In a step, a row that follows another of its sequence holds a draft token, which may be rejected. So it leaves
-    its state in the spare row MAX_DECODE_ROWS + its own number.
+    its result in the spare state MAX_DECODE_ROWS + its own number.
     """
 
     rows: Tensor
     table: Tensor  # float32 [STATE_ROWS, size]. A prompt needs only the rows up to its sequence's.
     is_prompt: bool
+    places: Tensor | None = None  # int32 [STATE_ROWS]: the table's row for each state, if not its own number.
+
+    def columns(self, begin: int, end: int) -> "States":
+        """The same rows, with one part of each state."""
+        return replace(self, table=self.table[:, begin:end])
 
     def check(self, size: int) -> None:
         """Raises ValueError unless the rows are sound, and each state has `size` floats."""
@@ -39,33 +44,59 @@ class States:
         state_rows = len(self.table) if self.is_prompt else STATE_ROWS
         check_tensor("rows", self.rows, torch.int32, (count, ROW.words), device)
         check_floats("the states", self.table, (state_rows, size), device)
+        check_tensor("places", self.places, torch.int32, (len(self.table),), device)
         if count > MAX_DECODE_ROWS and not self.is_prompt:
             raise ValueError(f"a step has up to {MAX_DECODE_ROWS} rows, not {count}.")
 
     def run(self, advance: Advance) -> Tensor:
         """Advances the states through all rows, a whole prompt at once, and returns the rows' results."""
         active, positions, sequences = row_fields(self.rows, "position", "sequence")
+        places = torch.arange(len(self.table), device=active.device) if self.places is None else self.places.long()
+        own_states = places[sequences]
         # Indices stay tensors of one element, since reading one on the host would break graph capture.
         if self.is_prompt:
-            before = torch.where(positions[0] > 0, self.table[sequences[:1]][0], 0.0)
+            before = torch.where(positions[0] > 0, self.table[own_states[:1]][0], 0.0)
             after, results = advance(before, slice(None))
-            self.table[sequences[:1]] = after.detach()[None]
+            self.table[own_states[:1]] = after.detach()[None]
             return results
 
         outputs = []
-        targets = sequences.clone()  # The row of the table that each row writes.
+        targets = own_states.clone()  # The row of the table that each row writes.
         for row in range(len(self.rows)):
             own = slice(row, row + 1)
-            source = sequences[own]
+            source = own_states[own]
             for earlier in range(row):
                 follows = active[earlier] & (sequences[earlier] == sequences[row])
                 source = torch.where(follows, targets[earlier], source)
-                targets[own] = targets[own].masked_fill(follows, MAX_DECODE_ROWS + row)
+                targets[own] = torch.where(follows, places[MAX_DECODE_ROWS + row], targets[own])
             before = torch.where(positions[row] > 0, self.table[source][0], 0.0)
             after, result = advance(before, own)
             self.table[targets[own]] = torch.where(active[row], after, self.table[targets[own]])
             outputs.append(torch.where(active[row], result, 0.0))
         return torch.cat(outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Delay(Op):
+    """Gives each row the x of the position before it, and zeros at position 0."""
+
+    kernel = "delay"
+    states: States  # Each sequence's latest x.
+    x: Tensor  # float32 [rows, width]
+    out: Tensor
+
+    def __post_init__(self) -> None:
+        shape = (len(self.states.rows), self.x.shape[-1])
+        self.states.check(shape[1])
+        check_floats("x", self.x, shape, self.states.table.device)
+        check_floats("out", self.out, shape, self.states.table.device)
+
+    def reference(self) -> None:
+        def advance(latest: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+            inputs = torch.cat([latest[None], self.x[rows]])
+            return inputs[-1], inputs[:-1]
+
+        self.out.copy_(self.states.run(advance))
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from orbitquant.runtime.embed.model import EmbeddingModel
 from orbitquant.runtime.embed.network import DecoderNetwork
 from orbitquant.runtime.embed.texts import EmbeddingTexts
 from orbitquant.runtime.network.projection import Loader
+from orbitquant.runtime.quantize.additions import with_draft_head
 from orbitquant.runtime.quantize.job import QuantizeJob
 from orbitquant.runtime.store.cache import quantized_copy
 from orbitquant.runtime.store.catalog import Entry
@@ -92,7 +93,7 @@ def open_draft(folder: ModelFolder, options: LoadOptions) -> ModelFolder | None:
     """Opens and checks a text model's draft model, if the options name one."""
     if options.draft_model is None or not options.speculation:
         return None
-    draft = open_model(options.draft_model, _draft_options(options), embeds=False)
+    draft = open_model(options.draft_model, _draft_options(options), embeds=False, drafts=True)
     check_draft(draft, folder, missing_kernels(draft.architecture, _activations(draft, None)))
     return draft
 
@@ -106,7 +107,7 @@ def load_text_folder(
 
     def make() -> TextModel:
         placed = place_model(folder, options)
-        placed_draft = _place_draft(draft, placed) if draft else None
+        placed_draft = place_draft(draft, placed) if draft else None
         return TextModel(placed, placed_draft, prompter)
 
     return _make_ready(make, folder, options, began)
@@ -117,13 +118,14 @@ def _draft_options(options: LoadOptions) -> LoadOptions:
     return replace(options, revision=None, adapter=None, recipe=None, max_length=None, full_head=None)
 
 
-def _place_draft(draft: ModelFolder, target: PlacedModel) -> PlacedModel | None:
+def place_draft(draft: ModelFolder, target: PlacedModel) -> PlacedModel | None:
+    """Settles the weights of a model's draft model or assistant. None if the model's back end cannot use one."""
     if not target.engine_options.speculation:
         warnings.warn("the torch back end does not speculate, so the draft model is not used.", stacklevel=1)
         return None
     placed = place_model(draft, replace(_draft_options(target.options), backend=target.loader.backend, kv=target.kv))
     draft.pin()
-    return placed
+    return replace(placed, is_draft=True)
 
 
 def load_embedding_folder(folder: ModelFolder, options: LoadOptions, began: float) -> EmbeddingModel:
@@ -185,6 +187,9 @@ def place_model(source: ModelFolder, options: LoadOptions) -> PlacedModel:
         needs = Needs(source.architecture, Plan(source.name, job.recipe, options))
         folder = quantized_copy(source, job.recipe, job.calibration, job.write_files, needs.check)
         release_unused_memory(placement.backend.device)  # What quantizing has freed would otherwise stay with us.
+    is_cached_copy = source.stands_in or folder is not source
+    if is_cached_copy and options.speculation:
+        folder = with_draft_head(folder, source, options)
     loader = Loader(folder.checkpoint, placement.backend, activations or ACTIVATIONS["none"], options.fuse_rms_quant)
     entry = _catalog_entry(source, folder, options)
     entry.record()

@@ -1,5 +1,11 @@
-// The ops of a recurrent layer: Convolve, Recur and Gate. A prompt runs the same code as a step, so it has the same
-// bits.
+// The ops that keep a state, Delay, Convolve and Recur, and the Gate that follows them. A prompt runs the same code as
+// a step, so it has the same bits.
+
+inline void run(const Delay& op, Team& team) {
+  share_each(team, op.x.rows, grain_for(op.x.columns), [&](int row) {
+    for (int column = 0; column < op.x.columns; ++column) op.pass_on(row, column);
+  });
+}
 
 inline void convolve_channels(const Convolve& op, int begin, int end) {
   const States& states = op.states;

@@ -30,8 +30,8 @@ struct Chunks {
   int first, visible, length, count;
 
   __device__ Chunks(const Attention& op, int position) {
-    visible = op.window > 0 ? min(position + 1, op.window) : position + 1;
-    first = position + 1 - visible;
+    first = op.first_visible(position);
+    visible = position + 1 - first;
     const int even_share = round_up(ceil_div(visible, kUsualChunks), 32);
     length = min(max(even_share, shortest_chunk(op.cache.head_size)), kLongestChunk);
     count = ceil_div(visible, length);

@@ -52,6 +52,7 @@ struct Planner {
   void operator()(const ExpertMatmul& op) const { plan_expert_matmul(plan, op); }
   void operator()(const Blend& op) const { plan_blend(plan, op); }
   void operator()(const Gate& op) const { plan_gate(plan, op); }
+  void operator()(const Delay& op) const { plan_delay(plan, op); }
   void operator()(const Convolve& op) const { plan_convolve(plan, op); }
   void operator()(const Recur& op) const { plan_recur(plan, op); }
   void operator()(const KvAppend& op) const { plan_kv_append(plan, op); }

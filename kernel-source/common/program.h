@@ -72,6 +72,7 @@ void plan_route(Plan& plan, const Route& op);
 void plan_expert_matmul(Plan& plan, const ExpertMatmul& op);
 void plan_blend(Plan& plan, const Blend& op);
 void plan_gate(Plan& plan, const Gate& op);
+void plan_delay(Plan& plan, const Delay& op);
 void plan_convolve(Plan& plan, const Convolve& op);
 void plan_recur(Plan& plan, const Recur& op);
 void plan_kv_append(Plan& plan, const KvAppend& op);

@@ -19,7 +19,7 @@ from orbitquant.kernels.limits import MAX_BIASES
 from orbitquant.kernels.matmul import Activation, Combine, Matmul
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.op import ROW, Op
-from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS, Convolve, Gate, Recur, States
+from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS, Convolve, Delay, Gate, Recur, States
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.kernels.scoring import SAMPLER, Scoring, Status, mask_words
 from orbitquant.kernels.self_test.inputs import ORACLE, WIDTH, Inputs, differing
@@ -189,17 +189,21 @@ class _Step(Inputs):
         yield Blend(results, routing, self.residual, accumulate=True)
 
     def recurrence(self) -> Iterator[Op]:
-        """Yields a gated DeltaNet mixer, and keeps its states in `self.states`."""
+        """Yields a gated DeltaNet mixer and a delay, and keeps their states in `self.states`."""
         heads = WIDTH // _HEAD_SIZE
-        self.states = self.normal(STATE_ROWS, _CONVOLUTION_STATE + _MATRIX_STATE)
-        convolution_states = States(self.rows, self.states[:, :_CONVOLUTION_STATE], is_prompt=False)
-        matrix_states = States(self.rows, self.states[:, _CONVOLUTION_STATE:], is_prompt=False)
-        x, readout = self.normal(2, self.count, WIDTH)
+        matrices_end = _CONVOLUTION_STATE + _MATRIX_STATE
+        self.states = self.normal(STATE_ROWS, matrices_end + WIDTH)
+        places = torch.arange(STATE_ROWS, dtype=torch.int32).flip(0).to(self.device)
+        states = States(self.rows, self.states, is_prompt=False, places=places)
+        convolution_states = states.columns(0, _CONVOLUTION_STATE)
+        matrix_states = states.columns(_CONVOLUTION_STATE, matrices_end)
+        x, readout, delayed = self.normal(3, self.count, WIDTH)
         steps, strengths = self.normal(2, self.count, heads)
         yield Convolve(convolution_states, self.residual, self.normal(CONVOLUTION_TAPS, WIDTH), self.normal(WIDTH), x)
         step_bias, rates, skips = self.normal(3, heads).abs()
         yield Recur(matrix_states, x, x, x, steps, strengths, step_bias, rates, skips, _HEAD_SIZE, readout)
-        yield Gate(readout, x, silu=False, out=self.recurrent_outputs)
+        yield Delay(states.columns(matrices_end, matrices_end + WIDTH), x, delayed)
+        yield Gate(readout, delayed, silu=False, out=self.recurrent_outputs)
 
     def quantize(self, x: Tensor, dtype: torch.dtype) -> RmsQuant:
         """An RmsQuant of x. A row wider than the model counts as permuted already, like a down projection's input."""

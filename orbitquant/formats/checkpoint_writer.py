@@ -11,9 +11,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from orbitquant.errors import InputError
 from orbitquant.formats.checkpoint import Linear, Stack
 from orbitquant.formats.layouts import CPU_LAYOUT
 from orbitquant.formats.manifest import write_manifest
+from orbitquant.formats.quantized_format import TiledCheckpoint
 from orbitquant.formats.tiling import tile_codes
 from orbitquant.method.rounding import COARSE_CODEBOOK
 from orbitquant.method.trellis import Trellis
@@ -37,18 +39,23 @@ class _Shard:
 class CheckpointWriter:
     """Writes shards as they fill, so a model never has to be in memory whole."""
 
-    def __init__(self, folder: Path, file_mode: int) -> None:
+    def __init__(self, folder: Path, file_mode: int, extends: TiledCheckpoint | None = None) -> None:
+        """With `extends`, the folder gets only further shards for that checkpoint, and a manifest that lists all."""
         self._folder = folder
+        self._extends = extends
         self._file_mode = file_mode
         self._tiles = _Shard(_save_aligned)
         self._others = _Shard(save_file)
-        self._shard_count = 0
+        self._shard_count = len(extends.files.paths) if extends else 0
         self._names: set[str] = set()
         self._stacks: dict[str, Any] = {}
         self.module_bytes: dict[str, int] = {}  # The size of each module's codes and scales.
 
     def add_tensor(self, name: str, tensor: Tensor) -> None:
-        if name not in self._names:  # Modules share rotations and codebooks, so those are added repeatedly.
+        if self._extends and name in self._extends.files:
+            if not torch.equal(self._extends.tensor(name), tensor.cpu()):
+                raise InputError(f"its {name} is not the one that this release makes.")
+        elif name not in self._names:  # Modules share rotations and codebooks, so those are added repeatedly.
             self._names.add(name)
             self._add_to(self._others, name, tensor)
 
@@ -73,7 +80,8 @@ class CheckpointWriter:
         """Writes the last shards, and the manifest with these further keys."""
         self._flush(self._tiles)
         self._flush(self._others)
-        write_manifest(self._folder, description | {"stacks": self._stacks})
+        earlier = self._extends.manifest if self._extends else {}
+        write_manifest(self._folder, earlier | description | {"stacks": earlier.get("stacks", {}) | self._stacks})
 
     def _add_module(self, linear: Linear, weight: Weight) -> None:
         """Adds all of a module's weight but its codes."""

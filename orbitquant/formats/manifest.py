@@ -42,10 +42,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def write_manifest(folder: Path, description: dict[str, Any]) -> None:
-    """Writes a manifest with these keys, which also lists every file that is in the folder by now."""
+    """Writes a manifest with these keys, and adds every file that is in the folder by now to its list of files."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     manifest = description | {"format_version": FORMAT_VERSION}
-    manifest["files"] = {path.relative_to(folder).as_posix(): sha256(path) for path in paths}
+    digests = {path.relative_to(folder).as_posix(): sha256(path) for path in paths}
+    manifest["files"] = description.get("files", {}) | digests
     manifest["checksum"] = _checksum(manifest)
     write_json(folder / MANIFEST, manifest)
 

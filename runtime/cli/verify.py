@@ -67,6 +67,9 @@ def _print_receipt(receipt: "Receipt") -> None:
             "perplexity, and the source's": f"{text.perplexity:.4g}, {text.source_perplexity:.4g}",
             "KL at the 99th percentile": f"{text.p99_kl:.3g}",
         }
+        drafts = receipt.drafts
+        if drafts:
+            rows[f"draft tokens of {drafts.drafter} that hold"] = f"{drafts.share:.1%} of {drafts.checked}"
         print_table("For information (--json has more)", (), rows.items())
         print("This does not establish:", *receipt.does_not_establish, sep="\n  ")
     print("PASSED" if receipt.passed else "FAILED", *map(escaped, receipt.failures), sep="\n  ")

@@ -1,7 +1,7 @@
 """Runs the network over the cache: a prefill chunk, or one recorded decode step for up to 8 rows."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 
@@ -26,6 +26,7 @@ from orbitquant.runtime.engine.samplers import IDLE_SAMPLER, Samplers
 from orbitquant.runtime.engine.sequence import PagedSequence
 from orbitquant.runtime.engine.sizes import context_bucket_for
 from orbitquant.runtime.engine.slices import Progress
+from orbitquant.runtime.engine.states import RecurrentStates
 from orbitquant.runtime.engine.step import DrawShape, Row, StepShape, WriteMasks
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import AttentionMixer, MixTokens, PromptSpan
@@ -44,7 +45,7 @@ class Decoder:
     def __init__(self, network: Network, options: EngineOptions, budget: Budget | None = None) -> None:
         """A model and its draft model share one `budget`."""
         self.network = network
-        self._options = options
+        self.options = options
         self._device = network.backend.device
         self.recorded_steps: dict[StepShape, list[Replay]] = {}
         # This is no method, since the cache would then refer to the decoder, and only the collector could free them.
@@ -52,6 +53,10 @@ class Decoder:
         self.cache = PagedCache(network, options, budget or Budget(self._device), self._drop_recorded_steps)
         self.chunk_size = self.cache.footprint.chunk_size
         self.samplers = Samplers(network.max_length, self._device)
+        # An assistant needs only the state of a prompt's last token, which is always computed. So no snapshot holds it.
+        self.head_states = self.cache.states
+        if network.draft_head and not network.draft_head.spec.has_cache:
+            self.head_states = RecurrentStates([network.draft_head], self._device)
 
         vocabulary = network.architecture.vocabulary
         self.mask_words = mask_words(vocabulary)
@@ -63,6 +68,7 @@ class Decoder:
     def discard(self) -> None:
         """Frees the cache and the graphs at once. The decoder is of no use afterwards."""
         self.recorded_steps.clear()
+        self.head_states = None
         self.cache.discard()
 
     def may_change_chunks(self, reuses_cache: bool) -> bool:
@@ -71,7 +77,7 @@ class Decoder:
         On the native kernels that changes no bit. With PyTorch's attention it is allowed only to a request that reuses
         the cache, since the last bits of such a one already depend on what happens to be cached.
         """
-        return self.cache.footprint.has_native_prompts or (reuses_cache and self._options.prompt_cache)
+        return self.cache.footprint.has_native_prompts or (reuses_cache and self.options.prompt_cache)
 
     # Prefill
 
@@ -129,11 +135,11 @@ class Decoder:
         try:
             # The layers that run before a failure advance their states. At position 0 a state counts as zero.
             if states and sequence.length:
-                saved_state = states.table[sequence.index].clone()
+                saved_state = states.of_sequence(sequence).clone()
             return (yield from self._run_layers(sequence, end))
         except torch.OutOfMemoryError:
             if states and saved_state is not None:
-                states.table[sequence.index] = saved_state
+                states.of_sequence(sequence).copy_(saved_state)
             return None
 
     def _run_layers(self, sequence: PagedSequence, end: int) -> Generator[Progress, None, Tensor]:
@@ -143,13 +149,15 @@ class Decoder:
         rows = span.rows(sequence.tokens[sequence.length : end]).to(self._device)
         work = Workspace(len(rows), self._device)
         residual = work.floats("residual", network.architecture.width)
-        ops_by_layer = network.ops(rows, residual, work, partial(self._mixing, rows, span, None))
+        ops_by_layer = network.ops(rows, residual, work, partial(self.mixing, rows, span, None))
         layers_per_slice = max(1, _SLICE_ROW_LAYERS // len(rows))
         for first_layer in range(0, len(network.layers), layers_per_slice):
             if first_layer:
                 yield Progress.MADE
             # No name may hold the ops during a pause, since a resize must be able to free the pool's tensors in them.
             self._run_once(list(chain.from_iterable(islice(ops_by_layer, layers_per_slice))))
+        if network.draft_head:
+            self._run_once(list(self._follow_ops(rows, residual, work, is_prompt=True)))
         return residual
 
     def _run_once(self, ops: list[Op]) -> None:
@@ -160,12 +168,26 @@ class Decoder:
 
     def set_rows(self, rows: Sequence[Row], first: int = 0) -> None:
         """Sets the inputs of the next step. A step then moves each row without a draft token on by itself."""
+        self._rows[first : first + len(rows)] = ROW.tensor(self.row_records(rows))
+
+    def row_records(self, rows: Sequence[Row]) -> np.ndarray:
+        """The rows as the ops take them."""
         is_active = 1
         records = [
             (token, position, sequence.index, sampler, self._rope_offset(sequence), is_active, draft_depth)
             for sequence, position, token, sampler, draft_depth in rows
         ]
-        self._rows[first : first + len(rows)] = ROW.tensor(np.array(records, ROW.dtype))
+        return np.array(records, ROW.dtype)
+
+    def input_tokens(self, rows: range) -> Tensor:
+        """A view of the tokens of some of the next step's rows."""
+        return ROW.field(self._rows[rows.start : rows.stop], "token")
+
+    def withdraw_draft_rows(self, rows: range) -> None:
+        """Keeps the tokens of some draft rows from being accepted, in a step whose sampling has yet to be launched."""
+        withdrawn = self._rows[rows.start : rows.stop]
+        ROW.field(withdrawn, "sampler").fill_(IDLE_SAMPLER)
+        ROW.field(withdrawn, "draft_depth").zero_()
 
     def draw_shape(self, requests: Sequence[Request]) -> DrawShape:
         """The sampling ops that serve all these requests in one step."""
@@ -181,21 +203,25 @@ class Decoder:
 
     def step(self, shape: StepShape, write_masks: WriteMasks | None = None) -> int:
         """Launches a step, recording it first if it is the first of its shape. Returns the launches in its graphs."""
-        if shape not in self.recorded_steps:
-            self._make_room_for_step(shape)
-            self.recorded_steps[shape] = self._record(shape)
-        replays = self.recorded_steps[shape]
+        replays = self.replays(shape, self._record)
         replays[0].run()
         if write_masks and shape.draw and shape.draw.masked:
             self._set_masks(shape.rows, write_masks)
         for replay in replays[1:]:
             replay.run()
 
-        if not self._options.graph:
+        if not self.options.graph:
             return 0
         if shape.draw and not shape.draw.captured:
             replays = replays[:-1]
         return sum([replay.program.launches for replay in replays])
+
+    def replays(self, shape: StepShape, record: Callable[[StepShape], list[Replay]]) -> list[Replay]:
+        """The graphs of a step, which `record` makes if they have not been kept."""
+        if shape not in self.recorded_steps:
+            self._make_room_for_step(shape)
+            self.recorded_steps[shape] = record(shape)
+        return self.recorded_steps[shape]
 
     def forced_step(self, sequence: PagedSequence) -> Tensor:
         """Caches a sequence's next token by a decode step. Its logits [1, vocabulary] are valid until the next."""
@@ -217,8 +243,9 @@ class Decoder:
 
     def keep_state_of_row(self, sequence: PagedSequence, row: int) -> None:
         """Lets a sequence's recurrent layers go on from a row of the latest step that was not its first."""
-        if self.cache.states:
-            self.cache.states.take_row(sequence, row)
+        for states in {self.cache.states, self.head_states}:
+            if states:
+                states.take_row(sequence, row)
 
     def forget_generator(self, generator: torch.Generator) -> None:
         """Drops the steps that were recorded with a request's own generator."""
@@ -240,10 +267,11 @@ class Decoder:
 
     def step_ops(self, rows: Tensor, residual: Tensor, work: Workspace, context_bucket: int) -> Iterator[Op]:
         """A step's ops, from the rows' tokens to their hidden states."""
-        mixing = partial(self._mixing, rows, self._options.layout, context_bucket)
-        return chain.from_iterable(self.network.ops(rows, residual, work, mixing))
+        mixing = partial(self.mixing, rows, self.options.layout, context_bucket)
+        yield from chain.from_iterable(self.network.ops(rows, residual, work, mixing))
+        yield from self._follow_ops(rows, residual, work, is_prompt=False)
 
-    def _mixing(
+    def mixing(
         self, rows: Tensor, layout: AttentionSchedule | PromptSpan, context_bucket: int | None, layer: Layer
     ) -> MixTokens:
         """Binds a layer's attention to its cache, or its recurrence to its states."""
@@ -251,7 +279,15 @@ class Decoder:
         if isinstance(mixer, AttentionMixer):
             return partial(mixer.ops, rows, self.cache.of_mixer(mixer, context_bucket), layout)
         assert self.cache.states
-        return partial(mixer.ops, rows, self.cache.states.of_mixer[mixer], layout)
+        return partial(mixer.ops, self.cache.states.for_rows(mixer, rows, is_prompt=isinstance(layout, PromptSpan)))
+
+    def _follow_ops(self, rows: Tensor, residual: Tensor, work: Workspace, *, is_prompt: bool) -> Iterator[Op]:
+        """The ops by which any draft head keeps up with the model. They run whether or not it is drafting."""
+        head = self.network.draft_head
+        if head:
+            assert self.head_states
+            states = self.head_states.for_rows(head, rows, is_prompt=is_prompt)
+            yield from head.follow_ops(states, residual, work, self.cache.of_mixer)
 
     def _make_room_for_step(self, new_shape: StepShape) -> None:
         """Drops the recorded steps if one more would take them beyond what the budget has room for."""
@@ -275,7 +311,7 @@ class Decoder:
     def _record_parts(self, rows: Tensor, shape: StepShape) -> list[Replay]:
         """Records a step as one replay, or as several if it has masks or its sampling is not captured."""
         network = self.network
-        record = partial(record_replay, network.backend, graph=self._options.graph)
+        record = partial(record_replay, network.backend, graph=self.options.graph)
         work = Workspace(shape.rows, self._device)
         residual = work.floats("residual", network.architecture.width)
         ops = list(self.step_ops(rows, residual, work, shape.context_bucket))

@@ -1,9 +1,7 @@
 """Draft tokens from a smaller model. It draws with the request's own noise, so it often agrees even when sampling."""
 
-from collections import deque
 from dataclasses import replace
 from functools import partial
-from statistics import median_low
 
 import numpy as np
 
@@ -12,7 +10,8 @@ from orbitquant.kernels.graph import Stopwatch
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.constraint import Lookahead
 from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.engine.drafter import MAX_DRAFT_TOKENS, Drafter
+from orbitquant.runtime.engine.draft_record import Acceptance, TokenTimes
+from orbitquant.runtime.engine.drafter import MAX_DRAFT_TOKENS, HostDrafter
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.samplers import IDLE_SAMPLER, Samplers
 from orbitquant.runtime.engine.sequence import PagedSequence
@@ -21,12 +20,7 @@ from orbitquant.runtime.engine.slices import Progress, Slices
 from orbitquant.runtime.engine.step import Row, StepShape, WriteMasks
 from orbitquant.runtime.engine.step_times import StepTimes
 
-_FIRST_CHANCE = 0.75
-_LEARNING_RATE = 0.06
-_RECOVERY_RATE = 0.01  # While it drafts nothing, so that a model that did badly is tried again.
 _LONGEST_LAG = 4 * MAX_DECODE_ROWS  # In tokens, that steps make up for. Beyond it a prefill is quicker.
-_HOPED_STEP_SHARE = 0.1  # Of the large model's step, for each draft token, until that has been measured.
-_KEPT_TIMES = 5
 
 
 class DraftModel:
@@ -36,19 +30,10 @@ class DraftModel:
         """The target is the large model, which checks the drafts."""
         self.decoder = decoder
         self.target_samplers = target_samplers
-        self._target_times = target_times
-        self._token_times = deque[float](maxlen=_KEPT_TIMES)  # In the unit of the target's times, to follow its drift.
-
-    def seconds_per_token(self, step_rows: int) -> float:
-        if not self._token_times:
-            return _HOPED_STEP_SHARE * self._target_times.seconds(step_rows)
-        return median_low(self._token_times) * self._target_times.unit_s
-
-    def record_token_time(self, seconds: float) -> None:
-        self._token_times.append(seconds / self._target_times.unit_s)
+        self.token_times = TokenTimes(target_times)
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(HostDrafter):
     """One generation's sequence in a draft model. It never waits for pages: without them it gives up for good."""
 
     def __init__(self, model: DraftModel, generation: Generation) -> None:
@@ -56,7 +41,7 @@ class ModelDrafter(Drafter):
         self._decoder = model.decoder
         self._generation = generation
         self._request = replace(generation.request, negative_prompt=None, logprobs=None)
-        self._chance = _FIRST_CHANCE  # That a draft token is accepted, if those before it are.
+        self._acceptance = Acceptance()
         self._latest_draft: list[int] = []
         self._sampler = IDLE_SAMPLER
         self._sequence = self._open_sequence()  # None once it has given up.
@@ -70,15 +55,16 @@ class ModelDrafter(Drafter):
         known = len(sequence.tokens)
         new_tokens = self._generation.sequences[0].tokens[known:]
         if new_tokens:
-            accepted = self._learn(new_tokens)
+            accepted = self._acceptance.learn(self._latest_draft, new_tokens)
+            self._latest_draft = []
             sequence.tokens += new_tokens
             # What it cached of the accepted draft tokens stays valid. The latest token must be left for a step.
             sequence.rewind_to(min(known + accepted, len(sequence.tokens) - 1))
         room = max(0, sequence.final_length - len(sequence.tokens))
-        return [self._chance] * min(room, MAX_DRAFT_TOKENS)
+        return [self._acceptance.chance] * min(room, MAX_DRAFT_TOKENS)
 
     def seconds_per_token(self, step_rows: int) -> float:
-        return self._model.seconds_per_token(step_rows)
+        return self._model.token_times.seconds(step_rows)
 
     def catch_up(self) -> Slices | None:
         sequence = self._sequence
@@ -100,7 +86,7 @@ class ModelDrafter(Drafter):
         stopwatch.stop()
         includes_recording = len(self._decoder.recorded_steps) != recorded_before
         if self._latest_draft and not includes_recording:
-            self._model.record_token_time(stopwatch.seconds() / len(self._latest_draft))
+            self._model.token_times.record(stopwatch.seconds() / len(self._latest_draft))
         return self._latest_draft
 
     def close(self) -> None:
@@ -183,21 +169,6 @@ class ModelDrafter(Drafter):
         if last_row:
             self._decoder.move_row_first(last_row)
             self._decoder.keep_state_of_row(sequence, last_row)
-
-    def _learn(self, new_tokens: list[int]) -> int:
-        """Updates its chance by the tokens that really came. Returns how many of its latest draft those begin with."""
-        draft = self._latest_draft
-        self._latest_draft = []
-        if not draft:
-            self._chance += _RECOVERY_RATE * max(0.0, _FIRST_CHANCE - self._chance)
-        accepted = 0
-        for drafted, token in zip(draft, new_tokens, strict=False):
-            if drafted != token:
-                self._chance -= _LEARNING_RATE * self._chance
-                break
-            self._chance += _LEARNING_RATE * (1 - self._chance)
-            accepted += 1
-        return accepted
 
 
 def _write_next_mask(lookahead: Lookahead, masks: np.ndarray) -> None:

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 
+from orbitquant.errors import InputError
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.constraint import Constraint, Lookahead
+from orbitquant.runtime.engine.draft import NO_DRAFT, Draft
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.slices import Slices
 
@@ -15,7 +17,7 @@ class Drafter(ABC):
     """A source of draft tokens for one generation.
 
     Before a step, the Speculator asks each of a generation's drafters for its `chances`, and weighs them against its
-    `seconds_per_token`. Only the one that it chooses, if any, is asked to `catch_up` and then to `draft`.
+    `seconds_per_token`. Only the one that it chooses, if any, is asked to `catch_up` and then to `make_draft`.
     """
 
     @abstractmethod
@@ -34,14 +36,29 @@ class Drafter(ABC):
         return None
 
     @abstractmethod
-    def draft(self, count: int, lookahead: Lookahead | None) -> list[int]:
-        """Up to `count` draft tokens. Under a constraint, it may use `lookahead` to draft only what is allowed."""
+    def make_draft(self, generation: Generation, count: int) -> Draft:
+        """A draft of up to `count` tokens. The generation has the pages for them."""
 
     def close(self) -> None:  # noqa: B027 (most drafters hold nothing)
         """Gives back whatever it holds, since the generation has stopped running."""
 
 
-class ForcedTokens(Drafter):
+class HostDrafter(Drafter):
+    """A drafter whose tokens the host knows before their step, so that those which a constraint forbids get no row."""
+
+    @abstractmethod
+    def draft(self, count: int, lookahead: Lookahead | None) -> list[int]:
+        """Up to `count` draft tokens. Under a constraint, it may use `lookahead` to draft only what is allowed."""
+
+    def make_draft(self, generation: Generation, count: int) -> Draft:
+        try:
+            lookahead = generation.lookahead()
+        except InputError:  # The plain step will report it.
+            return NO_DRAFT
+        return Draft.within_limits(self.draft(count, lookahead), generation.request.end_ids, lookahead)
+
+
+class ForcedTokens(HostDrafter):
     """Drafts the text that must come next under a generation's constraint."""
 
     def __init__(self, generation: Generation, constraint: Constraint) -> None:

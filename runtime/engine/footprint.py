@@ -75,20 +75,22 @@ class Footprint:
         # PyTorch's attention copies the keys and values that it reads, and its last bits depend on the chunks.
         self.has_native_prompts = native and (cache_dtype == torch.int8 or not self._on_gpu)
 
-        mixers = [layer.mixer for layer in architecture.layers]
+        head = architecture.draft_head
+        layers = [*architecture.layers, *(head.layers if head else ())]
+        mixers = [layer.mixer for layer in layers]
         attentions = [mixer for mixer in mixers if isinstance(mixer, AttentionSpec)]
         # A model without attention has one empty pool.
         windows = dict.fromkeys(spec.window for spec in attentions if spec.stores) or [0]
         self.pools = {window: self._pool(window, attentions) for window in windows}
         self.state_bytes = sum(_state_bytes(mixer) for mixer in mixers if isinstance(mixer, RecurrenceSpec))
+        if head:
+            self.state_bytes += _FLOAT_BYTES * head.model_width
         self.snapshots = self._most_snapshots()
         self.snapshot_bytes = 0 if self._on_gpu else self.state_bytes  # What one takes of this device's memory.
         self.row_bytes = _workspace_row_bytes(architecture, 1 if native and quantized else _FLOAT_BYTES)
         self._position_bytes = _table_row_bytes(attentions)
         self._attention_shapes = {
-            _AttentionShape.of(layer.mixer, layer.qkv)
-            for layer in architecture.layers
-            if isinstance(layer.mixer, AttentionSpec)
+            _AttentionShape.of(layer.mixer, layer.qkv) for layer in layers if isinstance(layer.mixer, AttentionSpec)
         }
 
     @classmethod
@@ -209,6 +211,9 @@ def _workspace_row_bytes(architecture: Architecture, activation_bytes: int) -> i
     width = architecture.width
     floats = {("residual", width), ("normalized", width), ("sublayer", width), ("unquantized input", width)}
     inputs = {("row", width)}
+    if architecture.draft_head:
+        floats.add(("joined", 2 * width))
+        inputs.add(("row", 2 * width))
     if architecture.layer_inputs:
         floats |= {(use, architecture.layer_inputs.table.inputs) for use in ("layer inputs", "projected")}
     for layer in architecture.layers:

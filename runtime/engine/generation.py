@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +10,9 @@ import torch
 from orbitquant.errors import NumericalError
 from orbitquant.kernels.graph import HostCopy
 from orbitquant.kernels.scoring import SAMPLER, Status
-from orbitquant.runtime.engine.constraint import Constraint
+from orbitquant.runtime.engine.constraint import Constraint, Lookahead
 from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.draft import NO_DRAFT, Draft
 from orbitquant.runtime.engine.job import Job, prefill
 from orbitquant.runtime.engine.logprobs import PendingScores, TokenScore
 from orbitquant.runtime.engine.masks import MaskMaker
@@ -22,16 +22,6 @@ from orbitquant.runtime.engine.slices import Slices
 from orbitquant.runtime.engine.step import Row
 
 Listener = Callable[["Generation"], object]
-
-
-class Draft(NamedTuple):
-    """The draft tokens that one step checks for a request."""
-
-    tokens: Sequence[int] = ()
-    masks: Sequence[np.ndarray] = ()  # Under a constraint: one for the request's own row, and one for each token's.
-
-
-NO_DRAFT = Draft()
 
 
 class Generation(Job):
@@ -63,6 +53,8 @@ class Generation(Job):
 
         # These are only reported.
         self.step_count = 0  # The decode steps whose tokens it has taken.
+        self.drafts_checked = 0  # The draft tokens that were compared with a draw: up to each draft's first mistake.
+        self.drafts_held = 0
         self.cached_tokens = 0  # Of the prompt.
         self._has_counted_cached_tokens = False  # Only once: after giving way, it finds its own pages in the cache.
         self.launches_in_graph = 0  # Of its latest step.
@@ -227,6 +219,12 @@ class Generation(Job):
                 most = min(most, sequence.rope_switch - sequence.length - 1)
         return most
 
+    def lookahead(self) -> Lookahead | None:
+        """A way to follow draft tokens through its constraint, if it has one."""
+        if self.constraint is None or self.masks is None:
+            return None
+        return Lookahead(self.constraint, self.masks.words)
+
     def rows(self, draft_tokens: Sequence[int]) -> list[Row]:
         """Its rows in a step: one for each of its sequences, and as many again for each draft token.
 
@@ -243,12 +241,12 @@ class Generation(Job):
 
     def write_masks(self, masks: np.ndarray, draft: Draft = NO_DRAFT) -> None:
         """Writes the masks of its rows into `masks` [rows, words], which begins at its first row of the step."""
-        if draft.masks:
+        if self.masks is None:
+            return
+        with self.failing_alone():
+            own_masks = draft.masks() or [self.masks.next_mask()]
             drawing_rows = masks[:: len(self.sequences)]
-            drawing_rows[: len(draft.masks)] = draft.masks
-        elif self.masks:
-            with self.failing_alone():
-                masks[0] = self.masks.next_mask()
+            drawing_rows[: len(own_masks)] = own_masks
 
     def score_draws(self, decoder: Decoder, first_row: int, count: int = 1) -> list[PendingScores]:
         """Starts on the log-probabilities of the `count` tokens that it has just drawn, if it asks for them."""
@@ -272,6 +270,8 @@ class Generation(Job):
         status = Status(record["status"])
         count = self.new_token_count(samplers)
         if draft_tokens:
+            self.drafts_checked += min(count, len(draft_tokens))
+            self.drafts_held += max(0, count - 1)
             self._take_back(1 + len(draft_tokens) - count)
         for index in range(count):
             if self.finished:  # A listener or the constraint has stopped it, and the later tokens are dropped.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 
 from orbitquant.runtime.engine.constraint import Lookahead
-from orbitquant.runtime.engine.drafter import MAX_DRAFT_TOKENS, Drafter
+from orbitquant.runtime.engine.drafter import MAX_DRAFT_TOKENS, HostDrafter
 
 # The lengths of a match that are tried, each with how often the token after such a match is accepted. A request's own
 # record soon replaces these chances.
@@ -18,7 +18,7 @@ _ROUNDED_LENGTHS = {
 _LEARNING_RATE = 0.1
 
 
-class Lookup(Drafter):
+class Lookup(HostDrafter):
     """Drafts from a sequence's own tokens. It learns from each of its drafts, also from those that no step checked."""
 
     def __init__(self, tokens: Sequence[int]) -> None:

@@ -25,7 +25,7 @@ class MaskMaker:
 
     def __init__(self, constraint: Constraint, words: int) -> None:
         self._constraint = constraint
-        self._words = words
+        self.words = words
         self._orders: SimpleQueue[Future[np.ndarray] | None] | None = None  # For its thread, which None ends.
         self.ahead: Future[np.ndarray] | None = None  # The next mask, if the thread has been asked for it.
         self.latest_s = math.inf  # How long its latest mask took. Before the first, it counts as slow.
@@ -75,7 +75,7 @@ class MaskMaker:
 
     def _compute(self) -> np.ndarray:
         started_at = time.perf_counter()
-        mask = np.zeros(self._words, np.int32)
+        mask = np.zeros(self.words, np.int32)
         self._constraint.write_mask(mask)
         self.latest_s = time.perf_counter() - started_at
         return mask

@@ -20,7 +20,7 @@ from orbitquant.runtime.engine.prompt import Prompt
 from orbitquant.runtime.engine.sequence import PagedSequence
 from orbitquant.runtime.engine.slices import Progress, Slices
 from orbitquant.runtime.engine.snapshots import StateSnapshots
-from orbitquant.runtime.engine.states import RecurrentStates
+from orbitquant.runtime.engine.states import RecurrentStates, StateOwner
 from orbitquant.runtime.network.mixers import AttentionMixer, RecurrentMixer
 from orbitquant.runtime.network.network import Network
 
@@ -42,11 +42,16 @@ class PagedCache:
         self._network = network
         self._options = options
         self.budget = budget
+        head = network.draft_head
+        # An MTP layer counts as the model's last, so that its keys and its state are reused and stored with the rest.
+        has_mtp = head is not None and head.spec.has_cache
+        architecture = network.architecture if has_mtp else network.architecture.without_draft_head()
         self.footprint = Footprint.of(
-            network.architecture, network.backend, options.cache_dtype, quantized=network.quantizes_activations
+            architecture, network.backend, options.cache_dtype, quantized=network.quantizes_activations
         )
-        attentions = [layer.mixer for layer in network.layers if isinstance(layer.mixer, AttentionMixer)]
-        self._writer_of = _cache_writers(attentions)
+        layers = [*network.layers, *(head.cache_layers if head else ())]
+        attentions = [layer.mixer for layer in layers if isinstance(layer.mixer, AttentionMixer)]
+        self._writer_of = _cache_writers(attentions) | (head.writers if head else {})
         self.pools = [PagePool(group, options.cache_dtype, network, before_resize) for group in _by_window(attentions)]
         self._pool_of = {mixer: pool for pool in self.pools for mixer in pool.caches}
         self.allocator = PageAllocator(self.pools, self.footprint, saves_memory=options.saves_memory)
@@ -54,9 +59,11 @@ class PagedCache:
 
         self.states: RecurrentStates | None = None
         self.snapshots: StateSnapshots | None = None
-        recurrences = [layer.mixer for layer in network.layers if isinstance(layer.mixer, RecurrentMixer)]
-        if recurrences:
-            self.states = RecurrentStates(recurrences, network.backend.device)
+        owners: list[StateOwner] = [layer.mixer for layer in layers if isinstance(layer.mixer, RecurrentMixer)]
+        if head and has_mtp:
+            owners.append(head)
+        if owners:
+            self.states = RecurrentStates(owners, network.backend.device)
             if options.prompt_cache:
                 self.snapshots = StateSnapshots(self.states, self.footprint.snapshots)
 

@@ -31,6 +31,7 @@ class PagePool:
     ) -> None:
         """`before_resize` must drop everything that holds the addresses of the pool's tensors."""
         self.window = mixers[0].spec.window if mixers else 0  # 0 for full attention.
+        self._lookback = network.draft_head.lookback if network.draft_head else 0
         self._before_resize = before_resize
         self._device = network.backend.device
         # The page table, which the kernels read: for each sequence and each of its page numbers, a page of the pool.
@@ -60,10 +61,10 @@ class PagePool:
         return self.size if self._device.type == "cuda" else self.touched
 
     def first_page_read(self, position: int) -> int:
-        """The number, in its sequence, of the first page that a token at this position attends to."""
+        """The number, in its sequence, of the first page that a token at this position, or its draft, attends to."""
         if not self.window:
             return 0
-        return max(0, position + 1 - self.window) // PAGE_POSITIONS
+        return max(0, position + 1 - self.window - self._lookback) // PAGE_POSITIONS
 
     def take(self) -> int:
         """Holds a page for writing. One must be available, and `make_room` must have been called for it."""

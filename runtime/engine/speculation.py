@@ -6,16 +6,17 @@ that same token. So no choice that is made here changes a token: it changes only
 """
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
-from orbitquant.errors import InputError
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
-from orbitquant.runtime.engine.constraint import Lookahead
 from orbitquant.runtime.engine.decoder import Decoder
+from orbitquant.runtime.engine.draft import NO_DRAFT, Draft
 from orbitquant.runtime.engine.draft_model import DraftModel, ModelDrafter
+from orbitquant.runtime.engine.draft_record import Acceptance, TokenTimes
 from orbitquant.runtime.engine.drafter import Drafter, ForcedTokens
-from orbitquant.runtime.engine.generation import NO_DRAFT, Draft, Generation
+from orbitquant.runtime.engine.generation import Generation
+from orbitquant.runtime.engine.head_drafter import HeadDrafter
+from orbitquant.runtime.engine.head_runner import HeadRunner
 from orbitquant.runtime.engine.lookup import Lookup
 from orbitquant.runtime.engine.step_times import StepTimes
 
@@ -47,6 +48,12 @@ class Speculator:
         self._decoder = decoder
         self.times = StepTimes()
         self.draft_model = DraftModel(draft_decoder, decoder.samplers, self.times) if draft_decoder else None
+        head = decoder.network.draft_head
+        self._head_runner = HeadRunner(decoder, head) if head else None
+        self._head_acceptance = Acceptance()
+        self._head_times = TokenTimes(self.times)
+        # If set, a generation's last drafter drafts so many tokens in every step, so that it can be measured.
+        self.fixed_length: int | None = None
         self._drafters: dict[Generation, list[Drafter]] = {}
 
     def plan(self, batch: Sequence[Generation]) -> Plan:
@@ -54,7 +61,7 @@ class Speculator:
 
         The generations choose one after another, each from the rows that those before it have left.
         """
-        if self.times.is_empty:
+        if self.times.is_empty and not self.fixed_length:
             return {}
         plan: Plan = {}
         plain_rows = sum([len(generation.sequences) for generation in batch])
@@ -79,7 +86,7 @@ class Speculator:
         for generation, order in plan.items():
             if all(cache.extend(sequence, sequence.length + 1 + order.length) for sequence in generation.sequences):
                 with generation.failing_alone():
-                    drafts[generation] = self._allowed_draft(generation, order)
+                    drafts[generation] = order.drafter.make_draft(generation, order.length)
         return drafts
 
     def leave(self, generation: Generation) -> None:
@@ -93,6 +100,8 @@ class Speculator:
         if generation.constraint:
             drafters.append(ForcedTokens(generation, generation.constraint))
         drafters.append(Lookup(generation.sequences[0].tokens))
+        if self._head_runner:
+            drafters.append(HeadDrafter(self._head_runner, self._head_acceptance, self._head_times, generation))
         if self.draft_model:
             drafters.append(ModelDrafter(self.draft_model, generation))
         return drafters
@@ -107,6 +116,11 @@ class Speculator:
             return None, step
         if generation not in self._drafters:
             self._drafters[generation] = self._make_drafters(generation)
+        if self.fixed_length:
+            drafter = self._drafters[generation][-1]
+            length = min(self.fixed_length, most, len(drafter.chances()))
+            order = DraftChoice(drafter, length) if length else None
+            return order, step._replace(rows=step.rows + length * rows_per_token)
 
         best_order = None
         best_step = step
@@ -127,19 +141,3 @@ class Speculator:
                     best_step = _StepEstimate(rows, tokens, drafting_s)
                     best_rate = rate
         return best_order, best_step
-
-    def _allowed_draft(self, generation: Generation, order: DraftChoice) -> Draft:
-        """Has a drafter draft, and keeps the tokens before the first end id and the first that a constraint forbids."""
-        lookahead = None
-        if generation.constraint:
-            try:
-                lookahead = Lookahead(generation.constraint, self._decoder.mask_words)
-            except InputError:  # The plain step will report it.
-                return NO_DRAFT
-        drafted = order.drafter.draft(order.length, lookahead)
-        tokens = list(takewhile(lambda token: token not in generation.request.end_ids, drafted))
-        if lookahead is None:
-            return Draft(tokens)
-        lookahead.follow(tokens)
-        lookahead.close()
-        return Draft(lookahead.tokens[: len(tokens)], lookahead.masks[: len(tokens) + 1])

@@ -1,37 +1,56 @@
-"""The states of a model's recurrent layers, for the sequences that are running."""
+"""The states of a model's recurrent layers, and of its draft head, for the sequences that are running."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from orbitquant.kernels.graph import upload
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
-from orbitquant.kernels.recurrent import STATE_ROWS
+from orbitquant.kernels.recurrent import STATE_ROWS, States
 from orbitquant.runtime.engine.sequence import PagedSequence
-from orbitquant.runtime.network.mixers import RecurrentMixer
 
 _SET_ASIDE = MAX_DECODE_ROWS  # The spare state of a step's first row, which follows no other and so never uses it.
 
 
+class StateOwner(Protocol):
+    """A part of a network that remembers so many floats for each sequence."""
+
+    state_size: int
+
+
 class RecurrentStates:
-    """A table with a state for each sequence, and then a spare state for each row of a step.
+    """A table with a state for each sequence, and a spare state for each row of a step.
 
     A state cannot be rewound. So a row that follows another of its sequence, as a draft token's does, writes to its
-    spare state, and the host takes that over once the token has been accepted.
+    spare state. Once the token has been accepted, the two states change places, which copies neither.
     """
 
-    def __init__(self, mixers: Sequence[RecurrentMixer], device: torch.device) -> None:
-        sizes = [mixer.state_size for mixer in mixers]
+    def __init__(self, owners: Sequence[StateOwner], device: torch.device) -> None:
+        sizes = [owner.state_size for owner in owners]
         self.table = torch.empty(STATE_ROWS, sum(sizes), device=device)
-        self.of_mixer = dict(zip(mixers, self.table.split(sizes, dim=1), strict=True))
+        self._parts = dict(zip(owners, self.table.split(sizes, dim=1), strict=True))
+        self._places = np.arange(STATE_ROWS, dtype=np.int32)  # The table's row for each state.
+        self._places_on_device = torch.tensor(self._places, device=device)
+
+    def for_rows(self, owner: StateOwner, rows: Tensor, *, is_prompt: bool) -> States:
+        """An owner's states, as the ops over these rows take them."""
+        return States(rows, self._parts[owner], is_prompt, self._places_on_device)
+
+    def of_sequence(self, sequence: PagedSequence, owner: StateOwner | None = None) -> Tensor:
+        """A view of a sequence's state, or of one owner's part of it. It is valid until the next step."""
+        table = self.table if owner is None else self._parts[owner]
+        return table[int(self._places[sequence.index])]
 
     def take_row(self, sequence: PagedSequence, row: int) -> None:
         """Makes the state after a row of the latest step the sequence's. The row must have followed another."""
-        self.table[sequence.index] = self.table[MAX_DECODE_ROWS + row]
+        self._exchange(sequence.index, MAX_DECODE_ROWS + row)
 
     def copy_to_host(self, sequence: PagedSequence) -> Tensor | None:
         """A copy of a sequence's state in the host's memory, or None if there is no room for one."""
-        state = self.table[sequence.index]
+        state = self.of_sequence(sequence)
         try:
             # A GPU copies several times as fast into pinned memory, and torch reuses such buffers.
             copy = torch.empty_like(state, device="cpu", pin_memory=state.is_cuda)
@@ -40,11 +59,15 @@ class RecurrentStates:
         return copy.copy_(state)
 
     def copy_from_host(self, sequence: PagedSequence, state: Tensor) -> None:
-        self.table[sequence.index].copy_(state)
+        self.of_sequence(sequence).copy_(state)
 
     def set_aside(self, sequence: PagedSequence) -> None:
         """Keeps a copy of a sequence's state for `bring_back`. There is room for one such copy."""
-        self.table[_SET_ASIDE] = self.table[sequence.index]
+        self.table[int(self._places[_SET_ASIDE])] = self.of_sequence(sequence)
 
     def bring_back(self, sequence: PagedSequence) -> None:
-        self.table[sequence.index] = self.table[_SET_ASIDE]
+        self._exchange(sequence.index, _SET_ASIDE)
+
+    def _exchange(self, first: int, second: int) -> None:
+        self._places[[first, second]] = self._places[[second, first]]
+        upload(self._places_on_device, self._places)

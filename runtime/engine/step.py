@@ -44,3 +44,4 @@ class StepShape(NamedTuple):
     rows: int
     context_bucket: int  # Every row's position is less.
     draw: DrawShape | None  # None for teacher forcing, which wants all the logits and no token.
+    of_draft_head: bool = False  # It is one guess of the draft head, and no step of the model.

@@ -11,7 +11,8 @@ from torch import Tensor
 from orbitquant.kernels.graph import HostCopy, Stopwatch
 from orbitquant.kernels.scoring import SAMPLER
 from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.engine.generation import NO_DRAFT, Draft, Generation
+from orbitquant.runtime.engine.draft import NO_DRAFT, Draft
+from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.logprobs import PendingScores
 from orbitquant.runtime.engine.sequence import PagedSequence
 from orbitquant.runtime.engine.sizes import context_bucket_for
@@ -105,9 +106,11 @@ class StepQueue:
                     return False
                 drafts = self.speculator.draft(plan)
 
-        stopwatch = Stopwatch(self.decoder.network.backend.device)
         if drafts or batch != self._batch:
             self._set_rows(batch, drafts)
+        for generation, draft in drafts.items():
+            draft.launch(self._first_rows[generation])
+        stopwatch = Stopwatch(self.decoder.network.backend.device)
         self._advance_sequences()
         generator = batch[0].request.generator
         random_state = generator.get_state() if generator else None
@@ -126,7 +129,7 @@ class StepQueue:
         self._first_rows = {}
         for generation in batch:
             self._first_rows[generation] = len(rows)
-            rows += generation.rows(drafts.get(generation, NO_DRAFT).tokens)
+            rows += generation.rows(drafts.get(generation, NO_DRAFT).row_tokens)
         self.decoder.set_rows(rows)
         self._batch = batch
         self._row_sequences = [row.sequence for row in rows]
@@ -148,7 +151,7 @@ class StepQueue:
         """Counts what the step just launched draws for each generation, and starts on any log-probabilities."""
         scores = {}
         for generation, first_row in self._first_rows.items():
-            draws = 1 + len(drafts.get(generation, NO_DRAFT).tokens)
+            draws = 1 + drafts.get(generation, NO_DRAFT).length
             generation.drawn_or_in_flight += draws
             if not (drafts and generation.launches_in_graph):  # So that the figure does not depend on the last draft.
                 generation.launches_in_graph = launches
@@ -168,7 +171,7 @@ class StepQueue:
         for generation, scores in list(step.generations.items()):
             if not (generation.finished or generation.ended):
                 generation.step_count += 1
-                generation.accept(samplers, scores, step.drafts.get(generation, NO_DRAFT).tokens)
+                generation.accept(samplers, scores, step.drafts.get(generation, NO_DRAFT).tokens())
 
     def _keep_accepted_states(self, generation: Generation, accepted: int) -> None:
         """Lets a generation's recurrent layers go on from the rows of its last accepted draft token."""

@@ -8,6 +8,7 @@ from orbitquant.kernels.matrix import MAX_WIDTH
 from orbitquant.runtime.families import (
     gemma3,
     gemma4,
+    gemma4_assistant,
     gpt2,
     granite,
     llama,
@@ -26,7 +27,9 @@ from orbitquant.runtime.families.multimodal import MULTIMODAL, TEXT_MODEL_TYPES,
 
 FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "gemma3_text": gemma3.describe,
+    "gemma4_assistant": gemma4_assistant.describe,
     "gemma4_text": gemma4.describe,
+    "gemma4_unified_assistant": gemma4_assistant.describe,
     "gemma4_unified_text": gemma4.describe,
     "gpt2": gpt2.describe,
     "granite": granite.describe,

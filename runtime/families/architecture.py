@@ -1,8 +1,9 @@
 """A model as data: what each layer computes, and from which tensors. A family only fills this in."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, is_dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from orbitquant.formats.checkpoint import Linear
 from orbitquant.kernels.matmul import Activation
 from orbitquant.kernels.rms_quant import Norm
 
+Spec = TypeVar("Spec")
 Shapes = dict[str, tuple[int, ...]]  # By the name of the tensor.
+MTP_PREFIX = "mtp."  # The names of a multi-token prediction layer's tensors begin with it.
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class AttentionSpec:
     query_growth: tuple[float, int] | None = None  # (b, n): queries grow by 1 + b ln(1 + position // n).
     shared_cache: str | None = None  # Layers that name the same have one cache.
     stores: bool = True  # Otherwise it has only queries, and reads what the last layer of that name has stored.
+    first_key: int = 0  # Later queries do not see the positions before it.
 
     def shapes(self) -> Shapes:
         return _joined_shapes([self.query_norm, self.key_norm])
@@ -205,6 +209,45 @@ class LayerInputsSpec:
     norm: NormSpec  # Of each slice of the projection.
 
 
+@dataclass(frozen=True)
+class DraftHeadSpec:
+    """Layers that guess the token after next, from a token's embedding and the model's hidden state before that token.
+
+    They are either one MTP layer, which has a cache of its own, or an assistant's, which read the model's.
+    """
+
+    fusion: ProjectionSpec  # From [embedding | hidden state] to the layers' width.
+    layers: tuple[LayerSpec, ...]
+    norm: NormSpec  # After the layers.
+    embedding_norm: NormSpec | None = None  # Both come before the fusion.
+    hidden_norm: NormSpec | None = None
+    # Makes the hidden state for the next guess from the normalized result. Without it, that result is the state.
+    feedback: ProjectionSpec | None = None
+
+    @property
+    def model_width(self) -> int:
+        return self.fusion.inputs // 2
+
+    @property
+    def has_cache(self) -> bool:
+        return any(isinstance(layer.mixer, AttentionSpec) and layer.mixer.stores for layer in self.layers)
+
+    @property
+    def outer_projections(self) -> tuple[ProjectionSpec, ...]:
+        """Those before and after the layers."""
+        return (self.fusion, self.feedback) if self.feedback else (self.fusion,)
+
+    def linears(self) -> Iterator[Linear]:
+        for projection in self.outer_projections:
+            yield from projection.linears
+        for layer in self.layers:
+            for projection in layer.projections:
+                yield from projection.linears
+
+    def shapes(self) -> Shapes:
+        return _joined_shapes([self.embedding_norm, self.hidden_norm, *self.layers, self.norm])
+
+
 def _joined_shapes(parts: Iterable[Any]) -> Shapes:
     """The shapes of all these specs, any of which may be None."""
     shapes: Shapes = {}
@@ -233,6 +276,8 @@ class Architecture:
     # Layers that the decode step does not run, but that are stored and quantized with it: YuE2's acoustic ones.
     extra_layers: tuple[LayerSpec, ...] = ()
     extra_shapes: Shapes = field(default_factory=dict)  # Of further tensors that belong to those layers.
+    draft_head: DraftHeadSpec | None = None
+    is_assistant: bool = False  # It drafts for another model, and has only its draft head and the table for its logits.
     makes_songs: bool = False  # Otherwise it makes text.
     is_encoder: bool = False  # Transformers builds and runs it, so only its sizes are described, and no layers.
 
@@ -256,6 +301,12 @@ class Architecture:
             tables.add(self.layer_inputs.table)
         return tables
 
+    @property
+    def stored_layers(self) -> tuple[LayerSpec, ...]:
+        """All layers of a checkpoint, also those that a decode step does not run."""
+        draft_layers = self.draft_head.layers if self.draft_head else ()
+        return (*self.layers, *self.extra_layers, *draft_layers)
+
     def linears(self) -> Iterator[Linear]:
         """Every weight matrix, with a tied table once."""
         if not self.tied:
@@ -265,6 +316,8 @@ class Architecture:
         for layer in (*self.layers, *self.extra_layers):
             for projection in layer.projections:
                 yield from projection.linears
+        if self.draft_head:
+            yield from self.draft_head.linears()
         yield from self.head.linears
 
     def linears_of_a_step(self) -> Iterator[Linear]:
@@ -281,7 +334,7 @@ class Architecture:
 
     def shapes(self) -> Shapes:
         """The shape of every tensor except the matrices of `linears`, by name."""
-        shapes = self.head.shapes() | self.extra_shapes
+        shapes = _joined_shapes([self.head, self.draft_head]) | self.extra_shapes
         if self.layer_inputs:
             shapes |= self.layer_inputs.norm.shapes()
         for layer in (*self.layers, *self.extra_layers):
@@ -290,9 +343,23 @@ class Architecture:
             shapes[self.position_table] = (self.context, self.width)
         return shapes
 
+    def last_writer_like(self, attention: AttentionSpec) -> int | None:
+        """The index of the last layer that stores keys for attention with this window, if any does."""
+        for index in reversed(range(len(self.layers))):
+            mixer = self.layers[index].mixer
+            if isinstance(mixer, AttentionSpec) and mixer.stores and mixer.window == attention.window:
+                return index
+        return None
+
     def with_head(self, linear: Linear) -> "Architecture":
         """The same model with another matrix as its head."""
         return replace(self, head=replace(self.head, linears=(linear,)))
+
+    def without_draft_head(self) -> "Architecture":
+        """The same model, which leaves any MTP layer unread."""
+        if self.draft_head is None:
+            return self
+        return replace(self, draft_head=None, ignored_tensors=rf"{self.ignored_tensors}|{re.escape(MTP_PREFIX)}.*")
 
     def canonical_name(self, name: str) -> str:
         """Our name for a tensor that a folder stores under this one."""
@@ -309,15 +376,38 @@ class Architecture:
 
 def with_norms_adding_one(architecture: Architecture) -> Architecture:
     """The same model, but every norm other than a recurrence's own adds 1 to its weight."""
-    changed: Architecture = _adding_one(architecture)
-    return changed
+
+    def adding_one(part: Any) -> Any:
+        if isinstance(part, NormSpec):
+            return replace(part, adds_one=True)
+        return part if isinstance(part, RecurrenceSpec) else None
+
+    return _rebuilt(architecture, adding_one)
 
 
-def _adding_one(part: Any) -> Any:
-    if isinstance(part, NormSpec):
-        return replace(part, adds_one=True)
-    if isinstance(part, tuple):
-        return tuple(map(_adding_one, part))
-    if not is_dataclass(part) or isinstance(part, type | Linear | RopeSpec | RecurrenceSpec):
-        return part
-    return replace(part, **{name: _adding_one(value) for name, value in vars(part).items()})
+def renamed(spec: Spec, old_prefix: str, new_prefix: str) -> Spec:
+    """The same spec, for tensors that lie under another module."""
+
+    def moved(part: Any) -> str | None:
+        if isinstance(part, str) and part.startswith(old_prefix):
+            return new_prefix + part.removeprefix(old_prefix)
+        return None
+
+    return _rebuilt(spec, moved)
+
+
+def _rebuilt(spec: Spec, replacement: Callable[[Any], Any]) -> Spec:
+    """A copy of a spec, in which every part is replaced for which `replacement` gives something other than None."""
+
+    def rebuild(part: Any) -> Any:
+        replaced = replacement(part)
+        if replaced is not None:
+            return replaced
+        if isinstance(part, tuple):
+            return tuple(map(rebuild, part))
+        if not is_dataclass(part) or isinstance(part, type | RopeSpec):  # A RopeSpec is known by its identity.
+            return part
+        return replace(part, **{name: rebuild(value) for name, value in vars(part).items()})
+
+    rebuilt: Spec = rebuild(spec)
+    return rebuilt

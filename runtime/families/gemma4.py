@@ -16,6 +16,8 @@ from orbitquant.runtime.families.architecture import (
 )
 from orbitquant.runtime.families.config import activation, parse, refuse, rope, windows
 
+_UNIFIED = "gemma4_unified_text"
+
 
 def describe(settings: dict[str, Any]) -> Architecture:
     config = parse(settings)
@@ -25,12 +27,20 @@ def describe(settings: dict[str, Any]) -> Architecture:
     first_sharing = config.num_hidden_layers - config.num_kv_shared_layers  # From here on, layers store nothing.
     if first_sharing < 1 or set(kinds[:first_sharing]) != set(kinds):
         refuse("num_kv_shared_layers", config.num_kv_shared_layers, "which leaves a kind of layer without a cache")
+    layer_inputs = None if config.model_type == _UNIFIED else _layer_inputs(config)
+    model = gemma3.architecture(config, layers(config, first_sharing, has_own_inputs=layer_inputs is not None))
+    sharing = "|".join(str(index) for index in range(first_sharing, len(kinds)))
+    unused = rf"model\.layers\.({sharing})\.self_attn\.[kv]_.*"  # Published checkpoints still have these.
+    return replace(model, layer_inputs=layer_inputs, ignored_tensors=f"{model.ignored_tensors}|{unused}")
+
+
+def layers(config: Any, first_sharing: int, *, has_own_inputs: bool = False) -> list[LayerSpec]:
+    """A model's layers. Those from the index `first_sharing` on have no keys and values of their own."""
+    kinds = config.layer_types
     head_sizes = {kind: config.per_layer_config[index].head_dim for index, kind in enumerate(kinds)}
     ropes = {kind: rope(config.per_layer_config[kind], size, layer_type=kind) for kind, size in head_sizes.items()}
-    is_unified = config.model_type == "gemma4_unified_text"
-    layer_inputs = None if is_unified else _layer_inputs(config)
 
-    layers = []
+    specs = []
     for index, window in enumerate(windows(config)):
         kind = kinds[index]
         attention = AttentionSpec(
@@ -50,16 +60,12 @@ def describe(settings: dict[str, Any]) -> Architecture:
             inner *= 2
         layer = gemma3.sandwich_layer(config, index, attention, inner)
         layer = replace(layer, scalar=f"model.layers.{index}.layer_scalar")
-        if layer_inputs:
+        if has_own_inputs:
             layer = replace(layer, own_input=_own_input(config, index))
-        if not is_unified and config.enable_moe_block:
+        if config.model_type != _UNIFIED and config.enable_moe_block:
             layer = _with_experts(config, index, layer)
-        layers.append(layer)
-
-    model = gemma3.architecture(config, layers)
-    sharing = "|".join(str(index) for index in range(first_sharing, len(kinds)))
-    unused = rf"model\.layers\.({sharing})\.self_attn\.[kv]_.*"  # Published checkpoints still have these.
-    return replace(model, layer_inputs=layer_inputs, ignored_tensors=f"{model.ignored_tensors}|{unused}")
+        specs.append(layer)
+    return specs
 
 
 def _layer_inputs(config: Any) -> LayerInputsSpec | None:

@@ -6,11 +6,15 @@ from typing import Any
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.runtime.families import llama, qwen3
 from orbitquant.runtime.families.architecture import (
+    MTP_PREFIX,
     Architecture,
     AttentionSpec,
+    DraftHeadSpec,
     LayerSpec,
+    NormSpec,
     ProjectionSpec,
     RecurrenceSpec,
+    renamed,
     with_norms_adding_one,
 )
 from orbitquant.runtime.families.config import activation, convolution_taps, is_recurrent, parse
@@ -27,9 +31,25 @@ def describe(settings: dict[str, Any]) -> Architecture:
         if is_recurrent(layer_type):
             layer = _with_delta_net(config, index, layer)
         layers.append(layer)
-    model = with_norms_adding_one(llama.architecture(config, layers))
-    # The layer for predicting several tokens stays unread.
-    return replace(model, ignored_tensors=r"mtp\..*")
+    model = replace(llama.architecture(config, layers), draft_head=_mtp_head(config, attention))
+    # Only the first MTP layer drafts. No published model has more.
+    model = with_norms_adding_one(replace(model, ignored_tensors=r"mtp\.layers\.[1-9].*"))
+    if getattr(config, "mtp_num_hidden_layers", 1) == 0 or getattr(config, "mtp_use_dedicated_embeddings", False):
+        return model.without_draft_head()
+    return model
+
+
+def _mtp_head(config: Any, attention: AttentionSpec) -> DraftHeadSpec:
+    """The layer for predicting several tokens. No hidden state precedes position 0, so that has no key."""
+    width = config.hidden_size
+    layer = _attention_layer(config, 0, replace(attention, first_key=1))
+    return DraftHeadSpec(
+        fusion=ProjectionSpec((Linear("mtp.fc", width, 2 * width),)),
+        layers=(renamed(layer, "model.", MTP_PREFIX),),
+        norm=NormSpec("mtp.norm", width, config.rms_norm_eps),
+        embedding_norm=NormSpec("mtp.pre_fc_norm_embedding", width, config.rms_norm_eps),
+        hidden_norm=NormSpec("mtp.pre_fc_norm_hidden", width, config.rms_norm_eps),
+    )
 
 
 def _attention_layer(config: Any, index: int, attention: AttentionSpec) -> LayerSpec:

@@ -6,8 +6,8 @@ from torch import Tensor
 _MOST_OCTAVES = 12  # A weight of zero would otherwise ask for an unbounded factor.
 
 
-def balanced_norms(query_norm: Tensor, key_norm: Tensor, head_size: int, pairs: int) -> tuple[Tensor, Tensor]:
-    """Returns both norms' weights, after moving a factor for each element of a head from the keys' to the queries'.
+def balancing_factors(query_norm: Tensor, key_norm: Tensor, head_size: int, pairs: int) -> Tensor:
+    """The factors [cache heads, 1, head_size] to move from the key norm's weights to the query norm's.
 
     `query_norm` is [query heads * head_size] and `key_norm` is [cache heads * head_size]. RoPE turns `pairs` pairs.
 
@@ -18,8 +18,8 @@ def balanced_norms(query_norm: Tensor, key_norm: Tensor, head_size: int, pairs: 
     queries = query_norm.view(len(keys), -1, head_size)
     difference = _octaves(keys, pairs) - _octaves(queries, pairs)
     octaves = difference.div(2, rounding_mode="trunc").clamp(-_MOST_OCTAVES, _MOST_OCTAVES)
-    factors = (1 << (octaves + _MOST_OCTAVES)) / (1 << _MOST_OCTAVES)
-    return (queries * factors).flatten(), (keys / factors).flatten()
+    factors: Tensor = (1 << (octaves + _MOST_OCTAVES)) / (1 << _MOST_OCTAVES)
+    return factors
 
 
 def _octaves(weights: Tensor, pairs: int) -> Tensor:

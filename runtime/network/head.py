@@ -14,7 +14,7 @@ from orbitquant.kernels.op import Op, round_up
 from orbitquant.kernels.scoring import Scoring
 from orbitquant.method.rounding import can_coarsen, coarsen
 from orbitquant.method.weights import Weight
-from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.architecture import Architecture, ProjectionSpec
 from orbitquant.runtime.network.projection import InputQuantizer, LoadedNorm, Loader, joined_bias, padded_bias, scaled
 from orbitquant.runtime.network.workspace import Workspace
 
@@ -25,6 +25,10 @@ class _CoarseRows:
 
     matrix: Matrix
     mean_row: Tensor  # float32 [width]
+
+
+def _has_coarse_rows(weight: Weight, loader: Loader) -> bool:
+    return can_coarsen(weight) and loader.activations.quantizer != "none"
 
 
 def _load_coarse_rows(head: Linear, weight: Weight, loader: Loader) -> _CoarseRows:
@@ -49,14 +53,15 @@ class Head:
     def __init__(self, architecture: Architecture, weight: Weight, loader: Loader, *, selective: bool) -> None:
         """`weight` is the checkpoint's outline of the head."""
         spec = architecture.head
-        self._quantizer = InputQuantizer(weight, LoadedNorm(spec.norm, loader) if spec.norm else None, loader)
+        self.norm = LoadedNorm(spec.norm, loader) if spec.norm else None
+        self._quantizer = InputQuantizer(weight, self.norm, loader)
         self.table = loader.matrix(Stack(spec.linears), [weight])  # Without the logits' factor, as a tied embedding is.
         self.matrix = scaled(self.table, spec.scale)
         self._bias = padded_bias(joined_bias(spec, loader))
         self._softcap = architecture.softcap
         self._batch_invariant = loader.batch_invariant
         self.coarse = None
-        if selective and can_coarsen(weight) and loader.activations.quantizer != "none":
+        if selective and _has_coarse_rows(weight, loader):
             coarse = _load_coarse_rows(spec.linears[0], weight, loader)
             self.coarse = _CoarseRows(scaled(coarse.matrix, spec.scale), coarse.mean_row * spec.scale)
 
@@ -94,3 +99,29 @@ class Head:
         x = self._quantizer.output(work)
         weight = matrix.row_range(first_id, end)
         return Matmul(x, weight, logits, bias, softcap, wanted_tiles=tiles, batch_invariant=self._batch_invariant)
+
+
+class DraftLogits:
+    """Turns a draft head's normalized states into logits, with only the 4-bit copy of a head that has one.
+
+    That copy's logits lack a term which is the same for all tokens, and so changes no draw.
+    """
+
+    def __init__(self, spec: ProjectionSpec, loader: Loader, loaded: Head | None = None) -> None:
+        """`loaded` is the same head, if the model has it already. Its matrices are then shared."""
+        [linear] = spec.linears
+        weight = loader.checkpoint.outline(linear)
+        self._quantizer = InputQuantizer(weight, None, loader)
+        if loaded and loaded.coarse:
+            self.matrix = loaded.coarse.matrix
+        elif _has_coarse_rows(weight, loader):
+            self.matrix = scaled(_load_coarse_rows(linear, weight, loader).matrix, spec.scale)
+        elif loaded:
+            self.matrix = loaded.matrix
+        else:
+            self.matrix = scaled(loader.matrix(Stack((linear,)), [weight]), spec.scale)
+
+    def ops(self, x: Tensor, logits: Tensor, work: Workspace, first_id: int = 0) -> Iterator[Op]:
+        """Yields the ops from x [rows, width] to logits [rows, ids], whose column c is the token `first_id` + c."""
+        yield from self._quantizer.ops(x, work)
+        yield Matmul(self._quantizer.output(work), self.matrix.row_range(first_id, first_id + logits.shape[1]), logits)

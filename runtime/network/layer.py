@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
+from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.experts import Blend
 from orbitquant.kernels.host import release_freed_memory
 from orbitquant.kernels.matmul import Combine
@@ -96,6 +97,16 @@ class Layer:
             assert own_input is not None
             yield from self.projections[spec.own_input.up].ops(residual, own_input, work, Combine.MULTIPLY)
             yield from self._add_to(residual, spec.own_input.down, own_input, work, self._output_scale)
+
+    def caching_ops(self, rows: Tensor, residual: Tensor, cache: Cache, work: Workspace) -> Iterator[Op]:
+        """Yields just the ops that cache the keys and values of the layer's input, residual [rows, width]."""
+        qkv = work.floats("qkv", self.spec.qkv.outputs)
+        queries = work.floats("queries", self.spec.out.inputs)
+        gates = queries.shape[1] if self.attention.spec.gated else 0
+        projection = self.projections[self.spec.qkv]
+        assert isinstance(projection, Projection)
+        yield from projection.ops_from(gates + queries.shape[1], residual, qkv, work)
+        yield self.attention.append(rows, qkv[:, gates:], cache, queries)
 
     def _expert_ops(self, spec: ExpertsSpec, residual: Tensor, work: Workspace, scale: float) -> Iterator[Op]:
         """Yields the feed-forward of a layer with experts, and with any dense MLP beside them."""

@@ -16,7 +16,7 @@ from orbitquant.kernels.op import ROW, Op
 from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, Convolve, Gate, Recur, States
 from orbitquant.kernels.rms_quant import Norm, Normalize
 from orbitquant.runtime.families.architecture import AttentionSpec, NormSpec, RecurrenceSpec
-from orbitquant.runtime.network.balance import balanced_norms
+from orbitquant.runtime.network.balance import balancing_factors
 from orbitquant.runtime.network.positions import PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader
 from orbitquant.runtime.network.workspace import Workspace
@@ -52,6 +52,11 @@ class _QueryKeyNorms:
     key: Tensor | None
 
 
+def _times_factors(query_norm: Tensor, factors: Tensor) -> Tensor:
+    """Multiplies each query head's weights by the factors [cache heads, 1, head_size] of the cache head that it reads."""
+    return (query_norm.view(len(factors), -1, factors.shape[-1]) * factors).flatten()
+
+
 class AttentionMixer:
     """A layer's attention between its projections: Q/K norms, RoPE, the cache append and the attention itself."""
 
@@ -65,9 +70,12 @@ class AttentionMixer:
         key_norm = self._norm_weights(spec.key_norm, spec.kv_heads, loader)
         self._norms = _QueryKeyNorms(query_norm, key_norm)
         self._int8_norms = self._norms
+        self._key_divisors: Tensor | None = None  # By which its keys are smaller in an INT8 cache.
         # A shared cache serves layers with different query norms, so its keys stay as they are.
         if query_norm is not None and key_norm is not None and spec.shared_cache is None:
-            self._int8_norms = _QueryKeyNorms(*balanced_norms(query_norm, key_norm, spec.head_size, self.rope.pairs))
+            self._key_divisors = balancing_factors(query_norm, key_norm, spec.head_size, self.rope.pairs)
+            int8_key_norm = key_norm / self._key_divisors.flatten()
+            self._int8_norms = _QueryKeyNorms(_times_factors(query_norm, self._key_divisors), int8_key_norm)
 
         # Attention adds the key bias itself, to keep it out of the cache, unless a key norm has to come after it.
         self._key_bias = None
@@ -78,6 +86,11 @@ class AttentionMixer:
             if self.rope.pairs:
                 self._key_bias = key_part.clone()
             key_part.zero_()
+
+    def read_keys_of(self, writer: "AttentionMixer") -> None:
+        """Suits the queries of a layer without keys to those that another model's layer caches."""
+        if writer._key_divisors is not None and self._norms.query is not None:
+            self._int8_norms = _QueryKeyNorms(_times_factors(self._norms.query, writer._key_divisors), None)
 
     def _norm_weights(self, norm: NormSpec | None, heads: int, loader: Loader) -> Tensor | None:
         if norm is None:
@@ -140,7 +153,7 @@ class AttentionMixer:
             return PromptAttention(
                 *arguments, sequence=mode.sequence, first_position=mode.first_position, rope_offset=mode.rope_offset
             )
-        return Attention(*arguments, layout=mode)
+        return Attention(*arguments, layout=mode, first_key=self.spec.first_key)
 
 
 class RecurrentMixer:
@@ -164,23 +177,11 @@ class RecurrentMixer:
         self._convolution_state_size = (CONVOLUTION_TAPS - 1) * spec.channels
         self.state_size = self._convolution_state_size + spec.heads * spec.value_size * spec.key_size
 
-    def ops(
-        self,
-        rows: Tensor,
-        state: Tensor,
-        mode: AttentionSchedule | PromptSpan,
-        qkv: Tensor,
-        out: Tensor,
-        work: Workspace,
-    ) -> Iterator[Op]:
-        """Yields the ops that advance `state`, float32 [STATE_ROWS, state_size], and read it into `out`.
-
-        `out` is [rows, heads * value_size]. Of `mode`, it matters only whether the rows are a prefill chunk.
-        """
+    def ops(self, states: States, qkv: Tensor, out: Tensor, work: Workspace) -> Iterator[Op]:
+        """Yields the ops that advance the states, of `state_size` floats, and read them into out [rows, value width]."""
         spec = self.spec
-        is_prompt = isinstance(mode, PromptSpan)
-        convolution_states = States(rows, state[:, : self._convolution_state_size], is_prompt)
-        matrix_states = States(rows, state[:, self._convolution_state_size :], is_prompt)
+        convolution_states = states.columns(0, self._convolution_state_size)
+        matrix_states = states.columns(self._convolution_state_size, self.state_size)
         value_width = out.shape[1]
         key_width = spec.key_heads * spec.key_size
         convolved = work.floats("convolved", spec.channels)

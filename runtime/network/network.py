@@ -1,6 +1,7 @@
 """A model's weights on a back end. It holds no state of any request."""
 
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -17,6 +18,9 @@ from orbitquant.runtime.network.mixers import MixTokens
 from orbitquant.runtime.network.positions import PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, Projection, ProjectionLike, rotation_and_scales
 from orbitquant.runtime.network.workspace import Workspace
+
+if TYPE_CHECKING:
+    from orbitquant.runtime.network.draft_head import DraftHead
 
 
 class Embedding:
@@ -104,6 +108,7 @@ class Network:
         self.layer_inputs = _load_layer_inputs(architecture.layer_inputs, loader)
         self.tables = PositionTables(max_length, self.backend.device, on_demand=tables_on_demand)
         self.layers = load_layers(architecture.layers, loader, self.tables)
+        self.draft_head: DraftHead | None = None  # Whoever loads it may set this, before it is first run.
 
     def ops(
         self, rows: Tensor, residual: Tensor, work: Workspace, mixing: Callable[[Layer], MixTokens]

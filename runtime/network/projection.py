@@ -218,6 +218,16 @@ class Projection:
                     batch_invariant=self._batch_invariant,
                 )
 
+    def ops_from(self, first_column: int, x: Tensor, out: Tensor, work: Workspace) -> Iterator[Op]:
+        """Like `ops`, but it may leave the columns of `out` before `first_column` as they are."""
+        for op in self.ops(x, out, work):
+            if isinstance(op, Matmul) and op.out is out and not op.gated:
+                first = first_column - first_column % TILE_ROWS
+                bias = None if op.bias is None else op.bias[first:]
+                yield replace(op, weight=op.weight.row_range(first, op.weight.rows), out=out[:, first:], bias=bias)
+            else:
+                yield op
+
 
 def _load_separately(
     spec: ProjectionSpec,

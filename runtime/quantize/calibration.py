@@ -10,6 +10,7 @@ from torch import Tensor
 from orbitquant.formats.checkpoint import ACTIVATIONS, Linear
 from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.cache import Cache
+from orbitquant.kernels.recurrent import States
 from orbitquant.method.rounding import channel_scales
 from orbitquant.method.weights import Weight
 from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
@@ -58,7 +59,7 @@ class CausalMixing:
         span = PromptSpan(0, 0)
         if isinstance(mixer, RecurrentMixer):
             state = torch.zeros(1, mixer.state_size, device=self._rows.device)
-            return partial(mixer.ops, self._rows, state, span)
+            return partial(mixer.ops, States(self._rows, state, is_prompt=True))
         name = mixer.spec.shared_cache
         if name and not mixer.spec.stores:
             return partial(mixer.ops, self._rows, self._shared_caches[name], span)

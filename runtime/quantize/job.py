@@ -101,11 +101,12 @@ class QuantizeJob:
         calibration_text = None
         if self.text:
             calibration_text = "given"
-        elif self.calibration != "none":
+        elif self._amount != "none":
             calibration_text = "sampled"
         return {
             **origins,
             "makes": source.makes,
+            "draft_head": source.architecture.draft_head is not None,
             "recipe": self.recipe,
             "bits": 8 if self.recipe == "w8" else self.mean_bits,
             "calibration": self.calibration,
@@ -116,16 +117,32 @@ class QuantizeJob:
     def weights(self) -> Iterator[tuple[Linear, Weight]]:
         """Yields every quantized matrix as soon as it is ready."""
         source = self.source
-        nearest = NearestRounding(source.checkpoint, source.architecture, self.recipe, self._fastest_backend([]))
-        if self.calibration == "none":
-            return self._uncalibrated_weights(nearest)
-        return self._calibrated_weights(nearest)
+        nearest = self._nearest_rounding()
+        if self._amount == "none":
+            yield from self._uncalibrated_weights(nearest)
+        else:
+            yield from self._calibrated_weights(nearest)
+        if source.architecture.draft_head:
+            yield from nearest.draft_head_weights(source.architecture.draft_head)
+
+    def write_draft_head(self, writer: CheckpointWriter) -> None:
+        """Writes just the source's draft head, with the bits that `write_files` gives it."""
+        source = self.source
+        head = source.architecture.draft_head
+        assert head
+        write_weights(writer, source.architecture, self._nearest_rounding().draft_head_weights(head))
+        for name in head.shapes():
+            writer.add_tensor(name, source.checkpoint.tensor(name))
+        source.check_unchanged()
+
+    def _nearest_rounding(self) -> NearestRounding:
+        return NearestRounding(self.source.checkpoint, self.source.architecture, self.recipe, self._fastest_backend([]))
 
     def _uncalibrated_weights(self, nearest: NearestRounding) -> Iterator[tuple[Linear, Weight]]:
         architecture = self.source.architecture
         for layers in (architecture.layers, architecture.extra_layers):
             nearest.widths |= choose_widths(layers, self.mean_bits, costs={})
-        linears = list(architecture.linears())
+        linears = list(architecture.without_draft_head().linears())
         with progress(f"Quantizing to {self.recipe}", len(linears)) as advance:
             for linear in linears:
                 yield linear, nearest.weight(linear)
@@ -155,6 +172,8 @@ class QuantizeJob:
     @property
     def _amount(self) -> str:
         """The amount of calibration that is really spent. At 8 bits, more than `quick` gains nothing."""
+        if self.calibration == "none" or self.source.architecture.is_assistant:  # That cannot run on its own.
+            return "none"
         return "quick" if self.recipe == "w8" else self.calibration
 
     def _fastest_backend(self, missing: list[str]) -> Backend:
@@ -172,7 +191,7 @@ class QuantizeJob:
 
     def _sequences(self) -> list[list[int]]:
         """The token ids to calibrate on: those of the given text, or else of text that the model writes."""
-        architecture = self.source.architecture
+        architecture = self.source.architecture.without_draft_head()
         prompter = Prompter(self.source)
         longest = min(architecture.context, architecture.rope_switch or architecture.context)
         budget = BUDGETS[self._amount].within(longest)

@@ -1,5 +1,7 @@
 """Rounds each module's matrix with the least squared error, in the format that a recipe gives it."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from orbitquant.method.rotation import Rotation
 from orbitquant.method.rounding import round_to_codebook, round_to_int8
 from orbitquant.method.trellis import TRELLISES, Trellis
 from orbitquant.method.weights import Basis, Weight
-from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.architecture import Architecture, DraftHeadSpec
 from orbitquant.runtime.quantize.error_feedback import round_to_trellis
 from orbitquant.runtime.quantize.widths import OUTLIER_BITS
 
@@ -84,6 +86,16 @@ class NearestRounding(Checkpoint):
         if isinstance(codebook, Trellis):
             return round_to_trellis(matrix, basis, codebook, self.backend)
         return round_to_codebook(matrix, basis, codebook)
+
+    def draft_head_weights(self, head: DraftHeadSpec) -> Iterator[tuple[Linear, Weight]]:
+        """Rounds a draft head's matrices. Their errors cost only speed, so they are not calibrated.
+
+        The small matrices outside its layers keep 8 bits, since everything passes through them.
+        """
+        for projection in head.outer_projections:
+            self.widths |= dict.fromkeys(projection.linears, OUTLIER_BITS)
+        for linear in head.linears():
+            yield linear, self.weight(linear)
 
     def codebook_of(self, linear: Linear) -> Codebook | Trellis:
         """The code of a matrix of up to 5 bits."""

@@ -17,17 +17,13 @@ from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.load import load_embedding_folder, load_text_folder, open_draft, plan_placement
 from orbitquant.runtime.store.folder import ModelFolder, refuse_text
 from orbitquant.runtime.store.placement import cache_type, choose_device
+from orbitquant.runtime.store.sizes import stored_bytes
 from orbitquant.runtime.store.sources import open_model
-from orbitquant.runtime.support.options import LoadOptions
+from orbitquant.runtime.support.options import LoadOptions, default_bits
 from orbitquant.runtime.text.model import TextModel
 from orbitquant.runtime.text.prompts import Prompter
 
 AnyModel = TextModel | EmbeddingModel
-
-# Upper estimates of a weight's bits once it is quantized, scales included. A head also has a coarse copy of 4 bits.
-_NARROW_LAYER_BITS = 4.75
-_WIDE_LAYER_BITS = 8.25
-_TABLE_BITS = 12.25
 
 
 @dataclass(frozen=True)
@@ -145,8 +141,9 @@ def _memory_need(folder: ModelFolder, options: LoadOptions) -> MemoryNeed:
         weights = _file_bytes(folder)
     else:
         recipe = options.recipe or folder.default_recipe
-        layer_bits = _WIDE_LAYER_BITS if recipe == "w8" else _NARROW_LAYER_BITS
-        weights = weight_bytes(folder.architecture, layer_bits, _TABLE_BITS)
+        weights = stored_bytes(folder.architecture, recipe, default_bits(options.calibration))
+    if folder.architecture.is_assistant:  # It works within its model's cache and steps.
+        return MemoryNeed(backend.device, weights)
     engine_options = EngineOptions.of(options, backend, cache_type(options, backend, quantized=is_quantized))
     footprint = Footprint.of(folder.architecture, backend, engine_options.cache_dtype, quantized=is_quantized)
     return MemoryNeed(backend.device, weights, [footprint])

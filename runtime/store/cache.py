@@ -6,12 +6,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
 from orbitquant.errors import InputError, one_line
-from orbitquant.files import make_private_folder, read_json, staged_folder
+from orbitquant.files import MANIFEST, locked_folder, make_private_folder, read_json, staged_folder
+from orbitquant.formats.checkpoint_writer import CheckpointWriter
 from orbitquant.formats.manifest import FORMAT_VERSION
+from orbitquant.formats.quantized_format import TiledCheckpoint
 from orbitquant.notes import digest_of
 from orbitquant.runtime.store.cache_layout import copies_folder, copy_folders, delete_copy, find_copy_folder, label_of
 from orbitquant.runtime.store.catalog import replace_copy
@@ -106,6 +109,27 @@ def quantized_copy(
     with _new_copy(key.new_folder) as stage:
         write(stage)
     return _open_copy(key.new_folder)
+
+
+def extended_copy(copy: ModelFolder, keys: dict[str, Any], write: Callable[[CheckpointWriter], None]) -> ModelFolder:
+    """Adds the tensors that `write` gives to a cached copy, and `keys` to its manifest. Its own files stay as they are.
+
+    The manifest is replaced last, so the copy is whole at all times. Raises OSError if the copy cannot be written to,
+    or another process is doing so.
+    """
+
+    def shards_then_manifest(stage: Path) -> list[str]:
+        return sorted(os.listdir(stage), key=lambda name: name == MANIFEST)
+
+    with locked_folder(copy.path):
+        checkpoint = _open_copy(copy.path).checkpoint  # Another process may have extended it meanwhile.
+        assert isinstance(checkpoint, TiledCheckpoint)
+        if not keys.keys() <= checkpoint.manifest.keys():
+            with staged_folder(copy.path, shards_then_manifest, mode=0o700) as stage:
+                writer = CheckpointWriter(stage, file_mode=0o600, extends=checkpoint)
+                write(writer)
+                writer.finish(keys)
+    return _open_copy(copy.path)
 
 
 def _has_copy_with_config(source: ModelFolder) -> bool:

@@ -79,7 +79,7 @@ def convert(copy: ModelFolder, base: Repository, adapter: Repository | None, tar
     write_weights(writer, copy.architecture, weights)
     for name in copy.architecture.shapes():
         writer.add_tensor(name, checkpoint.tensor(name))
-    writer.finish(checkpoint.manifest | {"makes": copy.makes})
+    writer.finish(checkpoint.manifest | {"makes": copy.makes, "files": {}})
 
 
 def _source_companions(base: Repository, adapter: Repository | None) -> dict[str, _Companion]:

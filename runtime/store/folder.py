@@ -200,6 +200,11 @@ def refuse_embeddings(name: str) -> NoReturn:
     )
 
 
+def refuse_assistant(name: str) -> NoReturn:
+    """Raises the error for an assistant that is asked to stand alone."""
+    raise InputError(f"{name} is an assistant, which only drafts for a Gemma 4 model. Name it with --draft-model.")
+
+
 def refuse_generating(name: str) -> NoReturn:
     """Raises the error for an embedding model that is asked to generate."""
     raise InputError(

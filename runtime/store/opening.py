@@ -26,7 +26,7 @@ from orbitquant.formats.manifest import DamagedCheckpoint, read_manifest
 from orbitquant.formats.quantized_format import QuantizedCheckpoint, open_quantized
 from orbitquant.formats.tensor_files import TensorFiles, transformers_files
 from orbitquant.formats.upstream import RELEASE_MANIFEST, UpstreamCheckpoint, open_release
-from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.architecture import MTP_PREFIX, Architecture
 from orbitquant.runtime.store.companions import companion_names, find_companions
 from orbitquant.runtime.store.descriptions import remembered_description
 from orbitquant.runtime.store.embedder_files import read_embedder
@@ -63,6 +63,8 @@ def open_repositories(
         checkpoint: Checkpoint = _open_own_format(base, is_cached=is_cached)
     else:
         checkpoint = _open_checkpoint(base, settings, architecture, plan)
+    if not architecture.is_assistant and not any(name.startswith(MTP_PREFIX) for name in checkpoint.files.names):
+        architecture = architecture.without_draft_head()  # Transformers drops the layer from whatever it saves.
     path = base.fetch([*companion_names(base.files), PUBLISHED_DIGESTS])
     own_head = replace(architecture.embedding, name="lm_head")
     if architecture.tied and _has_own_head(checkpoint, own_head):
@@ -151,7 +153,7 @@ def _open_checkpoint(
 
 def _split_fused_experts(files: TensorFiles, architecture: Architecture) -> None:
     """Gives each expert's matrices their own names, if the checkpoint stores all experts in one tensor."""
-    for layer in architecture.layers:
+    for layer in architecture.stored_layers:
         experts = layer.experts
         if experts is None:
             continue

@@ -8,6 +8,9 @@ from orbitquant.kernels.candidates import CANDIDATE_TILES
 from orbitquant.runtime.engine.budget import default_max_length
 from orbitquant.runtime.engine.footprint import Footprint
 from orbitquant.runtime.engine.options import EngineOptions
+from orbitquant.runtime.engine.scheduler import Scheduler
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.network.draft_head import DraftHead
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.store.catalog import Entry
@@ -27,6 +30,7 @@ class PlacedModel:
     options: LoadOptions
     known_fallbacks: tuple[str, ...]
     entry: Entry | None = None  # What the cache lists for it.
+    is_draft: bool = False  # It drafts tokens for another model.
 
     @property
     def fallbacks(self) -> list[str]:
@@ -43,6 +47,14 @@ class PlacedModel:
         return EngineOptions.of(self.options, self.loader.backend, self.kv)
 
     @property
+    def architecture(self) -> Architecture:
+        """What is loaded of the model. Its MTP layer is left out unless that can draft."""
+        architecture = self.folder.architecture
+        if self.engine_options.speculation and not self.is_draft:
+            return architecture
+        return architecture.without_draft_head()
+
+    @property
     def selects_logits(self) -> bool:
         """Whether the selected head is used: by default on native kernels under --fast, if the head is large."""
         if self.options.full_head is not None:
@@ -54,7 +66,7 @@ class PlacedModel:
         """The model's own number of positions, or as many as it can run in the memory that is free now."""
         dtype = self.engine_options.cache_dtype
         footprints = [
-            Footprint.of(each.folder.architecture, each.loader.backend, dtype, quantized=each.folder.quantized)
+            Footprint.of(each.architecture, each.loader.backend, dtype, quantized=each.folder.quantized)
             for each in filter(None, (self, draft))
         ]
         return default_max_length(footprints, self.loader.backend.device, self.folder.architecture.context)
@@ -64,12 +76,29 @@ class PlacedModel:
 
         That default is the model's own length, within the memory that is free before the weights are loaded.
         """
-        architecture = self.folder.architecture
+        architecture = self.architecture
         max_length = max_length or self.options.max_length or self.length_that_fits()
         on_demand = not self.folder.makes_songs  # A song's stages also run the layers without the paged cache.
         network = Network(
             architecture, self.loader, max_length, selective_head=self.selects_logits, tables_on_demand=on_demand
         )
+        if architecture.draft_head:
+            network.draft_head = DraftHead.of_model(architecture.draft_head, self.loader, network)
         if self.options.disk_cache and not self.folder.makes_songs:
             network.identity = model_identity(self.name, self.folder, self.loader, self.engine_options)
         return network
+
+    def load_scheduler(self, draft: "PlacedModel | None" = None) -> Scheduler:
+        """Loads a text model, with any draft model or assistant, and settles their max_length."""
+        network = self.load_network()
+        draft_network = None
+        if draft and draft.folder.architecture.is_assistant:
+            network.draft_head = DraftHead.of_assistant(draft.folder.architecture, draft.loader, network)
+        elif draft:
+            draft_network = draft.load_network(min(network.max_length, draft.folder.architecture.context))
+        if self.options.max_length is None:  # Only now does the free memory show what the weights have left.
+            fitting = self.length_that_fits(draft if draft_network else None)
+            network.max_length = min(network.max_length, fitting)
+            if draft_network:
+                draft_network.max_length = min(draft_network.max_length, fitting)
+        return Scheduler(network, self.engine_options, draft_network)

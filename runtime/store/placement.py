@@ -40,7 +40,7 @@ def choose_device(name: str) -> torch.device:
 
 def missing_kernels(architecture: Architecture, activations: ActivationFormat | None) -> list[str]:
     """The reasons, if any, why the native kernels cannot run a model. `activations` is None if it is unquantized."""
-    mixers = [layer.mixer for layer in architecture.layers]
+    mixers = [layer.mixer for layer in architecture.stored_layers]
     sizes = {mixer.head_size for mixer in mixers if isinstance(mixer, AttentionSpec)}
     states = {(mixer.key_size, mixer.value_size) for mixer in mixers if isinstance(mixer, RecurrenceSpec)}
     causes = [

@@ -34,6 +34,11 @@ class Repository:
         """Downloads these files if need be, and returns the folder. A name that the repository lacks is skipped."""
         return Path(self.name)
 
+    def is_at_hand(self, names: Iterable[str]) -> bool:
+        """Whether all these files are on this machine."""
+        folder = self.fetch([])
+        return all((folder / name).is_file() for name in names)
+
     def missing_sizes(self, names: Iterable[str]) -> dict[str, int]:
         """The size in bytes of each of these files that `fetch` would have to download."""
         return {}

@@ -30,7 +30,7 @@ def largest_layer_weights(architecture: Architecture) -> int:
     """The number of weights in the largest layer, with all its experts."""
     return max(
         count_weights(linear for projection in layer.projections for linear in projection.linears)
-        for layer in (*architecture.layers, *architecture.extra_layers)
+        for layer in architecture.stored_layers
     )
 
 

@@ -14,6 +14,7 @@ from orbitquant.runtime.store.folder import (
     complete_digests,
     default_recipe,
     embedder_repository,
+    refuse_assistant,
     refuse_embeddings,
     refuse_generating,
 )
@@ -37,17 +38,20 @@ def open_folder(
         folder = open_repositories(name, base, found_adapter, plan=plan)
     if folder.architecture.is_encoder:
         raise InputError(f"{name} is an encoder, which always runs unquantized. Use it as it is.")
+    if folder.architecture.is_assistant:
+        refuse_assistant(name)
     return folder
 
 
 @plain_torch()
 def open_model(
-    model: str | Path, options: LoadOptions, *, update: bool = False, embeds: bool | None = None
+    model: str | Path, options: LoadOptions, *, update: bool = False, embeds: bool | None = None, drafts: bool = False
 ) -> ModelFolder:
     """Opens a model in order to run it. A hub model that has been quantized needs neither the hub nor its source.
 
     With `update`, the hub is asked for its latest commit. `embeds` says whether it must be an embedding model or must
-    not be one. That is checked before any weights are downloaded, and so is the room for its first use.
+    not be one. That is checked before any weights are downloaded, and so is the room for its first use. Only a model
+    that `drafts` for another may be an assistant.
     """
     with _repositories(model, options.revision, options.adapter, update=update) as (name, base, adapter):
         is_embedder = embedder_repository(base, adapter) is not None
@@ -56,16 +60,24 @@ def open_model(
         if embeds is False and is_embedder:
             refuse_generating(name)
         plan = Plan(name, options.recipe or default_recipe(base, adapter), options)
-        if "model" not in base.facts:  # Only a pinned commit's digests are known without opening its files.
-            return open_repositories(name, base, adapter, plan=plan)
-        complete_digests(base, adapter)
-        try:
-            copy = find_copy(CopyKey(name, base, adapter, plan.recipe, options.calibration))
-        except DamagedCopy as damage:
-            return _open_to_replace(damage, name, base, adapter, plan)
-        if copy is None:
-            return open_repositories(name, base, adapter, plan=plan)
-        return replace(copy, name=name, base=base, adapter=adapter, stands_in=True)
+        folder = _copy_or_source(name, base, adapter, plan)
+    if folder.architecture.is_assistant and not drafts:
+        refuse_assistant(name)
+    return folder
+
+
+def _copy_or_source(name: str, base: Repository, adapter: Repository | None, plan: Plan) -> ModelFolder:
+    """Opens the cached copy that can stand in for a model, or else the model's own files."""
+    if "model" not in base.facts:  # Only a pinned commit's digests are known without opening its files.
+        return open_repositories(name, base, adapter, plan=plan)
+    complete_digests(base, adapter)
+    try:
+        copy = find_copy(CopyKey(name, base, adapter, plan.recipe, plan.options.calibration))
+    except DamagedCopy as damage:
+        return _open_to_replace(damage, name, base, adapter, plan)
+    if copy is None:
+        return open_repositories(name, base, adapter, plan=plan)
+    return replace(copy, name=name, base=base, adapter=adapter, stands_in=True)
 
 
 def _open_to_replace(

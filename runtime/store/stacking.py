@@ -53,7 +53,9 @@ def _groups(architecture: Architecture) -> Iterator[_Group]:
         yield _projection_group(ProjectionSpec((table,)))
     if architecture.layer_inputs:
         yield _projection_group(architecture.layer_inputs.projection)
-    for layer in (*architecture.layers, *architecture.extra_layers):
+    if architecture.draft_head:
+        yield from map(_projection_group, architecture.draft_head.outer_projections)
+    for layer in architecture.stored_layers:
         yield _projection_group(layer.qkv)
         yield _projection_group(layer.out)
         if layer.own_input:

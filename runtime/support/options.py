@@ -108,7 +108,10 @@ class LoadOptions(Options):
     )
     speculation: bool = _ab_switch(True, "Check draft tokens in a step's spare rows.")
     draft_model: str | Path | None = option(
-        None, "A smaller model with the same vocabulary, to draft tokens.", _check_name, flag_type=str | None
+        None,
+        "A smaller model with the same vocabulary, or a Gemma 4 assistant, to draft tokens.",
+        _check_name,
+        flag_type=str | None,
     )
     graph: bool = _ab_switch(True, "Replay the step as one graph.")
     fuse_rms_quant: bool = _ab_switch(True, "Normalize, rotate and quantize in one pass.")

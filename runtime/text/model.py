@@ -61,16 +61,7 @@ class TextModel(LoadedModel):
         super().__init__(placed)
         self.prompter = prompter or Prompter(placed.folder)
         self.prompter.defaults.warn_of_ignored_settings()
-        network = placed.load_network()
-        draft_network = None
-        if draft:
-            draft_network = draft.load_network(min(network.max_length, draft.folder.architecture.context))
-        if placed.options.max_length is None:  # Only now does the free memory show what the weights have left.
-            fitting = placed.length_that_fits(draft)
-            network.max_length = min(network.max_length, fitting)
-            if draft_network:
-                draft_network.max_length = min(draft_network.max_length, fitting)
-        self._scheduler = Scheduler(network, placed.engine_options, draft_network)
+        self._scheduler = placed.load_scheduler(draft)
 
     @property
     def scheduler(self) -> Scheduler:

@@ -17,7 +17,7 @@ from orbitquant.kernels.backend import TorchBackend
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.teacher_forcing import forced_logits
-from orbitquant.runtime.load import place_model
+from orbitquant.runtime.load import open_draft, place_draft, place_model
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.samples import Budget, sample_text
@@ -29,6 +29,7 @@ from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.support.progress import progress
 from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.runtime.verify.cases import PROMPT_TOKENS, CaseResult, run_case
+from orbitquant.runtime.verify.drafts import DraftScore, score_drafts
 from orbitquant.runtime.verify.metrics import STRICT_TOLERANCE, AcousticScore, TextScore, TextScorer
 from orbitquant.runtime.verify.provenance import MissingSource, changed_files, open_source, source_differences
 from orbitquant.runtime.verify.weights import tensor_errors
@@ -79,6 +80,7 @@ class Receipt:
     text_origin: str | None = None
     text: TextScore | None = None
     acoustics: AcousticScore | None = None  # Only for a song model.
+    drafts: DraftScore | None = None  # Only for a model that has a draft head or a draft model.
     cases: dict[str, CaseResult] = field(default_factory=dict)
     versions: dict[str, str | None] = field(default_factory=environment.versions)
     build: dict[str, dict[str, str]] = field(default_factory=environment.build)
@@ -109,6 +111,7 @@ def verify(
             raise
         if given.makes_songs and text is not None:
             raise InputError("a song model is measured on its own songs. Leave out --text-file.")
+        draft = open_draft(given, options)
         placed = place_model(given, options)
         receipt.model = _identity(placed.folder)
         receipt.source = _identity(source)
@@ -124,7 +127,8 @@ def verify(
         if placed.folder is not given:  # Its cached copy is what runs.
             receipt.failures += changed_files(placed.folder)
         receipt.failures += source_differences(placed.folder, source)
-        _measure(receipt, placed, source, text, text_tokens)
+        subject = placed.load_scheduler(place_draft(draft, placed) if draft else None)
+        _measure(receipt, placed, subject, source, text, text_tokens)
         receipt.checks = list(_checks(receipt))
         receipt.failures += [check.complaint for check in receipt.checks if not check.passed]
     except (DamagedCheckpoint, NumericalError) as error:
@@ -183,9 +187,10 @@ def _usual_velocity_limit(placed: PlacedModel) -> float:
     return 0.1 if placed.loader.checkpoint.recipe.startswith(("w8", "none")) else 0.6
 
 
-def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: str | None, text_tokens: int) -> None:
+def _measure(
+    receipt: Receipt, placed: PlacedModel, subject: Scheduler, source: ModelFolder, text: str | None, text_tokens: int
+) -> None:
     """Runs the model beside its source in float32, and puts the figures into the receipt."""
-    subject = Scheduler(placed.load_network(), placed.engine_options)
     context = min(subject.network.max_length, source.architecture.rope_switch or _LONGEST_REFERENCE, _LONGEST_REFERENCE)
     exact = Loader(source.checkpoint, TorchBackend(placed.loader.backend.device, torch.float32), ACTIVATIONS["none"])
     reference = Scheduler(Network(source.architecture, exact, context), EngineOptions(torch.float32))
@@ -218,6 +223,8 @@ def _measure(receipt: Receipt, placed: PlacedModel, source: ModelFolder, text: s
         for name in PROMPT_TOKENS:
             receipt.cases[name] = run_case(name, subject, reference, all_ids, context)
             advance(1)
+        if not source.makes_songs:
+            receipt.drafts = score_drafts(subject, windows, prompter.text_ids)
 
 
 def text_windows(text: str, prompter: Prompter, length: int, tokens: int = TEXT_TOKENS) -> list[list[int]]:

@@ -45,7 +45,7 @@ def test_a_24_gb_card_holds_a_conversation_of_50000_tokens_with_qwen_27b(shared,
     architecture = describe(json.loads((shared / "data/configs/Qwen3.5-27B.json").read_text()))
     coarse_head = architecture.vocabulary * architecture.width // 2
     weights = weight_bytes(architecture, 4.5, 8) + coarse_head
-    assert 16.8e9 < weights < 17e9
+    assert 17.0e9 < weights < 17.2e9  # With the MTP layer.
     card, context = 25.2e9, 0.5e9  # An RTX 4090, and what the driver takes for a process.
     leave_free(monkeypatch, card - context - weights)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, card))
@@ -54,9 +54,10 @@ def test_a_24_gb_card_holds_a_conversation_of_50000_tokens_with_qwen_27b(shared,
     length = budget.default_max_length([footprint], torch.device("cuda", 0), architecture.context)
     assert 50_000 < length < architecture.context
     assert context + weights + footprint.total_bytes(length) < card
-    # These are computed by hand from the config: 16 layers with 4 heads of 256, and 48 layers with a state.
-    assert footprint.pools[0].page_bytes == PAGE_POSITIONS * 16 * 2 * 4 * (256 + 4)
-    assert footprint.state_bytes == 48 * 4 * (3 * 10240 + 48 * 128 * 128)
+    # These are computed by hand from the config: 16 layers and the MTP layer with 4 heads of 256, 48 layers with a
+    # state, and the MTP layer's hidden state.
+    assert footprint.pools[0].page_bytes == PAGE_POSITIONS * 17 * 2 * 4 * (256 + 4)
+    assert footprint.state_bytes == 48 * 4 * (3 * 10240 + 48 * 128 * 128) + 4 * 5120
 
 
 def workspace_bytes(work):

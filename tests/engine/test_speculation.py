@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 import orbitquant
 from orbitquant import InputError, NumericalError
 from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.engine.draft_model import DraftModel
-from orbitquant.runtime.engine.drafter import Drafter
+from orbitquant.runtime.engine.drafter import HostDrafter
 from orbitquant.runtime.engine.lookup import Lookup
 from orbitquant.runtime.engine.speculation import Speculator
 from orbitquant.runtime.engine.step_times import StepTimes
@@ -54,15 +53,7 @@ def loaded_once(load):
     return cache(load)
 
 
-@pytest.fixture
-def free_rows(monkeypatch):
-    """The speculator finds that rows and drafts cost nothing, whatever the clock says."""
-    monkeypatch.setattr(StepTimes, "seconds", lambda *_: 1.0)
-    monkeypatch.setattr(StepTimes, "is_empty", False)
-    monkeypatch.setattr(DraftModel, "seconds_per_token", lambda *_: 0.0)
-
-
-class Planted(Drafter):
+class Planted(HostDrafter):
     """Drafts whatever `next_draft` returns, with one chance for all its tokens."""
 
     def __init__(self, next_draft, chance):

@@ -9,7 +9,7 @@ from orbitquant.kernels.attention import Attention, PromptAttention
 from orbitquant.kernels.cache import Cache, rotate_heads
 from orbitquant.kernels.kv_append import KvAppend, Rope
 from orbitquant.kernels.op import absmax_int8
-from orbitquant.runtime.network.balance import balanced_norms
+from orbitquant.runtime.network.balance import balancing_factors
 from tests.backends import ORACLE, named_backend, relative_error, run, run_beside_oracle
 from tests.kernels.inputs import filled_cache, in_pages, make_rows, random_rope
 
@@ -56,6 +56,21 @@ def prompt(dtype, start, count, head_size=32, group=3, *, window=0, biased=False
         return [PromptAttention(*arguments, sequence=1, first_position=start, rope_offset=0)], [out]
 
     return build
+
+
+@pytest.mark.parametrize("dtype", CACHE_TYPES)
+def test_no_later_row_sees_the_positions_before_the_first_key(backend, dtype):
+    lengths = [1, 2, 65, 600]
+
+    def from_position_1(on):
+        [op], outputs = attend(dtype, lengths)(on)
+        return [replace(op, first_key=1)], outputs
+
+    [(result, expected)] = run_beside_oracle(backend, from_position_1)
+    assert relative_error(result, expected) < 1e-4
+    for row, length in enumerate(lengths):
+        [windowed] = run(ORACLE, attend(dtype, [length], window=max(1, length - 1)))
+        assert relative_error(expected[row], windowed[0]) < 1e-5
 
 
 def in_steps(build, rows):
@@ -259,7 +274,8 @@ def test_large_weights_of_a_key_norm_do_not_ruin_the_int8_cache(backend, qkv):
     key_norm = torch.ones(8, 128)
     key_norm[:, [5, 51, 69, 115]] = 64
     norms = (1 / key_norm.flatten(), key_norm.flatten())
-    result, *_ = run(backend, attend_to_outliers(qkv, torch.int8, norms=balanced_norms(*norms, 128, 64)))
+    factors = balancing_factors(*norms, 128, 64).flatten()
+    result, *_ = run(backend, attend_to_outliers(qkv, torch.int8, norms=(norms[0] * factors, norms[1] / factors)))
     expected, *_ = run(ORACLE, attend_to_outliers(qkv, torch.float32, norms=norms))
     assert worst_heads_error(result, expected) < 0.02
 

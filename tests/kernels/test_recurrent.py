@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.kernels.op import ROW
-from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS, Convolve, Gate, Recur, States
+from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS, Convolve, Delay, Gate, Recur, States
 from tests.backends import ORACLE, relative_error, run, run_beside_oracle
 
 # Heads, key heads, the size of a key and that of a value.
@@ -28,25 +28,29 @@ def mixer(places, shape, delta_rule, runs):
         def normal(*size):
             return torch.randn(size).to(on.device)
 
-        sizes = ((CONVOLUTION_TAPS - 1) * channels, width * key_size)
+        sizes = ((CONVOLUTION_TAPS - 1) * channels, width * key_size, width)
         rows = ROW.tensor(records).to(on.device)
         table = normal(STATE_ROWS, sum(sizes))
         x, convolved = normal(2, len(rows), channels)
-        read, out = normal(2, len(rows), width)
+        read, gated, out = normal(3, len(rows), width)
         taps = normal(CONVOLUTION_TAPS, channels)
         bias = normal(channels)
         steps, strengths = normal(2, len(rows), heads)
         constants = (normal(heads), normal(heads).abs() / 8, normal(heads), key_size)
+        order = torch.randperm(STATE_ROWS).int().to(on.device)
         ops = []
         for own, is_prompt in runs:
-            earlier, matrices = (States(rows[own], part, is_prompt) for part in table.split(sizes, dim=1))
+            earlier, matrices, latest = (
+                States(rows[own], part, is_prompt, order) for part in table.split(sizes, dim=1)
+            )
             parts = convolved[own].split([key_width, key_width, width], dim=1)
             ops += [
                 Convolve(earlier, x[own], taps, bias, convolved[own]),
                 Recur(matrices, *parts, steps[own], strengths[own] if delta_rule else None, *constants, read[own]),
-                Gate(read[own], x[own, :width], delta_rule, out[own]),
+                Gate(read[own], x[own, :width], delta_rule, gated[own]),
+                Delay(latest, gated[own], out[own]),
             ]
-        return ops, [out, table]
+        return ops, [gated, table, out, order]
 
     return build
 
@@ -64,7 +68,7 @@ def test_a_step_matches_torch(backend, sequences, shape, delta_rule):
 def test_a_prompt_matches_torch(backend, count, first, shape, delta_rule):
     places = [(3, first + row) for row in range(count)]
     pairs = run_beside_oracle(backend, mixer(places, shape, delta_rule, [(slice(None), True)]))
-    assert all(relative_error(*pair) < 1e-5 for pair in pairs)
+    assert all(torch.equal(*pair) or relative_error(*pair) < 1e-5 for pair in pairs)  # The first delay gives zeros.
 
 
 @pytest.mark.parametrize("delta_rule", [False, True])
@@ -76,7 +80,10 @@ def test_a_prompt_single_steps_and_draft_rows_have_the_same_bits(backend, delta_
     drafted = results([(slice(None), False)])
     steps = results([(slice(row, row + 1), False) for row in range(6)])
     assert torch.equal(prompt[0], steps[0]) and torch.equal(prompt[0], drafted[0])
-    assert torch.equal(prompt[1][2], steps[1][2]) and torch.equal(prompt[1][2], drafted[1][MAX_DECODE_ROWS + 5])
+    assert torch.equal(prompt[2], steps[2]) and torch.equal(prompt[2], drafted[2])
+    assert torch.equal(prompt[2][1:], prompt[0][:-1]) and not prompt[2][0].any()
+    own, spare = prompt[3][[2, MAX_DECODE_ROWS + 5]]
+    assert torch.equal(prompt[1][own], steps[1][own]) and torch.equal(prompt[1][own], drafted[1][spare])
 
 
 @pytest.mark.parametrize(("delta_rule", "key_size"), [(False, 48), (True, 128), (True, 256)])
@@ -99,6 +106,6 @@ def test_in_torch_too_a_nan_reaches_no_earlier_row(delta_rule):
         ops[0].x[12] = torch.nan
         return ops, outputs
 
-    clean, _ = run(ORACLE, build)
-    result, _ = run(ORACLE, with_nan)
+    clean, *_ = run(ORACLE, build)
+    result, *_ = run(ORACLE, with_nan)
     assert torch.equal(result[:12], clean[:12]) and result[12:].isnan().all()

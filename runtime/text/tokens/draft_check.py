@@ -2,17 +2,23 @@
 
 from orbitquant.errors import InputError
 from orbitquant.notes import remembered_sha256
+from orbitquant.runtime.families.gemma4_assistant import assistant_misfit
 from orbitquant.runtime.store.companions import VOCABULARY_FILES
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.text.tokens.tokenizer import Tokenizer
 
 
 def check_draft(draft: ModelFolder, target: ModelFolder, missing_kernels: list[str]) -> None:
-    """Refuses a draft model that makes songs, that would fall back to torch, or that has another vocabulary."""
+    """Refuses a draft model that makes songs, that would fall back to torch, or that was made for another model."""
     if draft.makes_songs:
         raise InputError(f"the draft model {draft.name} makes songs. Choose a text model.")
     if missing_kernels:
         raise InputError(f"the draft model {draft.name} is too slow to help: {missing_kernels[0]}. Choose another.")
+    if draft.architecture.is_assistant:
+        misfit = assistant_misfit(draft.architecture, target.architecture)
+        if misfit:
+            raise InputError(f"the assistant {draft.name} does not fit {target.name}: {misfit}. Use the model's own.")
+        return
     difference = _vocabulary_difference(draft, target)
     if difference:
         raise InputError(
