@@ -59,7 +59,13 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-active-part": _QWEN_PART,
     "qwen3.5-4b-part": _QWEN3_5_PART
     | dict(model_type="qwen3_5_text", linear_num_key_heads=16, linear_num_value_heads=32),
+    "qwen3.5-4b": _QWEN3_5_PART
+    | dict(model_type="qwen3_5_text", linear_num_key_heads=16, linear_num_value_heads=32)
+    | dict(num_hidden_layers=32, vocab_size=248320),
     "qwen3.5-dense-part": _QWEN3_5_PART | dict(num_attention_heads=24),
+    "tiny-mtp": _QWEN
+    | dict(model_type="qwen3_5_text", num_hidden_layers=1, hidden_size=256, intermediate_size=128, vocab_size=4352)
+    | dict(head_dim=32, layer_types=["full_attention"]),
     "tiny": _QWEN | dict(num_hidden_layers=1, hidden_size=128, intermediate_size=128, vocab_size=4352, head_dim=16),
 }
 
@@ -74,7 +80,7 @@ class RandomCheckpoint(Checkpoint):
         self._widths = choose_widths(architecture.layers, bits, costs={})
         self._shapes = architecture.shapes()
         self._tables = architecture.tables
-        self._bases = {width: Basis(Rotation.draw(width)) for width in {m.inputs for m in architecture.linears()}}
+        self.bases = {width: Basis(Rotation.draw(width)) for width in {m.inputs for m in architecture.linears()}}
 
     def weight(self, linear: Linear) -> Weight:
         rows = linear.outputs
@@ -85,14 +91,14 @@ class RandomCheckpoint(Checkpoint):
         if self.recipe == "none":
             return Weight.dense(levels.bfloat16().mul_(width**-0.5 / 74))
         if linear in self._tables:
-            return Weight(levels, width, torch.full((rows,), width**-0.5 / 74), None, self._bases[width])
+            return Weight(levels, width, torch.full((rows,), width**-0.5 / 74), None, self.bases[width])
         bits = self._widths.get(linear, 4)
         if bits in TRELLISES and self.recipe == "w4a8":
             trellis = TRELLISES[bits]
             scales = torch.full((rows,), 0.5 * width**-0.5 / trellis.deviation)
-            return Weight(levels.view(torch.uint8)[:, : width // 2], width, scales, trellis, self._bases[width])
+            return Weight(levels.view(torch.uint8)[:, : width // 2], width, scales, trellis, self.bases[width])
         codes = levels.view(torch.uint8)[:, : width * bits // 8]
-        return Weight(codes, width, torch.full((rows,), 0.5), self.codebook(width, bits), self._bases[width])
+        return Weight(codes, width, torch.full((rows,), 0.5), self.codebook(width, bits), self.bases[width])
 
     def _find_codebook(self, width: int, bits: int) -> Codebook:
         return super()._find_codebook(width, bits).on_small_levels(width)
@@ -126,9 +132,13 @@ def load(name: str, options: LoadOptions) -> TextModel:
     shape, _, bits = name.partition("@")
     if shape not in SHAPES:
         return load_text_model(name, options)
-    architecture = describe(SHAPES[shape])
-    checkpoint = RandomCheckpoint(architecture, options.recipe or "w4a8", float(bits or 4))
-    folder = ModelFolder(name, Path(__file__).parent, SHAPES[shape], architecture, checkpoint, Repository(name, ()))
+    checkpoint = RandomCheckpoint(describe(SHAPES[shape]), options.recipe or "w4a8", float(bits or 4))
+    return load_checkpoint(name, SHAPES[shape], checkpoint, options)
+
+
+def load_checkpoint(name: str, config: dict[str, Any], checkpoint: Checkpoint, options: LoadOptions) -> TextModel:
+    """Loads a model that has no files."""
+    folder = ModelFolder(name, Path(__file__).parent, config, describe(config), checkpoint, Repository(name, ()))
     loader = Loader(checkpoint, place(options, []).backend, checkpoint.activations, options.fuse_rms_quant)
     model = TextModel(PlacedModel(name, folder, loader, options, ()))
     model.warm_up()

@@ -9,6 +9,7 @@ from benchmarks import (
     cache_quality,
     constraints,
     conversations,
+    draft_heads,
     end_to_end,
     families,
     first_use,
@@ -25,6 +26,8 @@ from benchmarks import (
 )
 from benchmarks.tuning import combine_winners
 from orbitquant.kernels.cuda import Tuning
+from orbitquant.runtime.engine.draft_record import TokenTimes
+from orbitquant.runtime.engine.step_times import StepTimes
 
 
 @pytest.fixture
@@ -65,6 +68,13 @@ def test_first_use(tables):
 def test_constraints(tables, tiny):
     rows = tables(constraints, "--model", tiny(tokenizer=True), "--new", 4)["Constraints"]
     assert [row["tokens"] for row in rows] == [4] * 5
+
+
+def test_draft_heads(tables, monkeypatch):
+    monkeypatch.setattr(TokenTimes, "seconds", lambda *_: 0.0)
+    monkeypatch.setattr(StepTimes, "seconds", lambda *_: 1.0)
+    *usual, never, _ = tables(draft_heads, "--model", "tiny-mtp", "--new", 48)["Draft heads"]
+    assert all(0.6 < row["drafts held"] < 0.9 for row in usual) and never["drafts held"] == 0
 
 
 def test_speculation(tables, tiny, tmp_path):
