@@ -431,7 +431,9 @@ struct Attention {
   Cache cache;
   float scale;
   int32_t window;
-  int32_t first_key;      // No later row sees the positions before it.
+  int32_t first_key;  // No later row sees the positions before it.
+  // Optional [rows], only in a prompt: the last position that each row sees, from its own to the last row's.
+  const int32_t* last_keys;
   const float* key_bias;  // Optional [cache.heads * head_size].
   Rope rope;
   Floats out;
@@ -445,6 +447,7 @@ struct Attention {
     const int first = window && position + 1 - window > first_key ? position + 1 - window : first_key;
     return first < position ? first : position;
   }
+  ORBITQUANT_SHARED int last_visible(int row) const { return last_keys ? last_keys[row] : rows[row].position; }
   ORBITQUANT_SHARED float log2_scale() const { return scale * 1.44269504f; }
   ORBITQUANT_SHARED float integer_scale() const { return log2_scale() / float(cache.rotation_block()); }
 

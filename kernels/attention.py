@@ -41,14 +41,19 @@ class Attention(Op):
     key_bias: Tensor | None = None  # Added to the keys as they are read; the cache stores them without it.
     layout: AttentionSchedule = AttentionSchedule.ORDERED
     first_key: int = 0  # No later row sees the positions before it. Only a step may set it.
+    # Only a prompt may set this int32 [rows]: the last position that each row sees, from its own to the last row's.
+    last_keys: Tensor | None = None
 
     def __post_init__(self) -> None:
         check_heads(self.rows, self.queries, self.cache, self.rope)
         device = self.rows.device
         check_floats("out", self.out, (len(self.rows), self.queries.shape[1]), device)
         check_tensor("key_bias", self.key_bias, torch.float32, (self.cache.heads * self.cache.head_size,), device)
+        check_tensor("last_keys", self.last_keys, torch.int32, (len(self.rows),), device)
         if self.first_key and self.is_prompt:
             raise ValueError("a prompt's attention sees all positions from 0 on.")
+        if self.last_keys is not None and not self.is_prompt:
+            raise ValueError("a step's attention sees no later positions.")
 
     @property
     def reach(self) -> int:
@@ -137,7 +142,8 @@ class PromptAttention(Attention):
         if cache.page_table is None:  # Then they may be views of the cache itself, which must not be overwritten.
             keys = keys.clone()
             values = values.clone()
-        mixed = attend_causally(self._by_head(self.queries), keys, values, self.scale, self.window)
+        last_keys = None if self.last_keys is None else self.last_keys - begin
+        mixed = attend_causally(self._by_head(self.queries), keys, values, self.scale, self.window, last_keys)
         self.out.copy_(mixed.permute(2, 0, 1, 3).flatten(1))
 
     def _attend_in_integers(self) -> None:
@@ -152,14 +158,15 @@ class PromptAttention(Attention):
             queries = self._by_head(self.queries[block])
             _, group, rows, _ = queries.shape
             first_position = self.first_position + first_row
-            end = round_up(first_position + rows, TILE_POSITIONS)
+            end = round_up(first_position + rows if self.last_keys is None else self.reach, TILE_POSITIONS)
             # A group's heads count as further queries of their cache head.
             positions = torch.arange(first_position, first_position + rows, device=queries.device).repeat(group)
+            last_keys = None if self.last_keys is None else self.last_keys[block].repeat(group)
             queries = queries.flatten(1, 2)[None]
             mixed = attend_in_integers(
                 queries,
                 [part[:, :, : end - begin] for part in stored],
-                visible_keys(positions, begin, end, self.window),
+                visible_keys(positions, begin, end, self.window, last_keys),
                 self.scale,
                 self._bias_scores(queries, self.rope_offset, begin, end),
             )

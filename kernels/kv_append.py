@@ -19,6 +19,10 @@ class Rope:
     def pairs(self) -> int:
         return self.table.shape[1] // 2
 
+    def on_axes(self, positions: Tensor, axes: Tensor) -> "Rope":
+        """A table with a row for each of the positions [rows, axes], in which pair j turns by the axis `axes[j]`."""
+        return Rope(self.table.gather(0, positions[:, axes.repeat(2)]))
+
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         """Rotates x [..., head_size] by RoPE. `positions` broadcasts against its leading axes."""
         if not self.pairs:

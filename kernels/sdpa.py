@@ -25,25 +25,32 @@ def sdpa(queries: Tensor, keys: Tensor, values: Tensor, scale: float, dtype: tor
         return scaled_dot_product_attention(queries.to(dtype), keys.to(dtype), values.to(dtype), scale=scale, **masking)
 
 
-def visible_keys(positions: Tensor, begin: int, end: int, window: int) -> Tensor:
-    """Which of the keys [begin, end) the query at each position attends to: bool [queries, keys]."""
+def visible_keys(positions: Tensor, begin: int, end: int, window: int, last_keys: Tensor | None = None) -> Tensor:
+    """Which of the keys [begin, end) the query at each position attends to: bool [queries, keys].
+
+    A query sees up to its own position, or up to its entry of `last_keys`.
+    """
     keys = torch.arange(begin, end, device=positions.device)
-    visible = keys <= positions[:, None]
+    visible = keys <= (positions if last_keys is None else last_keys)[:, None]
     if window:
         visible.logical_and_(keys > positions[:, None] - window)
     return visible
 
 
-def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
+def attend_causally(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int, last_keys: Tensor | None = None
+) -> Tensor:
     """The attention of queries [heads, group, rows, head_size] that stand at the last positions of keys and values.
 
     Those are [heads, positions, head_size], and the first query sees the first of them. They may be overwritten.
+    `last_keys` [rows] lets queries see beyond their own position.
     """
     rows = queries.shape[2]
     if window >= keys.shape[1]:  # Such a window hides nothing, and there are quicker kernels without one.
         window = 0
     spoilt_rows = _remove_non_finite(keys, values, rows, window)
-    mixed = _attend(queries.to(keys.dtype), keys[None], values[None], scale, window)
+    arguments = (queries.to(keys.dtype), keys[None], values[None], scale, window)
+    mixed = _attend(*arguments) if last_keys is None else _attend_under_masks(*arguments, last_keys)
     return mixed.masked_fill(spoilt_rows[:, None, :, None], torch.nan)
 
 
@@ -85,21 +92,24 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window:
     return mixed.reshape(queries.shape)
 
 
-def _attend_under_masks(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
+def _attend_under_masks(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int, last_keys: Tensor | None = None
+) -> Tensor:
     """Attends a block of rows at a time, under an explicit mask. A group's heads count as further rows."""
     _, group, rows, _ = queries.shape
     length = keys.shape[2]
     block_rows = min(MASKED_ROWS, max(1, MOST_MASK_ELEMENTS // (group * length)))
     blocks = []
-    start = length - rows
-    for block in queries.split(block_rows, dim=2):
-        begin = max(0, start + 1 - window) if window else 0
-        end = start + block.shape[2]
-        mask = visible_keys(torch.arange(start, end, device=keys.device).repeat(group), begin, end, window)
-        seen = slice(begin, end)
-        mixed = sdpa(block.flatten(1, 2)[None], keys[:, :, seen], values[:, :, seen], scale, keys.dtype, attn_mask=mask)
+    positions = torch.arange(length - rows, length, device=keys.device)
+    for first_row in range(0, rows, block_rows):
+        own = slice(first_row, min(first_row + block_rows, rows))
+        begin = max(0, length - rows + own.start + 1 - window) if window else 0
+        end = length - rows + own.stop if last_keys is None else length
+        own_last_keys = None if last_keys is None else last_keys[own].repeat(group)
+        mask = visible_keys(positions[own].repeat(group), begin, end, window, own_last_keys)
+        block = queries[:, :, own].flatten(1, 2)[None]
+        mixed = sdpa(block, keys[:, :, begin:end], values[:, :, begin:end], scale, keys.dtype, attn_mask=mask)
         blocks.append(mixed[0].unflatten(1, (group, -1)))
-        start = end
     return torch.cat(blocks, dim=2)
 
 

@@ -17,7 +17,7 @@ struct Batch {
 };
 
 inline Span visible_positions(const Attention& op, int row) {
-  return {op.first_visible(op.rows[row].position), op.rows[row].position + 1};
+  return {op.first_visible(op.rows[row].position), op.last_visible(row) + 1};
 }
 
 inline Span joined(Span a, Span b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }

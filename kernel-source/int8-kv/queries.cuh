@@ -14,8 +14,8 @@ constexpr int kMostBatchQueries = 4 * kWarpQueries;
 struct Positions {
   int begin, end;
 
-  __device__ static Positions seen_from(const Attention& op, int position) {
-    return {op.first_visible(position), position + 1};
+  __device__ static Positions seen_by(const Attention& op, int row) {
+    return {op.first_visible(op.rows[row].position), op.last_visible(row) + 1};
   }
 
   __device__ int first_segment() const { return begin / kSegmentPositions; }
@@ -156,7 +156,7 @@ class Batch {
     if (count <= 0) return;
     if (thread_index() < count) {
       const int number = first + thread_index(), own_row = row_at(number / group);
-      const Positions visible = Positions::seen_from(op, row.active ? op.rows[own_row].position : 0);
+      const Positions visible = row.active ? Positions::seen_by(op, own_row) : Positions{0, 1};
       table_.queries[thread_index()] = {own_row, head * group + number % group, visible};
     }
     __syncthreads();

@@ -18,6 +18,7 @@ from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.kernels.op import ROW, Op, TorchCall
 from orbitquant.kernels.scoring import Scoring, mask_words
 from orbitquant.runtime.engine.budget import Budget
+from orbitquant.runtime.engine.chunk_inputs import chunk_inputs
 from orbitquant.runtime.engine.logprobs import PendingScores
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.paged_cache import PagedCache
@@ -31,6 +32,7 @@ from orbitquant.runtime.engine.step import DrawShape, Row, StepShape, WriteMasks
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import AttentionMixer, MixTokens, PromptSpan
 from orbitquant.runtime.network.network import Network
+from orbitquant.runtime.network.spans import NO_SPANS, SpanInputs
 from orbitquant.runtime.network.workspace import Workspace
 
 _LEAST_CHUNK = 16  # A prefill that runs out of memory with so few rows has failed.
@@ -85,7 +87,15 @@ class Decoder:
         """Where a sequence's next prefill chunk stops, on its way to `end`."""
         full_chunk_end = sequence.length + min(self.chunk_size, sequence.chunk_limit)
         snapshot_ends = [length for length in self.cache.snapshot_lengths(sequence) if length > sequence.length]
-        return min(end, full_chunk_end, *snapshot_ends)
+        return self._outside_two_way_spans(sequence, min(end, full_chunk_end, *snapshot_ends))
+
+    def _outside_two_way_spans(self, sequence: PagedSequence, end: int) -> int:
+        """Moves a chunk's end out of an image whose tokens all see each other, and so must be computed together."""
+        cut_spans = sequence.prompt.spans_within(end, end)
+        if not cut_spans or not self.network.architecture.has_two_way_spans:
+            return end
+        [span] = cut_spans
+        return span.start if span.start > sequence.length else span.end
 
     def prefill(self, sequence: PagedSequence, end: int) -> Generator[Progress, None, Tensor]:
         """Caches one chunk: a sequence's tokens up to `end`, for which it has pages. Returns their hidden states.
@@ -128,7 +138,9 @@ class Decoder:
 
     def _try_layers(self, sequence: PagedSequence, end: int) -> Generator[Progress, None, Tensor | None]:
         """Like `_run_layers`, but returns None if memory ran out and fewer rows may be tried. It has then no effect."""
-        if self._device.type != "cuda" or not sequence.may_rechunk or end - sequence.length <= _LEAST_CHUNK:
+        rows = end - sequence.length
+        can_be_halved = rows > _LEAST_CHUNK and self._outside_two_way_spans(sequence, end - rows // 2) < end
+        if self._device.type != "cuda" or not sequence.may_rechunk or not can_be_halved:
             return (yield from self._run_layers(sequence, end))
         states = self.cache.states
         saved_state = None
@@ -145,11 +157,10 @@ class Decoder:
     def _run_layers(self, sequence: PagedSequence, end: int) -> Generator[Progress, None, Tensor]:
         """Takes a chunk through the layers, to its hidden states. A GPU is busy while the next layers' ops are made."""
         network = self.network
-        span = PromptSpan(sequence.index, sequence.length, self._rope_offset(sequence))
-        rows = span.rows(sequence.tokens[sequence.length : end]).to(self._device)
+        rows, place, spans = chunk_inputs(network, sequence, end, self._table_offset(sequence))
         work = Workspace(len(rows), self._device)
         residual = work.floats("residual", network.architecture.width)
-        ops_by_layer = network.ops(rows, residual, work, partial(self.mixing, rows, span, None))
+        ops_by_layer = network.ops(rows, residual, work, partial(self.mixing, rows, place, None), spans)
         layers_per_slice = max(1, _SLICE_ROW_LAYERS // len(rows))
         for first_layer in range(0, len(network.layers), layers_per_slice):
             if first_layer:
@@ -157,7 +168,7 @@ class Decoder:
             # No name may hold the ops during a pause, since a resize must be able to free the pool's tensors in them.
             self._run_once(list(chain.from_iterable(islice(ops_by_layer, layers_per_slice))))
         if network.draft_head:
-            self._run_once(list(self._follow_ops(rows, residual, work, is_prompt=True)))
+            self._run_once(list(self._follow_ops(rows, residual, work, place, spans)))
         return residual
 
     def _run_once(self, ops: list[Op]) -> None:
@@ -260,6 +271,10 @@ class Decoder:
         upload(self._masks[:rows], masks)
 
     def _rope_offset(self, sequence: PagedSequence) -> int:
+        """What a step adds to a sequence's position, to find its row in the RoPE tables."""
+        return self._table_offset(sequence) - sequence.rotary_lag
+
+    def _table_offset(self, sequence: PagedSequence) -> int:
         """The row of the RoPE tables that a sequence's position 0 has. LongRoPE's long table follows its short one."""
         return self.network.tables.positions if sequence.uses_long_rope else 0
 
@@ -269,7 +284,7 @@ class Decoder:
         """A step's ops, from the rows' tokens to their hidden states."""
         mixing = partial(self.mixing, rows, self.options.layout, context_bucket)
         yield from chain.from_iterable(self.network.ops(rows, residual, work, mixing))
-        yield from self._follow_ops(rows, residual, work, is_prompt=False)
+        yield from self._follow_ops(rows, residual, work)
 
     def mixing(
         self, rows: Tensor, layout: AttentionSchedule | PromptSpan, context_bucket: int | None, layer: Layer
@@ -281,13 +296,20 @@ class Decoder:
         assert self.cache.states
         return partial(mixer.ops, self.cache.states.for_rows(mixer, rows, is_prompt=isinstance(layout, PromptSpan)))
 
-    def _follow_ops(self, rows: Tensor, residual: Tensor, work: Workspace, *, is_prompt: bool) -> Iterator[Op]:
+    def _follow_ops(
+        self,
+        rows: Tensor,
+        residual: Tensor,
+        work: Workspace,
+        chunk: PromptSpan | None = None,
+        spans: SpanInputs = NO_SPANS,
+    ) -> Iterator[Op]:
         """The ops by which any draft head keeps up with the model. They run whether or not it is drafting."""
         head = self.network.draft_head
         if head:
             assert self.head_states
-            states = self.head_states.for_rows(head, rows, is_prompt=is_prompt)
-            yield from head.follow_ops(states, residual, work, self.cache.of_mixer)
+            states = self.head_states.for_rows(head, rows, is_prompt=chunk is not None)
+            yield from head.follow_ops(states, residual, work, self.cache.of_mixer, chunk, spans)
 
     def _make_room_for_step(self, new_shape: StepShape) -> None:
         """Drops the recorded steps if one more would take them beyond what the budget has room for."""

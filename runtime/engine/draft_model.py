@@ -40,7 +40,8 @@ class ModelDrafter(HostDrafter):
         self._model = model
         self._decoder = model.decoder
         self._generation = generation
-        self._request = replace(generation.request, negative_prompt=None, logprobs=None)
+        # It sees only the placeholders of any images.
+        self._request = replace(generation.request, negative_prompt=None, logprobs=None, spans=())
         self._acceptance = Acceptance()
         self._latest_draft: list[int] = []
         self._sampler = IDLE_SAMPLER

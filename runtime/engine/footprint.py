@@ -12,7 +12,13 @@ from orbitquant.kernels.integer_attention import SEGMENT_POSITIONS
 from orbitquant.kernels.limits import MAX_BIASES, MAX_DECODE_ROWS
 from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS
 from orbitquant.kernels.sdpa import MASKED_ROWS, MOST_MASK_ELEMENTS
-from orbitquant.runtime.engine.sizes import HEAD_ROWS, PREFILL_CHUNKS, SHORT_PREFILL, context_bucket_for
+from orbitquant.runtime.engine.sizes import (
+    HEAD_ROWS,
+    LONGEST_TWO_WAY_SPAN,
+    PREFILL_CHUNKS,
+    SHORT_PREFILL,
+    context_bucket_for,
+)
 from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, ProjectionSpec, RecurrenceSpec
 
 _FLOAT_BYTES = 4
@@ -72,6 +78,7 @@ class Footprint:
         self._native = native
         self._on_gpu = device_type == "cuda"
         self.chunk_size = PREFILL_CHUNKS[device_type]
+        self._longest_chunk = max(self.chunk_size, LONGEST_TWO_WAY_SPAN if architecture.has_two_way_spans else 0)
         # PyTorch's attention copies the keys and values that it reads, and its last bits depend on the chunks.
         self.has_native_prompts = native and (cache_dtype == torch.int8 or not self._on_gpu)
 
@@ -118,7 +125,7 @@ class Footprint:
 
     def prefill_bytes(self, length: int) -> int:
         """The peak of a prefill, or of scoring its tokens if that is more."""
-        rows = min(self.chunk_size, length)
+        rows = min(self._longest_chunk, length)
         workspaces = (rows + 2 * SHORT_PREFILL) * self.row_bytes
         saved_state = self.state_bytes  # A chunk that runs out of memory starts again from it.
         # Scoring holds a chunk's hidden states, some logits, their log-softmax and a temporary of that size.
@@ -176,7 +183,7 @@ class Footprint:
             for spec in attentions
             if spec.stores and spec.window == window
         ]
-        most_held = count_pages(window + self.chunk_size) + 1 if window else None
+        most_held = count_pages(window + self._longest_chunk) + 1 if window else None
         return PoolFootprint(sum(layers), max(layers, default=0), most_held)
 
 

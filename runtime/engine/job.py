@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 
 from torch import Tensor
 
+from orbitquant.runtime.engine.chunk_inputs import wait_for_embeddings
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.group import Group
 from orbitquant.runtime.engine.prompt import Prompt
@@ -70,6 +72,11 @@ class Job(ABC):
     def is_within_chunk(self) -> bool:
         """Whether its prefill has paused between two layers, and so holds a workspace."""
         return any(sequence.is_within_chunk for sequence in self.sequences)
+
+    @property
+    def awaited_embeddings(self) -> list[Future[Tensor]]:
+        """Those of its images that the tower is still working on. Its prefill cannot go on before."""
+        return [each for sequence in self.sequences for each in sequence.embeddings.values() if not each.done()]
 
     def tokens_left(self, decoder: Decoder) -> int:
         """How many tokens its `work` has still to compute."""
@@ -149,8 +156,12 @@ def prefill(decoder: Decoder, sequence: PagedSequence, end: int) -> Generator[Pr
 def prefill_chunk(decoder: Decoder, sequence: PagedSequence, end: int) -> Generator[Progress, None, Tensor]:
     """Takes pages for a sequence's next chunk of tokens before `end`, and caches it. Returns its hidden states."""
     chunk_end = decoder.chunk_end(sequence, end)
+    yield from wait_for_embeddings(decoder.network, sequence, chunk_end)
     yield from wait_for_pages(decoder, sequence, chunk_end)
-    return (yield from decoder.prefill(sequence, chunk_end))
+    hidden = yield from decoder.prefill(sequence, chunk_end)
+    if not sequence.prompt.spans_within(chunk_end, end):
+        sequence.embeddings = {}
+    return hidden
 
 
 def wait_for_pages(decoder: Decoder, sequence: PagedSequence, end: int) -> Slices:

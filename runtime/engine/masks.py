@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
 
 import numpy as np
@@ -17,7 +17,6 @@ _LEAST_PATIENCE_S = 0.001
 # A costly mask takes a core, and at times Python's lock, from the steps. So among neighbours its thread rests in between.
 _COSTLY_CPU_S = 0.01
 _REST_TO_WORK = 4
-_IDLE_WAIT_S = 0.005  # With nothing to do but wait for masks, the scheduler looks for new jobs this often.
 
 
 class MaskMaker:
@@ -99,9 +98,3 @@ def compute_masks_ahead(makers: Sequence[MaskMaker], step_s: float, *, has_neigh
         wait(expected_soon, patience_s)
     for maker in makers:
         maker.may_look_ahead = not has_neighbours or maker.latest_s <= patience_s
-
-
-def wait_for_a_mask(makers: Sequence[MaskMaker]) -> None:
-    """Sleeps until one of the masks that are being computed is ready, but only briefly."""
-    masks = [maker.ahead for maker in makers if maker.ahead]
-    wait(masks, _IDLE_WAIT_S, FIRST_COMPLETED)

@@ -4,7 +4,9 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
+from typing import Any
 
 from orbitquant.errors import InputError
 from orbitquant.kernels.graph import Stopwatch, fixed_stream, synchronize
@@ -15,7 +17,7 @@ from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.group import Group
 from orbitquant.runtime.engine.job import Job
-from orbitquant.runtime.engine.masks import compute_masks_ahead, wait_for_a_mask
+from orbitquant.runtime.engine.masks import compute_masks_ahead
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.slices import Progress
 from orbitquant.runtime.engine.speculation import Speculator
@@ -25,6 +27,7 @@ from orbitquant.runtime.engine.turns import Turns
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.support.torch_state import plain_torch
 
+_IDLE_WAIT_S = 0.005  # With nothing to do but wait for masks or images, it looks for new jobs this often.
 _CLOSED = "the model was closed. Load it again."
 _FORKED = "this request was under way when the process forked, and goes on only in the parent. Make it again."
 
@@ -236,7 +239,7 @@ class Scheduler:
             self._suspend(giving_way)
 
     def _ready_jobs(self) -> list[Job]:
-        """Starts on the masks that are due, and returns the jobs that wait neither for one nor for their reader."""
+        """Starts on the masks that are due, and returns the jobs that wait for no mask, image or reader."""
         makers = [job.masks for job in self.running if isinstance(job, Generation) and job.masks and job.needs_mask]
         if makers:
             groups = {job.group for job in self.running}
@@ -245,6 +248,8 @@ class Scheduler:
 
     def _is_ready(self, job: Job) -> bool:
         if isinstance(job, Generation) and job.masks and job.masks.is_computing:
+            return False
+        if job.pending_work and job.awaited_embeddings:
             return False
         if job.waits_for_reader:
             # One that cannot be suspended has no other way to make room than to finish.
@@ -287,7 +292,10 @@ class Scheduler:
         """Deals with a tick in which no ready job could move on. If all jobs are ready, all are waiting for pages."""
         not_ready = [job for job in self.running if job not in ready]
         if not_ready:
-            wait_for_a_mask([job.masks for job in not_ready if isinstance(job, Generation) and job.masks])
+            masks = [job.masks.ahead for job in not_ready if isinstance(job, Generation) and job.masks]
+            awaited: list[Future[Any]] = [mask for mask in masks if mask]
+            awaited += [embeddings for job in not_ready for embeddings in job.awaited_embeddings]
+            wait(awaited, _IDLE_WAIT_S, FIRST_COMPLETED)
             return
         if not self.running or any(job.finished or job.cancelled for job in self.running):
             return
@@ -380,6 +388,8 @@ class Scheduler:
                 if self._step_queue:
                     for decoder in self._step_queue.decoders:
                         decoder.cache.flush()
+            if self._network.tower:
+                self._network.tower.close()
         self.running = [*self.running, *self.waiting.pop_all()]
         self._abandon_running(InputError(_CLOSED))
         self._network = None

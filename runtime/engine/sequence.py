@@ -1,6 +1,9 @@
 """One run of tokens in the cache."""
 
 import hashlib
+from concurrent.futures import Future
+
+from torch import Tensor
 
 from orbitquant.kernels.cache import PAGE_POSITIONS
 from orbitquant.runtime.engine.pages import PagePool
@@ -25,7 +28,9 @@ class PagedSequence:
         self.final_length = len(prompt) + new_positions  # The most positions that it will cache.
         self.rope_switch = rope_switch
         self.branch_points = _branch_points(prompt)
+        self.rotary_lag = prompt.rotary_lag
         self._span_keys = prompt.span_keys()
+        self.embeddings: dict[bytes, Future[Tensor]] = {}  # Of the images in its next prefill chunk, by digest.
 
         # The PageAllocator writes these three.
         self.pages: dict[PagePool, dict[int, int]] = {}  # In each pool, from its own page numbers to the pool's pages.
@@ -81,5 +86,6 @@ class PagedSequence:
 def _branch_points(prompt: Prompt) -> list[int]:
     """The lengths at which later prompts are expected to part from this one, in order. The last is before the reply."""
     before_reply = len(prompt) - 1 - _REPLY_OPENING
-    points = {min(point, before_reply) for point in prompt.branch_points} | {before_reply}
+    after_last_image = [span.end for span in prompt.spans[-1:]]  # Another question about it parts there.
+    points = {min(point, before_reply) for point in (*prompt.branch_points, *after_last_image)} | {before_reply}
     return sorted(point for point in points if point > 0)

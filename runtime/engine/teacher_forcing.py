@@ -9,7 +9,7 @@ from orbitquant.errors import NumericalError
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.job import Job, prefill, prefill_chunk, wait_for_pages
 from orbitquant.runtime.engine.logprobs import PendingScores, TokenScore
-from orbitquant.runtime.engine.prompt import Prompt
+from orbitquant.runtime.engine.prompt import EmbeddingSpan, Prompt
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.sizes import HEAD_ROWS
 from orbitquant.runtime.engine.slices import Progress, Slices
@@ -20,13 +20,19 @@ class TeacherForcing(Job):
     """The job that computes the logits at every position of some ids, and draws nothing."""
 
     def __init__(
-        self, ids: Sequence[int], prefilled: int, consume: Callable[[slice, Tensor], object], partition: bytes = b""
+        self,
+        ids: Sequence[int],
+        prefilled: int,
+        consume: Callable[[slice, Tensor], object],
+        partition: bytes = b"",
+        spans: Sequence[EmbeddingSpan] = (),
     ) -> None:
-        """Feeds `prefilled` ids as a prompt, and the rest by decode steps.
+        """Feeds `prefilled` ids as a prompt, or as many as hold all spans, and the rest by decode steps.
 
         `consume` gets each run of positions with its logits, which are valid only during that call.
         """
-        prompt = Prompt(ids[:prefilled], partition=partition)
+        prefilled = max([prefilled, *(span.end for span in spans)])
+        prompt = Prompt(ids[:prefilled], spans, partition)
         super().__init__([prompt], len(ids) - prefilled, reuses_cache=False)
         self._ids = ids
         self._prefilled = prefilled
@@ -81,15 +87,17 @@ class PromptScoring(TeacherForcing):
 
 
 @plain_torch()
-def forced_logits(scheduler: Scheduler, ids: Sequence[int], prefilled: int) -> Tensor:
+def forced_logits(
+    scheduler: Scheduler, ids: Sequence[int], prefilled: int, spans: Sequence[EmbeddingSpan] = ()
+) -> Tensor:
     """The full head's logits after each id: float32 [len(ids), vocabulary], on the CPU."""
     logits = torch.empty(len(ids), scheduler.network.architecture.vocabulary)
-    scheduler.complete([TeacherForcing(ids, prefilled, logits.__setitem__)])
+    scheduler.complete([TeacherForcing(ids, prefilled, logits.__setitem__, spans=spans)])
     return checked_finite(logits)
 
 
 @plain_torch()
-def log_probabilities(scheduler: Scheduler, ids: Sequence[int]) -> Tensor:
+def log_probabilities(scheduler: Scheduler, ids: Sequence[int], spans: Sequence[EmbeddingSpan] = ()) -> Tensor:
     """The log-probability of each id after the first, given those before it: float32 [len(ids) - 1], on the CPU."""
     following = torch.tensor([*ids[1:], 0])[:, None]  # Nothing follows the last id, so its score is dropped.
     scores = torch.empty(len(ids))
@@ -97,7 +105,7 @@ def log_probabilities(scheduler: Scheduler, ids: Sequence[int]) -> Tensor:
     def consume(positions: slice, logits: Tensor) -> None:
         scores[positions] = logits.log_softmax(dim=1).gather(1, following[positions].to(logits.device))[:, 0]
 
-    scheduler.complete([TeacherForcing(ids, len(ids), consume)])
+    scheduler.complete([TeacherForcing(ids, len(ids), consume, spans=spans)])
     return checked_finite(scores[:-1])
 
 

@@ -78,6 +78,8 @@ class RopeSpec:
     frequencies: Tensor  # float32 [pairs]
     amplitude: float = 1.0
     long_frequencies: Tensor | None = None  # For sequences longer than Architecture.rope_switch.
+    # For each pair, whether it turns by an image token's time (0), row (1) or column (2). Empty if all go by position.
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,7 @@ class AttentionSpec:
     shared_cache: str | None = None  # Layers that name the same have one cache.
     stores: bool = True  # Otherwise it has only queries, and reads what the last layer of that name has stored.
     first_key: int = 0  # Later queries do not see the positions before it.
+    two_way_spans: bool = False  # The tokens of an image also see its later ones.
 
     def shapes(self) -> Shapes:
         return _joined_shapes([self.query_norm, self.key_norm])
@@ -207,6 +210,7 @@ class LayerInputsSpec:
     table: Linear
     projection: ProjectionSpec
     norm: NormSpec  # Of each slice of the projection.
+    span_token: int = 0  # The row of the table that an image's tokens read.
 
 
 @dataclass(frozen=True)
@@ -300,6 +304,10 @@ class Architecture:
         if self.layer_inputs:
             tables.add(self.layer_inputs.table)
         return tables
+
+    @property
+    def has_two_way_spans(self) -> bool:
+        return any(isinstance(layer.mixer, AttentionSpec) and layer.mixer.two_way_spans for layer in self.layers)
 
     @property
     def stored_layers(self) -> tuple[LayerSpec, ...]:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -143,6 +144,13 @@ def rope(config: Any, head_size: int, *, partial: bool = False, layer_type: str 
         if switch:
             long_frequencies, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=switch + 1)
     return RopeSpec(frequencies, amplitude, long_frequencies)
+
+
+def with_image_axes(spec: RopeSpec, config: Any, usual_sections: Sequence[int]) -> RopeSpec:
+    """Qwen's RoPE of three axes. Its first pairs take turns among them, and each axis gets its section's number."""
+    sections = config.rope_parameters.get("mrope_section") or usual_sections
+    axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(len(spec.frequencies))]
+    return replace(spec, axes=tuple(axes))
 
 
 def no_rope() -> RopeSpec:

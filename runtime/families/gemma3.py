@@ -20,6 +20,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
             rope=ropes[config.layer_types[index]],
             scale=config.query_pre_attn_scalar**-0.5,
             window=window,
+            two_way_spans=True,
         )
         layers.append(sandwich_layer(config, index, attention, config.intermediate_size))
     return with_norms_adding_one(architecture(config, layers))

@@ -53,6 +53,7 @@ def layers(config: Any, first_sharing: int, *, has_own_inputs: bool = False) -> 
             norm_values=True,
             keys_as_values=config.attention_k_eq_v and kind == "full_attention",
             shared_cache=kind if kind in kinds[first_sharing:] else None,
+            two_way_spans=config.use_bidirectional_attention == "vision" and kind == "sliding_attention",
             stores=index < first_sharing,
         )
         inner = config.intermediate_size
@@ -80,6 +81,7 @@ def _layer_inputs(config: Any) -> LayerInputsSpec | None:
         table=Linear("model.embed_tokens_per_layer", config.vocab_size_per_layer_input, total),
         projection=ProjectionSpec((Linear("model.per_layer_model_projection", total, width),), scale=width**-0.5),
         norm=NormSpec("model.per_layer_projection_norm", size, config.rms_norm_eps),
+        span_token=config.pad_token_id or 0,
     )
 
 

@@ -5,12 +5,14 @@ from typing import Any
 
 from orbitquant.runtime.families import llama
 from orbitquant.runtime.families.architecture import Architecture, ExpertsSpec
-from orbitquant.runtime.families.config import activation, parse, windows
+from orbitquant.runtime.families.config import activation, parse, windows, with_image_axes
 
 
 def describe(settings: dict[str, Any]) -> Architecture:
     config = parse(settings)
     common = llama.attention_spec(config)
+    if config.model_type.startswith("qwen3_vl"):
+        common = replace(common, rope=with_image_axes(common.rope, config, usual_sections=(24, 20, 20)))
     bias = config.attention_bias
     layers = []
     for index, window in enumerate(_windows(config)):

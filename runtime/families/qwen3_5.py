@@ -17,14 +17,16 @@ from orbitquant.runtime.families.architecture import (
     renamed,
     with_norms_adding_one,
 )
-from orbitquant.runtime.families.config import activation, convolution_taps, is_recurrent, parse
+from orbitquant.runtime.families.config import activation, convolution_taps, is_recurrent, parse, with_image_axes
 
 
 def describe(settings: dict[str, Any]) -> Architecture:
     # We keep the state in float32, whatever type is asked for.
     settings = {key: value for key, value in settings.items() if key != "mamba_ssm_dtype"}
     config = parse(settings, unsupported=["mlp_only_layers"])
-    attention = replace(llama.attention_spec(config, partial_rotary=True), gated=True)
+    attention = llama.attention_spec(config, partial_rotary=True)
+    rope = with_image_axes(attention.rope, config, usual_sections=(11, 11, 10))
+    attention = replace(attention, rope=rope, gated=True)
     layers = []
     for index, layer_type in enumerate(config.layer_types):
         layer = _attention_layer(config, index, attention)

@@ -11,9 +11,10 @@ from orbitquant.kernels.recurrent import Delay, States
 from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, DraftHeadSpec
 from orbitquant.runtime.network.head import DraftLogits
 from orbitquant.runtime.network.layer import Layer, load_layers
-from orbitquant.runtime.network.mixers import AttentionMixer, MixTokens
+from orbitquant.runtime.network.mixers import AttentionMixer, MixTokens, PromptSpan
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, Projection
+from orbitquant.runtime.network.spans import NO_SPANS, SpanInputs
 from orbitquant.runtime.network.workspace import Workspace
 
 # An assistant's query stands one position before the model's, and its window holds one key more than the model's does.
@@ -78,11 +79,18 @@ class DraftHead:
         return _ASSISTANT_LOOKBACK if self.writers else 0
 
     def follow_ops(
-        self, states: States, residual: Tensor, work: Workspace, cache_of: Callable[[AttentionMixer], Cache]
+        self,
+        states: States,
+        residual: Tensor,
+        work: Workspace,
+        cache_of: Callable[[AttentionMixer], Cache],
+        chunk: PromptSpan | None,
+        spans: SpanInputs,
     ) -> Iterator[Op]:
         """Yields the ops that keep its state and its cache up to date, given the model's residual [rows, width].
 
-        A key depends only on the layer's input, so the layer's attention and MLP need not run for that.
+        A key depends only on the layer's input, so the layer's attention and MLP need not run for that. `chunk` is
+        None in a decode step.
         """
         assert self._final_norm
         hidden = work.floats("normalized", self.state_size)
@@ -91,8 +99,8 @@ class DraftHead:
         yield Delay(states, hidden, earlier_hidden)
         for layer in self.cache_layers:
             fused = work.floats("sublayer", self.spec.fusion.outputs)
-            yield from self._fusion_ops(states.rows, fused, work)
-            yield from layer.caching_ops(states.rows, fused, cache_of(layer.attention), work)
+            yield from self._fusion_ops(states.rows, fused, work, spans)
+            yield from layer.caching_ops(states.rows, fused, cache_of(layer.attention), chunk, work)
 
     def hidden_input(self, work: Workspace) -> Tensor:
         """The buffer [rows, model width] from which `draft_ops` take a hidden state, and in which they leave the next."""
@@ -112,11 +120,12 @@ class DraftHead:
             yield from self._feedback.ops(result, self.hidden_input(work), work)
         yield from self.logits.ops(result, logits, work, first_id)
 
-    def _fusion_ops(self, rows: Tensor, out: Tensor, work: Workspace) -> Iterator[Op]:
+    def _fusion_ops(self, rows: Tensor, out: Tensor, work: Workspace, spans: SpanInputs = NO_SPANS) -> Iterator[Op]:
         """Yields the ops from the rows' tokens and the `hidden_input` to the layers' input."""
         joined = work.floats("joined", 2 * self.state_size)
         embedded = joined[:, : self.state_size]
         yield self._embedding.op(rows, embedded)
+        yield from spans.overwriting_ops(embedded)
         for norm, part in ((self.spec.embedding_norm, embedded), (self.spec.hidden_norm, self.hidden_input(work))):
             if norm:
                 yield self._norms[norm].op(part, part)

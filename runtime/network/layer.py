@@ -11,7 +11,7 @@ from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
 from orbitquant.runtime.families.architecture import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ProjectionSpec
 from orbitquant.runtime.network.experts import Experts, ExpertsLike, Router
-from orbitquant.runtime.network.mixers import AttentionMixer, Mixer, MixTokens, RecurrentMixer
+from orbitquant.runtime.network.mixers import AttentionMixer, Mixer, MixTokens, PromptSpan, RecurrentMixer
 from orbitquant.runtime.network.positions import PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, Projection, ProjectionLike, joined_bias
 from orbitquant.runtime.network.workspace import Workspace
@@ -98,7 +98,9 @@ class Layer:
             yield from self.projections[spec.own_input.up].ops(residual, own_input, work, Combine.MULTIPLY)
             yield from self._add_to(residual, spec.own_input.down, own_input, work, self._output_scale)
 
-    def caching_ops(self, rows: Tensor, residual: Tensor, cache: Cache, work: Workspace) -> Iterator[Op]:
+    def caching_ops(
+        self, rows: Tensor, residual: Tensor, cache: Cache, chunk: PromptSpan | None, work: Workspace
+    ) -> Iterator[Op]:
         """Yields just the ops that cache the keys and values of the layer's input, residual [rows, width]."""
         qkv = work.floats("qkv", self.spec.qkv.outputs)
         queries = work.floats("queries", self.spec.out.inputs)
@@ -106,7 +108,7 @@ class Layer:
         projection = self.projections[self.spec.qkv]
         assert isinstance(projection, Projection)
         yield from projection.ops_from(gates + queries.shape[1], residual, qkv, work)
-        yield self.attention.append(rows, qkv[:, gates:], cache, queries)
+        yield self.attention.append(rows, qkv[:, gates:], cache, queries, chunk)
 
     def _expert_ops(self, spec: ExpertsSpec, residual: Tensor, work: Workspace, scale: float) -> Iterator[Op]:
         """Yields the feed-forward of a layer with experts, and with any dense MLP beside them."""

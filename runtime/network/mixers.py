@@ -25,13 +25,17 @@ from orbitquant.runtime.network.workspace import Workspace
 MixTokens = Callable[[Tensor, Tensor, Workspace], Iterable[Op]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PromptSpan:
     """Where the rows of a prefill lie: consecutive positions of one sequence."""
 
     sequence: int
     first_position: int
     rope_offset: int = 0
+    # In a prompt with images, each row's rotary positions, int64 [rows, 3]. RoPE's table then has a row for each of the
+    # chunk's, so `rope_offset` must be the negated first position.
+    rotary_positions: Tensor | None = None
+    last_keys: Tensor | None = None  # int32 [rows]: the last position of each row's image, or else its own.
 
     def rows(self, tokens: Sequence[int]) -> Tensor:
         """A ROW record for each token, on the CPU."""
@@ -64,6 +68,7 @@ class AttentionMixer:
         """It may take the keys' part out of `qkv_bias`, and leave zeros there."""
         self.spec = spec
         self.rope = tables.rope(spec.rope)
+        self._rope_axes = torch.tensor(spec.rope.axes, dtype=torch.int64, device=self.rope.table.device)
         self._query_scales = tables.query_scales(*spec.query_growth) if spec.query_growth else None
 
         query_norm = self._norm_weights(spec.query_norm, spec.heads, loader)
@@ -119,21 +124,31 @@ class AttentionMixer:
         queries = work.floats("queries", width)
         if self.spec.gated:
             ungated = work.floats("ungated", width)
-            yield self.append(rows, qkv[:, width:], cache, queries)
+            yield self.append(rows, qkv[:, width:], cache, queries, mode)
             yield self._attend(rows, queries, cache, mode, ungated)
             yield Gate(ungated, gates=qkv[:, :width], silu=False, out=out)
         else:
-            yield self.append(rows, qkv, cache, queries)
+            yield self.append(rows, qkv, cache, queries, mode)
             yield self._attend(rows, queries, cache, mode, out)
 
-    def append(self, rows: Tensor, qkv: Tensor, cache: Cache, queries: Tensor) -> KvAppend:
+    def append(
+        self,
+        rows: Tensor,
+        qkv: Tensor,
+        cache: Cache,
+        queries: Tensor,
+        mode: AttentionSchedule | PromptSpan | None = None,
+    ) -> KvAppend:
         """The op that applies the norms and RoPE to `qkv`, fills `queries`, and caches the keys and values."""
         spec = self.spec
         norms = self._int8_norms if cache.is_int8 else self._norms
+        rope = self.rope
+        if isinstance(mode, PromptSpan) and mode.rotary_positions is not None:
+            rope = rope.on_axes(mode.rotary_positions, self._rope_axes)
         return KvAppend(
             rows,
             qkv,
-            self.rope,
+            rope,
             cache,
             queries,
             query_norm=norms.query,
@@ -151,7 +166,11 @@ class AttentionMixer:
         arguments = (rows, queries, cache, self.rope, self.spec.scale, out, self.spec.window, self._key_bias)
         if isinstance(mode, PromptSpan):
             return PromptAttention(
-                *arguments, sequence=mode.sequence, first_position=mode.first_position, rope_offset=mode.rope_offset
+                *arguments,
+                last_keys=mode.last_keys if self.spec.two_way_spans else None,
+                sequence=mode.sequence,
+                first_position=mode.first_position,
+                rope_offset=mode.rope_offset,
             )
         return Attention(*arguments, layout=mode, first_key=self.spec.first_key)
 

@@ -17,6 +17,7 @@ from orbitquant.runtime.network.layer import Layer, load_layers
 from orbitquant.runtime.network.mixers import MixTokens
 from orbitquant.runtime.network.positions import PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, Projection, ProjectionLike, rotation_and_scales
+from orbitquant.runtime.network.spans import NO_SPANS, SpanInputs, Tower
 from orbitquant.runtime.network.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -108,23 +109,31 @@ class Network:
         self.layer_inputs = _load_layer_inputs(architecture.layer_inputs, loader)
         self.tables = PositionTables(max_length, self.backend.device, on_demand=tables_on_demand)
         self.layers = load_layers(architecture.layers, loader, self.tables)
-        self.draft_head: DraftHead | None = None  # Whoever loads it may set this, before it is first run.
+        # Whoever loads it may set these two, before it is first run.
+        self.draft_head: DraftHead | None = None
+        self.tower: Tower | None = None
 
     def ops(
-        self, rows: Tensor, residual: Tensor, work: Workspace, mixing: Callable[[Layer], MixTokens]
+        self,
+        rows: Tensor,
+        residual: Tensor,
+        work: Workspace,
+        mixing: Callable[[Layer], MixTokens],
+        spans: SpanInputs = NO_SPANS,
     ) -> Iterator[list[Op]]:
         """Yields the ops from the rows' tokens to their hidden states in residual [rows, width], a list for each layer.
 
         The first list begins with the embedding. `mixing` binds a layer's mixer to the caller's cache or state.
         """
-        embedding_ops: list[Op] = [self.embedding.op(rows, residual)]
+        embedding_ops: list[Op] = [self.embedding.op(rows, residual), *spans.overwriting_ops(residual)]
         own_inputs: tuple[Tensor | None, ...] = (None,) * len(self.layers)
         if self.layer_inputs:
             inputs = work.floats("layer inputs", self.layer_inputs.embedding.table.columns)
             embedding_ops += self.layer_inputs.ops(rows, residual, inputs, work)
             own_inputs = inputs.chunk(len(self.layers), dim=1)
-        for layer, own_input in zip(self.layers, own_inputs, strict=True):
-            yield [*embedding_ops, *layer.ops(residual, work, mixing(layer), own_input)]
+        for index, (layer, own_input) in enumerate(zip(self.layers, own_inputs, strict=True)):
+            layer_ops = layer.ops(residual, work, mixing(layer), own_input)
+            yield [*embedding_ops, *layer_ops, *spans.adding_ops(index, residual)]
             embedding_ops = []
 
     def layer_bytes(self, *, chosen_only: bool = False) -> int:

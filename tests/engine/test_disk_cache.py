@@ -20,10 +20,10 @@ from orbitquant.runtime.engine.disk.layout import USAGE_FILE, disk_bytes, prompt
 from orbitquant.runtime.engine.disk.writer import finish_writes
 from orbitquant.runtime.engine.draft_model import ModelDrafter
 from orbitquant.runtime.engine.generation import Generation
-from orbitquant.runtime.engine.prompt import EmbeddingSpan
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.support.options import Sampling
 from tests.engine.tools import assert_no_page_leaks, drain, limit_pages, submit, tick
+from tests.engine.towers import RandomTower, picture
 from tests.tiny_models import LONGROPE, edited_copy, random_ids
 
 SHORT = dict(seed=1, max_new_tokens=6, ignore_eos=True)
@@ -192,15 +192,17 @@ def test_a_prompt_is_found_only_in_its_partition(llama):
 
 
 def test_a_span_is_found_only_with_its_content(llama):
-    def cached_tokens(digest):
+    RandomTower(llama)
+
+    def cached_tokens(seed):
         request = Request(PROMPT, Sampling(temperature=0), 2, range(100))
-        generation = Generation(replace(request, spans=[EmbeddingSpan(start=140, length=200, digest=digest)]))
+        generation = Generation(replace(request, spans=[picture(seed, start=140, length=200)]))
         finish_writes()
         llama.scheduler.clear_cache()
         llama.scheduler.complete([generation])
         return generation.cached_tokens
 
-    assert [cached_tokens(digest) for digest in (b"a cat", b"a dog", b"a cat")] == [0, 140, 399]
+    assert [cached_tokens(seed) for seed in (1, 2, 1)] == [0, 140, 399]
 
 
 def test_keys_of_one_rope_table_do_not_serve_the_other(load):

@@ -7,12 +7,12 @@ import pytest
 import orbitquant
 from orbitquant.runtime.engine.draft_model import DraftModel, ModelDrafter
 from orbitquant.runtime.engine.generation import Generation
-from orbitquant.runtime.engine.prompt import EmbeddingSpan
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.engine.step_times import StepTimes
 from orbitquant.runtime.engine.teacher_forcing import PromptScoring
 from orbitquant.runtime.support.options import Sampling
 from tests.engine.tools import drain
+from tests.engine.towers import RandomTower, picture
 from tests.tiny_models import random_ids
 
 ON_CPU = dict(calibration="none", device="cpu", threads=1)
@@ -81,7 +81,7 @@ def test_a_drafts_cache_has_the_same_partitions(model):
     assert [needs_computing(partition) for partition in (b"ann", b"", b"bob", b"ann")] == [True, True, True, False]
 
 
-PICTURE = EmbeddingSpan(start=140, length=4, digest=b"a cat")
+PICTURE = picture(1, start=140, length=4)
 
 
 def request_with(*spans):
@@ -92,13 +92,14 @@ def request_with(*spans):
     "other_spans",
     [
         [replace(PICTURE, digest=b"a dog")],
-        [replace(PICTURE, rotary_positions=((0, 0), (0, 1), (1, 0), (1, 1)))],
+        [replace(PICTURE, first_row=4)],
         [replace(PICTURE, length=5)],
         [],
     ],
 )
-def test_prompts_that_differ_only_in_a_span_share_nothing_from_there_on(model, other_spans):
-    model.scheduler.clear_cache()
+def test_prompts_that_differ_only_in_a_span_share_nothing_from_there_on(tiny, other_spans):
+    model = orbitquant.load(tiny(), **ON_CPU)
+    RandomTower(model)
     run(model, request_with(PICTURE))
     assert run(model, request_with(*other_spans)).cached_tokens == PICTURE.start
     assert run(model, request_with(PICTURE)).cached_tokens == 399
@@ -106,6 +107,7 @@ def test_prompts_that_differ_only_in_a_span_share_nothing_from_there_on(model, o
 
 def test_a_snapshot_is_not_reused_where_only_the_pages_have_the_same_span(tiny):
     model = orbitquant.load(tiny("qwen3_5_text"), **ON_CPU)
+    RandomTower(model)
     other = request_with(replace(PICTURE, digest=b"a dog"))
     run(model, replace(request_with(PICTURE), prompt=other.prompt[:200]))
     run(model, other)
@@ -114,6 +116,7 @@ def test_a_snapshot_is_not_reused_where_only_the_pages_have_the_same_span(tiny):
 
 
 def test_a_suspended_request_keeps_its_spans(model):
+    RandomTower(model)
     scheduler = model.scheduler
     scheduler.clear_cache()
     generation = Generation(request_with(PICTURE))

@@ -73,6 +73,34 @@ def test_no_later_row_sees_the_positions_before_the_first_key(backend, dtype):
         assert relative_error(expected[row], windowed[0]) < 1e-5
 
 
+@pytest.mark.parametrize("dtype", CACHE_TYPES)
+@pytest.mark.parametrize("start, count, window", [(0, 6, 0), (450, 150, 40), (2100, 20, 1600)])
+def test_the_rows_of_an_image_see_its_later_ones(backend, float32_sdpa, dtype, start, count, window):
+    image = slice(2, count - 1)
+
+    def two_way(on):
+        [op], outputs = prompt(dtype, start, count, window=window)(on)
+        last_keys = torch.arange(start, start + count, dtype=torch.int32)
+        last_keys[image] = start + image.stop - 1
+        return [replace(op, last_keys=last_keys.to(on.device))], outputs
+
+    def from_the_images_end(on):
+        """Each of the image's queries alone, with a window that reaches back as far as its own does."""
+        [op], outputs = prompt(dtype, start, count, window=window)(on)
+        last_row = op.rows[image.stop - 1 : image.stop]
+        ops = [op]
+        for row in range(image.start, image.stop):
+            wider = window + image.stop - 1 - row if window else 0
+            ops.append(
+                Attention(last_row, op.queries[row, None], op.cache, op.rope, op.scale, op.out[row, None], wider)
+            )
+        return ops, outputs
+
+    [result], [expected] = run(backend, two_way), run(ORACLE, from_the_images_end)
+    assert relative_error(result, expected) < 1e-4
+    assert relative_error(run(ORACLE, two_way)[0], expected) < 1e-5
+
+
 def in_steps(build, rows):
     """The same prompt, as decode steps of so many rows."""
 
