@@ -188,7 +188,7 @@ def place_model(source: ModelFolder, options: LoadOptions) -> PlacedModel:
         folder = quantized_copy(source, job.recipe, job.calibration, job.write_files, needs.check)
         release_unused_memory(placement.backend.device)  # What quantizing has freed would otherwise stay with us.
     is_cached_copy = source.stands_in or folder is not source
-    if is_cached_copy and options.speculation:
+    if is_cached_copy and options.speculation and placement.backend.name != "torch":
         folder = with_draft_head(folder, source, options)
     loader = Loader(folder.checkpoint, placement.backend, activations or ACTIVATIONS["none"], options.fuse_rms_quant)
     entry = _catalog_entry(source, folder, options)

@@ -26,7 +26,7 @@ from benchmarks import (
 )
 from benchmarks.tuning import combine_winners
 from orbitquant.kernels.cuda import Tuning
-from orbitquant.runtime.engine.draft_record import TokenTimes
+from orbitquant.runtime.engine.draft_record import DraftingTimes
 from orbitquant.runtime.engine.step_times import StepTimes
 
 
@@ -71,7 +71,7 @@ def test_constraints(tables, tiny):
 
 
 def test_draft_heads(tables, monkeypatch):
-    monkeypatch.setattr(TokenTimes, "seconds", lambda *_: 0.0)
+    monkeypatch.setattr(DraftingTimes, "seconds", lambda *_: 0.0)
     monkeypatch.setattr(StepTimes, "seconds", lambda *_: 1.0)
     *usual, never, _ = tables(draft_heads, "--model", "tiny-mtp", "--new", 48)["Draft heads"]
     assert all(0.6 < row["drafts held"] < 0.9 for row in usual) and never["drafts held"] == 0

@@ -33,7 +33,7 @@ class Draft:
         """Its tokens, once it has been launched."""
         return self.row_tokens
 
-    def masks(self) -> Sequence[np.ndarray]:
+    def settle_masks(self) -> Sequence[np.ndarray]:
         """Under a constraint, the mask of the request's own row and those of the tokens that may be accepted."""
         return self._masks
 

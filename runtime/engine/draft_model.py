@@ -10,7 +10,7 @@ from orbitquant.kernels.graph import Stopwatch
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.constraint import Lookahead
 from orbitquant.runtime.engine.decoder import Decoder
-from orbitquant.runtime.engine.draft_record import Acceptance, TokenTimes
+from orbitquant.runtime.engine.draft_record import Acceptance, DraftingTimes
 from orbitquant.runtime.engine.drafter import MAX_DRAFT_TOKENS, HostDrafter
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.samplers import IDLE_SAMPLER, Samplers
@@ -30,7 +30,7 @@ class DraftModel:
         """The target is the large model, which checks the drafts."""
         self.decoder = decoder
         self.target_samplers = target_samplers
-        self.token_times = TokenTimes(target_times)
+        self.token_times = DraftingTimes(target_times)
 
 
 class ModelDrafter(HostDrafter):

@@ -17,6 +17,8 @@ _KEPT_WHEN_IDLE = 0.995
 
 _HOPED_STEP_SHARE = 0.1  # Of the model's step, for each draft token, until that has been measured.
 _KEPT_TIMES = 5
+_LEAST_TIMES = 3
+_STEPS_UNTIL_FORGOTTEN = 512
 
 
 class Acceptance:
@@ -41,18 +43,26 @@ class Acceptance:
         return held
 
 
-class TokenTimes:
-    """How long a drafter takes for a token. It is kept in the unit of the model's steps, to follow their drift."""
+class DraftingTimes:
+    """How long some work for drafts takes, such as one token. It is kept in the unit of the steps, to follow their drift.
 
-    def __init__(self, step_times: StepTimes) -> None:
+    The work is timed only when it is chosen. So a few slow times count for nothing, and all are forgotten after a while.
+    """
+
+    def __init__(self, step_times: StepTimes, hoped_step_share: float = _HOPED_STEP_SHARE) -> None:
         self._step_times = step_times
+        self._hoped_step_share = hoped_step_share
         self._samples = deque[float](maxlen=_KEPT_TIMES)
+        self._latest_step = 0
 
     def seconds(self, step_rows: int) -> float:
         """The expected time, when the model's steps have so many rows."""
-        if not self._samples:
-            return _HOPED_STEP_SHARE * self._step_times.seconds(step_rows)
+        if self._step_times.step_count - self._latest_step > _STEPS_UNTIL_FORGOTTEN:
+            self._samples.clear()
+        if len(self._samples) < _LEAST_TIMES:
+            return self._hoped_step_share * self._step_times.seconds(step_rows)
         return median_low(self._samples) * self._step_times.unit_s
 
     def record(self, seconds: float) -> None:
         self._samples.append(seconds / self._step_times.unit_s)
+        self._latest_step = self._step_times.step_count

@@ -244,7 +244,7 @@ class Generation(Job):
         if self.masks is None:
             return
         with self.failing_alone():
-            own_masks = draft.masks() or [self.masks.next_mask()]
+            own_masks = draft.settle_masks() or [self.masks.next_mask()]
             drawing_rows = masks[:: len(self.sequences)]
             drawing_rows[: len(own_masks)] = own_masks
 

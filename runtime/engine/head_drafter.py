@@ -8,7 +8,7 @@ from orbitquant.errors import InputError
 from orbitquant.kernels.graph import HostCopy, Stopwatch
 from orbitquant.kernels.op import round_up
 from orbitquant.runtime.engine.draft import NO_DRAFT, Draft
-from orbitquant.runtime.engine.draft_record import Acceptance, TokenTimes
+from orbitquant.runtime.engine.draft_record import Acceptance, DraftingTimes
 from orbitquant.runtime.engine.drafter import MAX_DRAFT_TOKENS, Drafter
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.head_runner import HeadRunner
@@ -21,16 +21,21 @@ _ID_STEP = 32768  # A guess is recorded for each multiple of this.
 class HeadDraft(Draft):
     """Tokens that the device draws into their rows, just before the step."""
 
+    # `launch` sets these two.
+    stopwatch: Stopwatch
+    _tokens: HostCopy
+
     def __init__(self, runner: HeadRunner, generation: Generation, count: int) -> None:
         super().__init__([0] * count)
         self._runner = runner
         self._generation = generation
+        self._rows_per_token = len(generation.sequences)
+        self._rows = range(0)  # Of the step.
 
     def launch(self, first_row: int) -> None:
         runner = self._runner
         generation = self._generation
         sequence = generation.sequences[0]
-        self._rows_per_token = len(generation.sequences)
         self._rows = range(first_row + self._rows_per_token, first_row + (1 + self.length) * self._rows_per_token)
         row_tokens = runner.decoder.input_tokens(self._rows)
         guess = runner.prepare(sequence, self.length, likely_ids(generation.request.id_range, generation.tokens))
@@ -47,7 +52,7 @@ class HeadDraft(Draft):
         """Waits until they are drawn, but not for the step."""
         return list(map(int, self._tokens.read()))
 
-    def masks(self) -> Sequence[np.ndarray]:
+    def settle_masks(self) -> Sequence[np.ndarray]:
         """The step's layers are running by now. Tokens that the constraint does not allow are withdrawn from it."""
         generation = self._generation
         try:
@@ -56,14 +61,14 @@ class HeadDraft(Draft):
         except InputError:  # The mask of the request's own row will report it.
             allowed = NO_DRAFT
         self._runner.decoder.withdraw_draft_rows(self._rows[allowed.length * self._rows_per_token :])
-        return allowed.masks()
+        return allowed.settle_masks()
 
 
 class HeadDrafter(Drafter):
     """Drafts for one generation with the network's draft head, which every step keeps up to date."""
 
     def __init__(
-        self, runner: HeadRunner, acceptance: Acceptance, token_times: TokenTimes, generation: Generation
+        self, runner: HeadRunner, acceptance: Acceptance, token_times: DraftingTimes, generation: Generation
     ) -> None:
         """All generations share `acceptance`, so that each need not find out anew that a head is of no use."""
         self._runner = runner

@@ -12,7 +12,7 @@ from orbitquant.kernels.limits import MAX_DECODE_ROWS
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.draft import NO_DRAFT, Draft
 from orbitquant.runtime.engine.draft_model import DraftModel, ModelDrafter
-from orbitquant.runtime.engine.draft_record import Acceptance, TokenTimes
+from orbitquant.runtime.engine.draft_record import Acceptance, DraftingTimes
 from orbitquant.runtime.engine.drafter import Drafter, ForcedTokens
 from orbitquant.runtime.engine.generation import Generation
 from orbitquant.runtime.engine.head_drafter import HeadDrafter
@@ -48,10 +48,12 @@ class Speculator:
         self._decoder = decoder
         self.times = StepTimes()
         self.draft_model = DraftModel(draft_decoder, decoder.samplers, self.times) if draft_decoder else None
+        # How long the device waits for the host before a step with drafts. A queue hides that from plain steps.
+        self.idle_times = DraftingTimes(self.times, hoped_step_share=0)
         head = decoder.network.draft_head
         self._head_runner = HeadRunner(decoder, head) if head else None
         self._head_acceptance = Acceptance()
-        self._head_times = TokenTimes(self.times)
+        self._head_times = DraftingTimes(self.times)
         # If set, a generation's last drafter drafts so many tokens in every step, so that it can be measured.
         self.fixed_length: int | None = None
         self._drafters: dict[Generation, list[Drafter]] = {}
@@ -125,10 +127,13 @@ class Speculator:
         best_order = None
         best_step = step
         best_rate = least_gain * step.tokens / (self.times.seconds(step.rows) + step.drafting_s)
+        # The first draft of a step drains the queue. A constraint does that anyway.
+        idle_s = 0.0 if step.drafting_s or generation.constraint else self.idle_times.seconds(step.rows)
         for drafter in self._drafters[generation]:
             chances = drafter.chances()[:most]
             token_s = drafter.seconds_per_token(step.rows)
             rows, tokens, drafting_s = step
+            drafting_s += idle_s
             chance_so_far = 1.0  # That this draft token is accepted, and all those before it.
             for count, chance in enumerate(chances, 1):
                 chance_so_far *= chance

@@ -1,5 +1,6 @@
 """Launches decode steps, and hands their tokens out once the host has read them."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
@@ -42,6 +43,7 @@ class StepQueue:
         self.depth = depth  # The most steps in flight.
         self.speculator = speculator
         self.latest_step_s = 0.0  # The device's time for the step whose tokens were handed out last.
+        self._latest_step_read_at = time.perf_counter()
         self._in_flight: deque[_StepInFlight] = deque()
 
         # What the rows on the device are set to.
@@ -104,6 +106,8 @@ class StepQueue:
             if plan:
                 if self._in_flight or self.speculator.start_catching_up(plan):
                     return False
+                if self.depth > 1:
+                    self.speculator.idle_times.record(time.perf_counter() - self._latest_step_read_at)
                 drafts = self.speculator.draft(plan)
 
         if drafts or batch != self._batch:
@@ -161,6 +165,7 @@ class StepQueue:
     def _hand_out(self, step: _StepInFlight) -> None:
         """Waits for a step, and gives each generation its tokens."""
         samplers = SAMPLER.records(step.samplers.read())
+        self._latest_step_read_at = time.perf_counter()
         self.latest_step_s = step.stopwatch.seconds()
         if self.speculator and not step.includes_recording:
             self.speculator.times.record(step.rows, self.latest_step_s)

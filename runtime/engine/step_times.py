@@ -25,7 +25,7 @@ class StepTimes:
         self._samples: dict[int, deque[float]] = defaultdict(partial(deque, maxlen=_KEPT_SAMPLES))
         self._medians: dict[int, float] = {}
         self._previous_rows = 0
-        self._step_count = 0
+        self.step_count = 0
 
     @property
     def is_empty(self) -> bool:
@@ -48,8 +48,8 @@ class StepTimes:
             samples.append(seconds / self.unit_s)
             self._medians[rows] = median_low(samples)
         self._previous_rows = rows
-        self._step_count += 1
-        if self._step_count % _STEPS_BETWEEN_FORGETTING == 0:
+        self.step_count += 1
+        if self.step_count % _STEPS_BETWEEN_FORGETTING == 0:
             self._forget_all_but({rows, min(self._medians)})
 
     def _forget_all_but(self, kept_rows: set[int]) -> None:

@@ -94,7 +94,7 @@ class DraftHead:
         """
         assert self._final_norm
         hidden = work.floats("normalized", self.state_size)
-        earlier_hidden = self.hidden_input(work)
+        earlier_hidden = self.hidden_input(work) if self.cache_layers else work.floats("sublayer", self.state_size)
         yield self._final_norm.op(residual, hidden)
         yield Delay(states, hidden, earlier_hidden)
         for layer in self.cache_layers:

@@ -104,7 +104,7 @@ class Head:
 class DraftLogits:
     """Turns a draft head's normalized states into logits, with only the 4-bit copy of a head that has one.
 
-    That copy's logits lack a term which is the same for all tokens, and so changes no draw.
+    That copy's logits lack a term which is the same for all tokens, and so matters only to a repetition penalty.
     """
 
     def __init__(self, spec: ProjectionSpec, loader: Loader, loaded: Head | None = None) -> None:

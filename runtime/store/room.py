@@ -177,7 +177,8 @@ class Needs:
         if plan.recipe == "none" or backend.name == "torch":
             weights = _expanded_bytes(architecture, backend)
         else:
-            has_coarse_head = options.profile == "fast" and not options.full_head
+            drafts = architecture.draft_head is not None and options.speculation
+            has_coarse_head = drafts or (options.profile == "fast" and not options.full_head)
             weights = stored_bytes(architecture, plan.recipe, plan.mean_bits, coarse_head=has_coarse_head)
         positions = min(_LEAST_POSITIONS, options.max_length or architecture.context)
         return weights + self._working_bytes(backend, positions)

@@ -30,7 +30,7 @@ def open_source(folder: ModelFolder, against: str | None) -> ModelFolder:
     if source.quantized:
         raise InputError(f"{source.name} is quantized. Name its unquantized source with --against.")
     ours = folder.architecture
-    theirs = source.architecture
+    theirs = source.architecture if ours.draft_head else source.architecture.without_draft_head()
     own_linears = {linear for linear in ours.linears() if linear.name != "lm_head"}  # The source's may be tied.
     if ours.shapes() != theirs.shapes() or not own_linears <= set(theirs.linears()):
         raise InputError(f"{source.name} has other tensors than {folder.name}. Name the true source with --against.")

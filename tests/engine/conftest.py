@@ -1,6 +1,6 @@
 import pytest
 
-from orbitquant.runtime.engine.draft_record import TokenTimes
+from orbitquant.runtime.engine.draft_record import DraftingTimes
 from orbitquant.runtime.engine.step_times import StepTimes
 
 
@@ -9,4 +9,4 @@ def free_rows(monkeypatch):
     """The speculator finds that rows and drafts cost nothing, whatever the clock says."""
     monkeypatch.setattr(StepTimes, "seconds", lambda *_: 1.0)
     monkeypatch.setattr(StepTimes, "is_empty", False)
-    monkeypatch.setattr(TokenTimes, "seconds", lambda *_: 0.0)
+    monkeypatch.setattr(DraftingTimes, "seconds", lambda *_: 0.0)

@@ -11,11 +11,12 @@ from hypothesis import settings as examples
 
 import orbitquant
 from orbitquant import InputError
-from orbitquant.runtime.engine.draft_record import Acceptance
+from orbitquant.runtime.engine.draft_record import Acceptance, DraftingTimes
 from orbitquant.runtime.engine.head_drafter import HeadDraft, likely_ids
 from orbitquant.runtime.engine.head_runner import HeadRunner
 from orbitquant.runtime.engine.lookup import Lookup
 from orbitquant.runtime.engine.options import EngineOptions
+from orbitquant.runtime.engine.step_times import StepTimes
 from tests.backends import ORACLE, named_backend, relative_error
 from tests.draft_heads import assistant_logits, build_assistant, mtp_logits, with_mtp
 from tests.engine.test_speculation import LONG, REQUESTS, outcome
@@ -219,6 +220,20 @@ def test_a_drafter_that_is_always_wrong_is_tried_rarely_but_again():
         tries.append(acceptance.chance > 0.3)
         acceptance.learn([-1] if tries[-1] else [], [token])
     assert 3 < sum(tries) < 16 and any(tries[-100:])
+
+
+def test_slow_times_do_not_stop_a_drafter_for_good():
+    steps = StepTimes()
+    steps.record(1, 1.0)
+    times = DraftingTimes(steps)
+    times.record(30.0)
+    assert times.seconds(1) < 1
+    times.record(30.0)
+    times.record(30.0)
+    assert times.seconds(1) == 30
+    for _ in range(600):
+        steps.record(1, 1.0)
+    assert times.seconds(1) < 1
 
 
 def test_guesses_are_limited_to_the_ids_that_a_reply_uses():

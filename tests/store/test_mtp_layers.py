@@ -11,6 +11,8 @@ from orbitquant import InputError
 from orbitquant.files import MANIFEST, locked_folder, sha256
 from orbitquant.runtime.quantize.job import QuantizeJob
 from orbitquant.runtime.store.cache_layout import copies_folder
+from orbitquant.runtime.store.sources import open_folder
+from orbitquant.runtime.verify.provenance import open_source
 from tests.draft_heads import with_mtp
 
 ASK = dict(seed=1, max_new_tokens=12, ignore_eos=True)
@@ -51,6 +53,7 @@ def test_a_cached_copy_gains_the_layer_and_keeps_its_files(source, empty_cache, 
     [copy] = copies_folder().iterdir()
     digests = {path: sha256(path) for path in copy.glob("*.safetensors")}
 
+    assert open_source(open_folder(copy), None).architecture.draft_head
     with locked_folder(copy), pytest.warns(UserWarning, match="runs without an MTP layer"):
         assert orbitquant.load(source, calibration="none").network.draft_head is None
     model = orbitquant.load(source, calibration="none")
