@@ -1,0 +1,1 @@
+"""Images, and the towers that turn them into embeddings."""
