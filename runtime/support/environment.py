@@ -42,7 +42,7 @@ def build() -> dict[str, dict[str, str]]:
 
 def hardware(backend: Backend) -> dict[str, object]:
     """The back end's name, its device and the instructions that it uses."""
-    description: dict[str, object] = {"backend": backend.name, "device": _device_name(backend.device)}
+    description: dict[str, object] = {"backend": backend.name, "device": device_name(backend.device)}
     if isinstance(backend, CpuBackend):
         description |= {"instructions": backend.instruction_set, "threads": backend.threads}
     elif backend.device.type == "cuda":
@@ -51,7 +51,7 @@ def hardware(backend: Backend) -> dict[str, object]:
     return description
 
 
-def _device_name(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     cpuinfo = Path("/proc/cpuinfo")
