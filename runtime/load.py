@@ -18,6 +18,7 @@ from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.additions import with_draft_head
 from orbitquant.runtime.quantize.job import QuantizeJob
 from orbitquant.runtime.store.cache import quantized_copy
+from orbitquant.runtime.store.cached_tower import seeing_as
 from orbitquant.runtime.store.catalog import Entry
 from orbitquant.runtime.store.folder import ModelFolder, refuse_songs, refuse_text
 from orbitquant.runtime.store.loaded_model import LoadedModel
@@ -184,8 +185,9 @@ def place_model(source: ModelFolder, options: LoadOptions) -> PlacedModel:
     folder = source
     if activations and not source.quantized:
         job = _quantize_job(source, options.recipe or source.default_recipe, options)
-        needs = Needs(source.architecture, Plan(source.name, job.recipe, options))
+        needs = Needs(source.architecture, Plan(source.name, job.recipe, options), source.tower_bytes)
         folder = quantized_copy(source, job.recipe, job.calibration, job.write_files, needs.check)
+        folder = seeing_as(folder, source)
         release_unused_memory(placement.backend.device)  # What quantizing has freed would otherwise stay with us.
     is_cached_copy = source.stands_in or folder is not source
     if is_cached_copy and options.speculation and placement.backend.name != "torch":

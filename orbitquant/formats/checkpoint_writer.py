@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from orbitquant.errors import InputError
+from orbitquant.files import write_json
 from orbitquant.formats.checkpoint import Linear, Stack
 from orbitquant.formats.layouts import CPU_LAYOUT
 from orbitquant.formats.manifest import write_manifest
@@ -32,6 +33,7 @@ class _Shard:
     """The tensors that wait to be written to one file."""
 
     save: Callable[[dict[str, Tensor], Path], None]
+    series: str = "weights"  # How the names of its files begin.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     nbytes: int = 0
 
@@ -46,7 +48,8 @@ class CheckpointWriter:
         self._file_mode = file_mode
         self._tiles = _Shard(_save_aligned)
         self._others = _Shard(save_file)
-        self._shard_count = len(extends.files.paths) if extends else 0
+        self._tower = _Shard(save_file, "tower")
+        self._shard_counts = {"weights": len(extends.files.paths) if extends else 0, "tower": 0}
         self._names: set[str] = set()
         self._stacks: dict[str, Any] = {}
         self.module_bytes: dict[str, int] = {}  # The size of each module's codes and scales.
@@ -58,6 +61,13 @@ class CheckpointWriter:
         elif name not in self._names:  # Modules share rotations and codebooks, so those are added repeatedly.
             self._names.add(name)
             self._add_to(self._others, name, tensor)
+
+    def add_tower_tensor(self, name: str, tensor: Tensor) -> None:
+        self._add_to(self._tower, name, tensor)
+
+    def add_config(self, name: str, settings: dict[str, Any]) -> None:
+        """Writes a JSON file, which the manifest will list."""
+        write_json(self._folder / name, settings)
 
     def add_stack(self, stack: Stack, weights: Sequence[Weight]) -> None:
         """Adds the modules that run as one matrix. `weights` has one entry for each, and all are of one kind."""
@@ -80,6 +90,7 @@ class CheckpointWriter:
         """Writes the last shards, and the manifest with these further keys."""
         self._flush(self._tiles)
         self._flush(self._others)
+        self._flush(self._tower)
         earlier = self._extends.manifest if self._extends else {}
         write_manifest(self._folder, earlier | description | {"stacks": earlier.get("stacks", {}) | self._stacks})
 
@@ -124,8 +135,8 @@ class CheckpointWriter:
     def _flush(self, shard: _Shard) -> None:
         if not shard.tensors:
             return
-        self._shard_count += 1
-        path = self._folder / f"weights-{self._shard_count:05d}.safetensors"
+        self._shard_counts[shard.series] += 1
+        path = self._folder / f"{shard.series}-{self._shard_counts[shard.series]:05d}.safetensors"
         shard.save(shard.tensors, path)
         with contextlib.suppress(OSError):  # Some file systems have no modes.
             path.chmod(self._file_mode)

@@ -80,7 +80,7 @@ class Adapter:
     """
 
     def __init__(self, folder: Path, rename: Callable[[str], str], ignored: str) -> None:
-        """`rename` maps the base's tensor names to ours, and `ignored` matches those of parts that are not run."""
+        """`rename` maps the base's tensor names to ours, and `ignored` matches the modules to pass over."""
         self.settings = read_adapter_config(folder)
         self.path = folder / ADAPTER_WEIGHTS
         if not self.path.is_file():
@@ -100,8 +100,6 @@ class Adapter:
             if not re.fullmatch(ignored, module):
                 self.parts[module][match["part"].replace("vector.weight", "vector")] = name
                 self._peft_names[module] = peft_name
-        if not self.parts:
-            raise InputError(f"{self.path} changes no module of the text model. Use another adapter.")
 
     def replacement(self, tensor_name: str) -> str | None:
         """The name of the tensor that takes the place of one of the base's, if there is one."""

@@ -1,5 +1,6 @@
 """The manifest of a quantized model's folder, and the check of the files that it lists. See docs/format.md."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ STORED_RECIPES = ("w4a8", "w4a4", "w8")
 # The keys that say what the tensors mean. The others describe the model's origin, and may be edited.
 _CHECKSUMMED_KEYS = ("format_version", "makes", "recipe", "stacks")
 _CHECKING_THREADS = 4
+_TOWER_SHARD = re.compile(r"tower-\d{5}\.safetensors")
 
 
 class DamagedCheckpoint(InputError):
@@ -52,11 +54,15 @@ def write_manifest(folder: Path, description: dict[str, Any]) -> None:
 
 
 def check_files(folder: Path, listed: dict[str, str]) -> list[str]:
-    """Raises DamagedCheckpoint if a listed file is missing or a weight file has changed. Returns other changed files."""
-    paths = files_within(folder, listed)
-    for path in paths:
+    """Raises DamagedCheckpoint if a listed file is missing or a weight file has changed. Returns other changed files.
+
+    The vision tower's shards are left unread, since text does not need them.
+    """
+    for path in files_within(folder, listed):
         if not path.is_file():
             raise DamagedCheckpoint(f"{path} is missing. Copy or quantize the model again.")
+    listed = {name: digest for name, digest in listed.items() if not is_tower_shard(name)}
+    paths = files_within(folder, listed)
     try:
         with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
             verdicts = list(pool.map(has_sha256, paths, listed.values()))
@@ -71,6 +77,10 @@ def check_files(folder: Path, listed: dict[str, str]) -> list[str]:
 
 def is_weight_file(name: str) -> bool:
     return name.endswith(".safetensors")
+
+
+def is_tower_shard(name: str) -> bool:
+    return _TOWER_SHARD.fullmatch(name) is not None
 
 
 def _checksum(manifest: dict[str, Any]) -> str:

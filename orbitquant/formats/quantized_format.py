@@ -13,7 +13,7 @@ from orbitquant.errors import InputError
 from orbitquant.files import MANIFEST
 from orbitquant.formats.checkpoint import ACTIVATIONS, Checkpoint, Linear, Stack
 from orbitquant.formats.layouts import CPU_LAYOUT, TILE_ROWS
-from orbitquant.formats.manifest import DamagedCheckpoint, check_files, is_weight_file, read_manifest
+from orbitquant.formats.manifest import DamagedCheckpoint, check_files, is_tower_shard, is_weight_file, read_manifest
 from orbitquant.formats.tensor_files import TensorFiles
 from orbitquant.formats.tiling import tile_words, untile_codes
 from orbitquant.method.codebook import Codebook
@@ -31,7 +31,9 @@ class QuantizedCheckpoint(Checkpoint, ABC):
         self.changed_companions = check_files(folder, manifest["files"])
         # A subfolder's weights belong to a module of sentence-transformers.
         shards = [folder / name for name in manifest["files"] if is_weight_file(name) and "/" not in name]
-        super().__init__(TensorFiles(shards))
+        super().__init__(TensorFiles([path for path in shards if not is_tower_shard(path.name)]))
+        # The SHA-256 that each of the vision tower's shards must have, by its name.
+        self.tower_digests = {name: digest for name, digest in manifest["files"].items() if is_tower_shard(name)}
         self.recipe = manifest["recipe"]
         self.activations = ACTIVATIONS[self.recipe]
         self._bases: dict[tuple[int, bytes], Basis] = {}

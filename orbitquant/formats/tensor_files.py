@@ -88,7 +88,8 @@ class _OpenFile:
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
             self._opened = os.fstat(self._descriptor)
-            self.reader = safe_open(f"/dev/fd/{self._descriptor}", "pt", backend="pread")
+            self.lasting_path = Path(f"/dev/fd/{self._descriptor}")
+            self.reader = safe_open(self.lasting_path, "pt", backend="pread")
         except (SafetensorError, OSError) as error:
             if isinstance(error, SafetensorError) and path.stat().st_size < 1024 and _LFS_POINTER in path.read_bytes():
                 raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.") from None
@@ -127,7 +128,7 @@ class _OpenFile:
 
     def mapped(self, name: str) -> Tensor:
         self._check_not_overwritten()
-        tensor: Tensor = safe_open(f"/dev/fd/{self._descriptor}", "pt").get_tensor(name)
+        tensor: Tensor = safe_open(self.lasting_path, "pt").get_tensor(name)
         return tensor
 
     def words_in_place(self, name: str) -> Tensor:
@@ -172,6 +173,7 @@ class Location(NamedTuple):
     file: _OpenFile
     stored_name: str
     part: Part | None = None
+    columns: range | None = None  # If set, the tensor's rows are these columns of the part.
 
     @property
     def stored_header(self) -> TensorHeader:
@@ -210,18 +212,28 @@ class TensorFiles:
         if name not in self and other_name in self:
             self._locations[name] = self._locations.pop(other_name)
 
-    def split(self, name: str, parts: Sequence[Sequence[str]], shape: tuple[int, int]) -> None:
-        """Replaces a stack of matrices by its parts. `parts[i]` names the runs of rows, of this shape, of matrix i."""
+    def split(self, name: str, parts: Sequence[Sequence[str]], shape: tuple[int, int], *, transposed: bool) -> None:
+        """Replaces a stack of matrices by its parts. `parts[i]` names the runs of rows, of this shape, of matrix i.
+
+        `transposed` says that the stack holds each matrix's transpose.
+        """
         rows, columns = shape
-        self.require(name, (len(parts), len(parts[0]) * rows, columns))
+        matrix_shape = (len(parts[0]) * rows, columns)
+        self.require(name, (len(parts), *(matrix_shape[::-1] if transposed else matrix_shape)))
         whole = self._locations.pop(name)
         for matrix, part_names in enumerate(parts):
             for run, part_name in enumerate(part_names):
                 if part_name in self:
                     folder = self.paths[0].parent
                     raise InputError(f"{folder} holds both {name} and {part_name}. Remove one of them.")
-                part = Part(matrix, range(run * rows, (run + 1) * rows))
-                self._locations[part_name] = whole._replace(part=part)
+                run_rows = range(run * rows, (run + 1) * rows)
+                if transposed:
+                    self._locations[part_name] = whole._replace(part=Part(matrix, range(columns)), columns=run_rows)
+                else:
+                    self._locations[part_name] = whole._replace(part=Part(matrix, run_rows))
+
+    def location(self, name: str) -> Location:
+        return self._locations[name]
 
     def mapped(self, name: str) -> Tensor:
         """A tensor that is stored whole, and whose bytes are read only if they are used. Its mapping ends with it."""
@@ -241,6 +253,8 @@ class TensorFiles:
         stored = location.stored_header
         if location.part is None:
             return stored
+        if location.columns is not None:
+            return stored._replace(shape=(len(location.columns), len(location.part.rows)))
         return stored._replace(shape=(len(location.part.rows), stored.shape[-1]))
 
     def require(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = FLOAT_TYPES) -> str:
@@ -256,11 +270,17 @@ class TensorFiles:
     def rows(self, name: str, rows: slice) -> Tensor:
         """Reads only these rows of a matrix of floats."""
         location = self._locations[name]
+        if location.columns is not None:
+            return self[name][rows]
         whole = location.part or Part(0, range(location.stored_header.shape[0]))
         return self._read(location._replace(part=Part(whole.matrix, whole.rows[rows])))
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._read(self._locations[name])
+        location = self._locations[name]
+        tensor = self._read(location)
+        if location.columns is None:
+            return tensor
+        return tensor[:, location.columns.start : location.columns.stop].T.contiguous()
 
     def _read(self, location: Location) -> Tensor:
         return location.read()

@@ -58,7 +58,7 @@ def quantize(
     plan = Plan(model, recipe, options, bits, output=target, samples_text=text is None)
     source = open_folder(model, revision, adapter, plan)
     if not source.quantized:
-        Needs(source.architecture, plan).check()
+        Needs(source.architecture, plan, source.tower_bytes).check()
     job = QuantizeJob(source, recipe, calibration, options, text, bits)
     if source.makes_songs:
         from orbitquant.runtime.song.job import SongQuantizeJob

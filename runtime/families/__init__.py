@@ -1,6 +1,7 @@
 """Turns a config.json into an Architecture, with one small module for each model family."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from orbitquant.errors import InputError, one_line
@@ -23,7 +24,13 @@ from orbitquant.runtime.families import (
     yue2,
 )
 from orbitquant.runtime.families.architecture import Architecture
-from orbitquant.runtime.families.multimodal import MULTIMODAL, TEXT_MODEL_TYPES, text_settings, within_multimodal
+from orbitquant.runtime.families.multimodal import (
+    MULTIMODAL,
+    TEXT_MODEL_TYPES,
+    least_tower_weights,
+    text_settings,
+    within_multimodal,
+)
 
 FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "gemma3_text": gemma3.describe,
@@ -45,6 +52,7 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "qwen3": qwen3.describe,
     "qwen3_moe": qwen3.describe,
     "qwen3_vl_text": qwen3.describe,
+    "qwen3_vl_moe_text": qwen3.describe,
     "qwen3_5_text": qwen3_5.describe,
     "qwen3_5_moe_text": qwen3_5.describe,
     "smollm3": smollm3.describe,
@@ -66,6 +74,8 @@ def describe(settings: dict[str, Any]) -> Architecture:
         architecture = FAMILIES[text["model_type"]](text)
         if text["model_type"] in TEXT_MODEL_TYPES:
             architecture = within_multimodal(architecture)
+        if text is not settings:
+            architecture = replace(architecture, tower_weights=least_tower_weights(settings))
         width = max(linear.inputs for linear in architecture.linears())
     except (ArithmeticError, AttributeError, LookupError, TypeError) as error:  # Transformers lets such values through.
         raise InputError(f"config.json has a missing or invalid value ({one_line(error)}). Replace it.") from None

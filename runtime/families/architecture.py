@@ -158,6 +158,7 @@ class ExpertsSpec:
     router_norm: NormSpec
     # The tensors [experts, outputs, inputs] that a source may have instead: of the gate and up matrices, and the down.
     fused: tuple[str, str]
+    may_be_transposed: bool = False  # Some sources have both of those as [experts, inputs, outputs].
     among_chosen: bool = True  # The softmax that weighs the experts covers only the chosen ones.
     router_scale: float = 1.0
     scale: float = 1.0  # Multiplies the result.
@@ -281,6 +282,7 @@ class Architecture:
     extra_layers: tuple[LayerSpec, ...] = ()
     extra_shapes: Shapes = field(default_factory=dict)  # Of further tensors that belong to those layers.
     draft_head: DraftHeadSpec | None = None
+    tower_weights: int | None = None  # A low estimate of their number, or None if the config has no vision tower.
     is_assistant: bool = False  # It drafts for another model, and has only its draft head and the table for its logits.
     makes_songs: bool = False  # Otherwise it makes text.
     is_encoder: bool = False  # Transformers builds and runs it, so only its sizes are described, and no layers.

@@ -17,9 +17,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
     layers = []
     for index, window in enumerate(_windows(config)):
         attention = llama.with_head_norms(config, index, replace(common, window=window))
-        feed_forward = None
-        if _has_experts(config, index):
-            feed_forward = replace(experts(config, index), among_chosen=config.norm_topk_prob)
+        feed_forward = _own_experts(config, index) if _has_experts(config, index) else None
         layers.append(llama.layer(config, index, attention, qkv_bias=bias, out_bias=bias, feed_forward=feed_forward))
     return llama.architecture(config, layers)
 
@@ -38,8 +36,16 @@ def experts(config: Any, index: int) -> ExpertsSpec:
     )
 
 
+def _own_experts(config: Any, index: int) -> ExpertsSpec:
+    if config.model_type == "qwen3_vl_moe_text":  # Its published weights have the layout of Transformers 4.
+        return replace(experts(config, index), may_be_transposed=True)
+    return replace(experts(config, index), among_chosen=config.norm_topk_prob)
+
+
 def _has_experts(config: Any, index: int) -> bool:
-    if config.model_type != "qwen3_moe" or not config.num_experts or index in config.mlp_only_layers:
+    if config.model_type not in ("qwen3_moe", "qwen3_vl_moe_text"):
+        return False
+    if not config.num_experts or index in config.mlp_only_layers:
         return False
     return bool((index + 1) % config.decoder_sparse_step == 0)
 

@@ -1,4 +1,4 @@
-"""Gives a cached copy the parts of its source that an earlier release left unread."""
+"""Gives a cached copy the MTP layer that an earlier release left unread. A tower needs no quantizing: see the store."""
 
 import warnings
 from dataclasses import replace
@@ -10,6 +10,7 @@ from orbitquant.formats.checkpoint_writer import CheckpointWriter
 from orbitquant.formats.quantized_format import TiledCheckpoint
 from orbitquant.runtime.quantize.job import QuantizeJob
 from orbitquant.runtime.store.cache import extended_copy
+from orbitquant.runtime.store.cache_layout import is_own_copy
 from orbitquant.runtime.store.descriptions import remembered_description
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.opening import open_repositories
@@ -24,7 +25,7 @@ def with_draft_head(copy: ModelFolder, opened: ModelFolder, options: LoadOptions
     """
     checkpoint = copy.checkpoint
     # A manifest with this key has been written with the layer in mind. What lies behind a link is the user's.
-    if not isinstance(checkpoint, TiledCheckpoint) or "draft_head" in checkpoint.manifest or copy.path.is_symlink():
+    if not isinstance(checkpoint, TiledCheckpoint) or "draft_head" in checkpoint.manifest or not is_own_copy(copy.path):
         return copy
     if remembered_description(copy.settings).draft_head is None:
         return copy

@@ -1,6 +1,7 @@
 """One quantization run, from the source model to a folder that is written whole or not at all."""
 
 import shutil
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from orbitquant.runtime.quantize.rough_copy import RoughRounding, text_of_rough_
 from orbitquant.runtime.quantize.samples import BUDGETS, split_text
 from orbitquant.runtime.quantize.widths import choose_widths
 from orbitquant.runtime.store.folder import ModelFolder, adapter_digests
+from orbitquant.runtime.store.image_configs import restore_image_configs
 from orbitquant.runtime.store.placement import missing_kernels, place
 from orbitquant.runtime.store.sizes import count_weights
 from orbitquant.runtime.store.stacking import write_weights
@@ -56,6 +58,8 @@ class QuantizeJob:
             raise InputError(f"{source.name} is quantized already. Start from the unquantized model.")
         if target.is_relative_to(source.path) or source.path.is_relative_to(target):
             raise InputError(f"{target} overlaps the source model, which is never changed. Choose another place.")
+        if source.architecture.tower_weights is not None and source.blindness:
+            warnings.warn(f"the result will not see images: {source.blindness}", stacklevel=1)
         try:
             with staged_folder(target, make_room) as stage:
                 self.write_files(stage)
@@ -70,12 +74,15 @@ class QuantizeJob:
             for name, path in source.companions().items():
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, folder / name)
+            restore_image_configs(folder, source.image_configs)
             source.check_unchanged()
             writer = CheckpointWriter(folder, self._weight_file_mode(folder))
             write_weights(writer, source.architecture, self.weights())
             for name in source.architecture.shapes():
                 writer.add_tensor(name, source.checkpoint.tensor(name))
-            writer.finish(self._description(writer.module_bytes))
+            if source.tower:
+                source.tower.write(writer)
+            writer.finish(self._description(writer.module_bytes) | self._tower_description())
         except Exception:
             source.check_unchanged()  # A half-written source can cause any error, and is then the true cause.
             raise
@@ -113,6 +120,15 @@ class QuantizeJob:
             "calibration_text": calibration_text,
             "bytes_per_token": sum(module_bytes[linear.name] for linear in source.architecture.linears_of_a_step()),
         }
+
+    def _tower_description(self) -> dict[str, object]:
+        """The manifest's keys for a model whose config describes a vision tower."""
+        source = self.source
+        if source.architecture.tower_weights is None:
+            return {}
+        if source.has_tower:
+            return {"tower": True}
+        return {"tower": False, "tower_problem": source.tower_problem}
 
     def weights(self) -> Iterator[tuple[Linear, Weight]]:
         """Yields every quantized matrix as soon as it is ready."""

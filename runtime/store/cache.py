@@ -112,7 +112,7 @@ def quantized_copy(
 
 
 def extended_copy(copy: ModelFolder, keys: dict[str, Any], write: Callable[[CheckpointWriter], None]) -> ModelFolder:
-    """Adds the tensors that `write` gives to a cached copy, and `keys` to its manifest. Its own files stay as they are.
+    """Adds the files that `write` gives to a cached copy, and `keys` to its manifest. Its own files stay as they are.
 
     The manifest is replaced last, so the copy is whole at all times. Raises OSError if the copy cannot be written to,
     or another process is doing so.

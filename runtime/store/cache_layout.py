@@ -60,6 +60,12 @@ def find_copy_folder(suffix: str) -> Path | None:
     return None
 
 
+def is_own_copy(folder: Path) -> bool:
+    """Whether a folder is a copy in the cache. One that the user has moved away, and left a link to, is the user's."""
+    folder = folder.resolve()
+    return folder.parent == copies_folder().resolve() and _WHOLE.fullmatch(folder.name) is not None
+
+
 def delete_copy(path: Path) -> None:
     """Deletes one of `copy_folders`. A process that runs on its weights keeps them until it ends."""
     with contextlib.suppress(FileNotFoundError):  # Another process was quicker.

@@ -12,6 +12,9 @@ File = TypeVar("File")
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model", "vocab.txt")
+PREPROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
+IMAGE_CONFIGS = (PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)
 # The files of sentence-transformers.
 MODULES = "modules.json"
 EMBEDDER_CONFIG = "config_sentence_transformers.json"
@@ -27,7 +30,7 @@ _TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
-    "processor_config.json",
+    PROCESSOR_CONFIG,
 )
 _SONG_VOCABULARY = "qwen.tiktoken"
 # Named chat templates, and the versions of tokenizer.json that tokenizer_config.json can list.
@@ -49,7 +52,7 @@ def _is_companion(name: str) -> bool:
 
 
 def companion_names(names: Iterable[str]) -> list[str]:
-    """The companion files among a repository's relative paths, sorted."""
+    """The companion files among a repository's relative paths, sorted, but for the one that only images need."""
     return sorted(filter(_is_companion, names))
 
 
@@ -57,23 +60,23 @@ def find_companions(folder: Path) -> dict[str, Path]:
     """The companion files that a folder holds, by relative path."""
     paths = [*folder.glob("*"), *folder.glob(f"{TEMPLATE_FOLDER}/*"), *folder.glob("[0-9]*_*/*")]
     names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
-    return {name: folder / name for name in companion_names(names)}
+    return {name: folder / name for name in sorted(names) if _is_companion(name) or name == PREPROCESSOR_CONFIG}
 
 
 def deciding_names(names: Iterable[str]) -> list[str]:
-    """The companion files that can change what a model does: all but those that another takes precedence over."""
+    """The companion files that can change what a model does with text: all but those that another takes precedence over."""
     companions = companion_names(names)
     unread: list[str] = []
     if "tokenizer.json" in companions:
         unread += ["tekken.json", "tiktoken.model", "vocab.txt"]
     if "chat_template.jinja" in companions or "chat_template.json" in companions:
-        unread.append("processor_config.json")
+        unread.append(PROCESSOR_CONFIG)
     return [name for name in companions if name not in unread]
 
 
 def comes_with_adapter(name: str) -> bool:
     """Whether an adapter's file of this name takes the place of its base's."""
-    return name == "generation_config.json" or is_tokenizer_file(name) or _is_embedder_file(name)
+    return name in ("generation_config.json", PREPROCESSOR_CONFIG) or is_tokenizer_file(name) or _is_embedder_file(name)
 
 
 def with_adapter_companions(base: Mapping[str, File], adapter: Mapping[str, File]) -> dict[str, File]:

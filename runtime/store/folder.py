@@ -6,13 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
+from torch import Tensor
+
 from orbitquant.errors import InputError
 from orbitquant.files import FileStamp, file_stamp
 from orbitquant.formats.checkpoint import Checkpoint
 from orbitquant.formats.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from orbitquant.formats.quantized_format import QuantizedCheckpoint
 from orbitquant.notes import remembered_sha256
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.store.companions import (
+    PREPROCESSOR_CONFIG,
     comes_with_adapter,
     companion_names,
     deciding_names,
@@ -20,7 +24,9 @@ from orbitquant.runtime.store.companions import (
     with_adapter_companions,
 )
 from orbitquant.runtime.store.embedder_files import EmbedderSpec, is_embedder
+from orbitquant.runtime.store.image_configs import ImageConfigs
 from orbitquant.runtime.store.repository import Repository
+from orbitquant.runtime.store.tower_weights import TowerWeights
 from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions
 from orbitquant.runtime.support.progress import Pace
 
@@ -43,6 +49,9 @@ class ModelFolder:
     stands_in: bool = False  # It is the cached, quantized copy of `base` and `adapter`, which were not opened.
     stamps: Mapping[Path, FileStamp | None] = field(default_factory=dict)  # Of its files, from before they were read.
     embedder: EmbedderSpec | None = None
+    tower: TowerWeights | None = None
+    tower_problem: str | None = None  # Why it lacks the vision tower that its config describes, and the way out.
+    image_configs: ImageConfigs = field(default_factory=ImageConfigs)  # A cached copy runs with its source's.
 
     @property
     def quantized(self) -> bool:
@@ -67,6 +76,35 @@ class ModelFolder:
         """The recipe with which the model is quantized on first use, unless another is asked for."""
         return default_recipe(self.base, self.adapter)
 
+    @property
+    def has_tower(self) -> bool:
+        return self.tower is not None
+
+    @property
+    def tower_bytes(self) -> int:
+        """The size of the vision tower's tensors, with its projector's, as `tower_tensor` returns them."""
+        return self.tower.nbytes if self.tower else 0
+
+    def tower_tensor_names(self) -> list[str]:
+        """The source's names for the tensors of the vision tower and its projector, less any leading `model.`."""
+        return self.tower.names if self.tower else []
+
+    def tower_tensor(self, name: str) -> Tensor:
+        """Reads one of those tensors, with any adapter merged in. Raises InputError if its file is damaged."""
+        assert self.tower
+        return self.tower.read(name)
+
+    @property
+    def blindness(self) -> str | None:
+        """Why the model cannot see images, and the way out. None if it can."""
+        if self.tower is None:
+            return self.tower_problem or f"{self.name} has no vision tower. Use a model that has one, such as Qwen3-VL."
+        if self.image_configs.problem:
+            return self.image_configs.problem
+        if self.image_configs.image_processor is None:
+            return f"{self.name} has no {PREPROCESSOR_CONFIG}. Add that of the model that it was made from."
+        return None
+
     def companions(self) -> dict[str, Path]:
         """The files besides the weights, by relative path."""
         paths = find_companions(self.path)
@@ -82,6 +120,8 @@ class ModelFolder:
             paths = {path.name: path for path in self.checkpoint.files.paths}
             paths |= {name: companions[name] for name in deciding_names(companions)}
             self.base.facts["model"] = _hash_files(paths)
+            if isinstance(self.checkpoint, QuantizedCheckpoint):  # Its tower is held to these before it is read.
+                self.base.facts["model"] |= self.checkpoint.tower_digests
         return source_digests(self.base, self.adapter)
 
     def read_digests(self) -> dict[str, str]:

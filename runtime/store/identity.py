@@ -27,6 +27,7 @@ def model_identity(name: str, folder: ModelFolder, loader: Loader, options: Engi
     facts = {
         "weights": _weights(folder),
         "config": folder.settings,
+        "images": asdict(folder.image_configs),
         "activations": asdict(loader.activations),
         "fuse_rms_quant": loader.fuse_rms_quant,
         "cache": str(options.cache_dtype),
@@ -39,7 +40,10 @@ def model_identity(name: str, folder: ModelFolder, loader: Loader, options: Engi
 
 
 def _weights(folder: ModelFolder) -> object:
-    """The digests of the weights that run. Their source's would not do: quantizing it again may give other codes."""
+    """The digests of the weights that run. Their source's would not do: quantizing it again may give other codes.
+
+    A manifest covers the vision tower too: it lists its shards, or else the source and the adapter that it is read from.
+    """
     if isinstance(folder.checkpoint, QuantizedCheckpoint):
         return folder.checkpoint.manifest
     return folder.read_digests()

@@ -26,14 +26,16 @@ from orbitquant.formats.manifest import DamagedCheckpoint, read_manifest
 from orbitquant.formats.quantized_format import QuantizedCheckpoint, open_quantized
 from orbitquant.formats.tensor_files import TensorFiles, transformers_files
 from orbitquant.formats.upstream import RELEASE_MANIFEST, UpstreamCheckpoint, open_release
-from orbitquant.runtime.families.architecture import MTP_PREFIX, Architecture
-from orbitquant.runtime.store.companions import companion_names, find_companions
+from orbitquant.runtime.families.architecture import MTP_PREFIX, Architecture, ExpertsSpec
+from orbitquant.runtime.store.companions import IMAGE_CONFIGS, companion_names, find_companions
 from orbitquant.runtime.store.descriptions import remembered_description
 from orbitquant.runtime.store.embedder_files import read_embedder
 from orbitquant.runtime.store.folder import ModelFolder, embedder_repository, fetch_adapter
+from orbitquant.runtime.store.image_configs import ImageConfigs, read_image_configs
 from orbitquant.runtime.store.other_formats import check_not_gguf, fp8_blocks_or_refusal, quantization_config
 from orbitquant.runtime.store.repository import Repository
 from orbitquant.runtime.store.room import Needs, Plan, download_weights
+from orbitquant.runtime.store.tower_weights import TowerShards, TowerWeights, tower_adapter
 
 PUBLISHED_DIGESTS = "weights_manifest.json"
 
@@ -72,8 +74,11 @@ def open_repositories(
     if not architecture.is_encoder:  # Only Transformers knows an encoder's tensors, so they are checked as it loads.
         _check_tensors(architecture, checkpoint)
 
+    image_configs = ImageConfigs() if architecture.tower_weights is None else read_image_configs(base, adapter)
     stamps = _stamps(find_companions(path).values()) | checkpoint.files.stamps | {config_path: config_stamp}
     folder = ModelFolder(name, path, settings, architecture, checkpoint, base, stamps=stamps, embedder=embedder)
+    if architecture.tower_weights is not None:
+        folder = _with_tower(replace(folder, image_configs=image_configs))
     if isinstance(checkpoint, QuantizedCheckpoint) and checkpoint.manifest.get("makes", folder.makes) != folder.makes:
         raise InputError(f"{config_path} describes another kind of model than the weights. Restore it.")
     if folder.makes_songs and not folder.quantized:
@@ -115,7 +120,9 @@ def _open_own_format(base: Repository, *, is_cached: bool) -> QuantizedCheckpoin
     checkpoint = open_quantized(folder, runs_in_place=is_cached)
     changed = checkpoint.changed_companions
     if is_cached:
-        changed = [*changed, *sorted(find_companions(folder).keys() - checkpoint.manifest["files"].keys())]
+        # A copy that gains its tower has the image configs a moment before its manifest lists them. It never uses them.
+        unlisted = find_companions(folder).keys() - checkpoint.manifest["files"].keys() - set(IMAGE_CONFIGS)
+        changed = [*changed, *sorted(unlisted)]
     if changed:
         complaint = f"in {folder}, {' and '.join(changed)} changed after quantizing."
         if is_cached:
@@ -159,12 +166,48 @@ def _split_fused_experts(files: TensorFiles, architecture: Architecture) -> None
             continue
         ups = [mlp.up for mlp in experts.mlps]
         downs = [mlp.down for mlp in experts.mlps]
+        transposed = _are_transposed(files, experts)
         for fused_name, projections in zip(experts.fused, (ups, downs), strict=True):
             if fused_name not in files:
                 continue
             parts = [[f"{linear.name}.weight" for linear in projection.linears] for projection in projections]
             first = projections[0].linears[0]
-            files.split(fused_name, parts, (first.outputs, first.inputs))
+            files.split(fused_name, parts, (first.outputs, first.inputs), transposed=transposed)
+
+
+def _are_transposed(files: TensorFiles, experts: ExpertsSpec) -> bool:
+    """Whether a layer's stacks are [experts, inputs, outputs]. One of the two may be square, but never both."""
+    if not experts.may_be_transposed or not all(name in files for name in experts.fused):
+        return False
+    up = experts.mlps[0].up.linears[0]
+    shapes = [files.header(name).shape[1:] for name in experts.fused]
+    return shapes == [(up.inputs, 2 * up.outputs), (up.outputs, up.inputs)]
+
+
+def _with_tower(folder: ModelFolder) -> ModelFolder:
+    """Adds the vision tower that the config describes, or else the reason why there is none. Text works without."""
+    checkpoint = folder.checkpoint
+    way_out = "Quantize it again from the unquantized model."
+    if isinstance(checkpoint, QuantizedCheckpoint):
+        if checkpoint.tower_digests:
+            return replace(folder, tower=TowerWeights(TowerShards(folder.path, checkpoint.tower_digests)))
+        problem = f"an earlier release quantized {folder.name} without its vision tower. {way_out}"
+        if "tower" in checkpoint.manifest:
+            problem = (
+                f"the model was quantized without a vision tower, since {checkpoint.manifest.get('tower_problem')}"
+            )
+        return replace(folder, tower_problem=problem)
+    if folder.quantized:
+        return replace(
+            folder, tower_problem=f"the vision tower of {folder.name} is in a format that is not read. {way_out}"
+        )
+    try:
+        tower = TowerWeights(checkpoint)
+    except InputError as error:
+        return replace(folder, tower_problem=str(error))
+    if not tower.names:
+        return replace(folder, tower_problem=f"{folder.name} lacks its vision tower's tensors. Use the whole model.")
+    return replace(folder, tower=tower)
 
 
 def _has_own_head(checkpoint: Checkpoint, head: Linear) -> bool:
@@ -183,6 +226,16 @@ def _with_adapter(folder: ModelFolder, repository: Repository) -> ModelFolder:
     path = fetch_adapter(repository)
     stamps = _stamps([path / ADAPTER_CONFIG, path / ADAPTER_WEIGHTS, *find_companions(path).values()])
     adapter = Adapter(path, architecture.canonical_name, architecture.ignored_tensors)
+    changes_tower = folder.has_tower and bool(tower_adapter(path, architecture.canonical_name).parts)
+    if not adapter.parts and not changes_tower:
+        raise InputError(f"{adapter.path} changes no module of the text model. Use another adapter.")
+    if folder.tower and changes_tower:
+        try:
+            folder = replace(folder, tower=folder.tower.with_adapter(path, architecture))
+        except InputError as error:
+            if not adapter.parts:
+                raise
+            folder = replace(folder, tower=None, tower_problem=str(error))  # Text does not depend on that part.
     tied_to = architecture.embedding if architecture.tied else None
     own_head = untied_head(adapter, tied_to) if tied_to else None
     if own_head:

@@ -24,6 +24,7 @@ class Repository:
     """The files of a model or an adapter. This class is a local folder, and its subclass a commit on the hub."""
 
     commit: str | None = None
+    updates: bool = False  # The user has asked for the hub's latest, so whatever is missing may be downloaded.
 
     def __init__(self, name: str, files: Iterable[str]) -> None:
         self.name = name  # A hub id, or an absolute path.
@@ -59,6 +60,7 @@ class HubRepository(Repository):
 
     def __init__(self, name: str, revision: str | None, *, update: bool) -> None:
         self._revision = revision or "main"
+        self.updates = update
         pinned = _read_pin(name, self._revision)
         if pinned and not update:
             self.commit = pinned["commit"]

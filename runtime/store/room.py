@@ -83,8 +83,10 @@ class Plan:
 class Needs:
     """The disk and the memory that a plan takes for one model."""
 
-    def __init__(self, architecture: Architecture, plan: Plan) -> None:
+    def __init__(self, architecture: Architecture, plan: Plan, tower_bytes: int | None = None) -> None:
+        """`tower_bytes` is the vision tower's size, if the weights are at hand. It takes no memory until an image comes."""
         self._architecture = architecture
+        self._tower_bytes = 2 * (architecture.tower_weights or 0) if tower_bytes is None else tower_bytes
         self._plan = plan
 
     def check(self, download: Write | None = None) -> None:
@@ -144,7 +146,9 @@ class Needs:
         return f"Ask for --bits {fitting.mean_bits:g}{other_recipe}, or {shortage.remedy}."
 
     def _result_bytes(self, plan: Plan) -> int:
-        return 0 if plan.recipe == "none" else stored_bytes(self._architecture, plan.recipe, plan.mean_bits)
+        if plan.recipe == "none":
+            return 0
+        return stored_bytes(self._architecture, plan.recipe, plan.mean_bits) + self._tower_bytes
 
     def _memory_bytes(self, plan: Plan) -> dict[torch.device, int]:
         """The peak on each device. The stages follow one another, and each frees what it has held."""

@@ -13,7 +13,7 @@ _COLUMN_BYTES = 2  # A channel scale.
 
 
 def stored_bytes(architecture: Architecture, recipe: str, bits: float, *, coarse_head: bool = True) -> int:
-    """The size of a quantized model's weights, if the layers of a 4-bit recipe have this mean width.
+    """The size of a quantized model's weights without any tower, if the layers of a 4-bit recipe have this mean width.
 
     `coarse_head` says whether to count the head's 4-bit copy, which is always stored but not always loaded.
     """

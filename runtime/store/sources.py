@@ -9,6 +9,7 @@ from orbitquant.errors import InputError
 from orbitquant.formats.lora import ADAPTER_CONFIG, read_adapter_config
 from orbitquant.formats.tensor_files import INDEX, SINGLE_FILE
 from orbitquant.runtime.store.cache import CopyKey, DamagedCopy, find_copy
+from orbitquant.runtime.store.cached_tower import seeing_alone
 from orbitquant.runtime.store.folder import (
     ModelFolder,
     complete_digests,
@@ -77,7 +78,7 @@ def _copy_or_source(name: str, base: Repository, adapter: Repository | None, pla
         return _open_to_replace(damage, name, base, adapter, plan)
     if copy is None:
         return open_repositories(name, base, adapter, plan=plan)
-    return replace(copy, name=name, base=base, adapter=adapter, stands_in=True)
+    return seeing_alone(replace(copy, name=name, base=base, adapter=adapter, stands_in=True))
 
 
 def _open_to_replace(

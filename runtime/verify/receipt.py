@@ -138,7 +138,8 @@ def verify(
 
 
 def _identity(folder: ModelFolder) -> dict[str, Any]:
-    paths = {path.name: path for path in folder.checkpoint.files.paths} | folder.companions()
+    tower_paths = folder.tower.checkpoint.files.paths if folder.tower else []
+    paths = {path.name: path for path in [*folder.checkpoint.files.paths, *tower_paths]} | folder.companions()
     adapter = {"adapter": folder.adapter.name} if folder.adapter else {}
     return adapter | {
         "name": folder.name,

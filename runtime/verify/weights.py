@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from orbitquant.formats.checkpoint import coarse_copy_of
@@ -27,9 +28,28 @@ def tensor_errors(folder: ModelFolder, source: ModelFolder) -> Iterator[tuple[st
             coarse = replace(folder.checkpoint.weight(copy), basis=weight.basis)
             yield copy.name, _matrix_error(coarse, original, folder.checkpoint.tensor(f"{copy.name}.mean_row"))
     for name in folder.architecture.shapes():
-        wanted = source.checkpoint.tensor(name).float()
-        missed = _energy(folder.checkpoint.tensor(name) - wanted)
-        yield name, (missed / (_energy(wanted) + _TINY)) ** 0.5
+        yield name, _error(folder.checkpoint.tensor(name), source.checkpoint.tensor(name))
+    if folder.has_tower:
+        yield from _tower_errors(folder, source)
+
+
+def _tower_errors(folder: ModelFolder, source: ModelFolder) -> Iterator[tuple[str, float]]:
+    """A tensor that only one of the two towers has counts as infinitely far off."""
+    own_names = set(folder.tower_tensor_names())
+    source_names = set(source.tower_tensor_names())
+    for name in sorted(own_names ^ source_names):
+        yield name, math.inf
+    for name in sorted(own_names & source_names):
+        yield name, _error(folder.tower_tensor(name), source.tower_tensor(name))
+
+
+def _error(stored: Tensor, wanted: Tensor) -> float:
+    """The relative L2 error of a tensor that is not quantized."""
+    if torch.equal(stored, wanted):  # Gemma 4's tower has limits that may be infinite.
+        return 0.0
+    if stored.shape != wanted.shape:
+        return math.inf
+    return math.sqrt(_energy(stored - wanted.float()) / (_energy(wanted.float()) + _TINY))
 
 
 def _matrix_error(weight: Weight, original: Tensor, mean_row: Tensor | None = None) -> float:

@@ -191,12 +191,16 @@ def test_gpt2_loads_without_its_prefix_and_with_old_masks(tiny, tmp_path):
 _TOWER = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
 _QWEN_TOWER = dict(hidden_size=32, intermediate_size=32, depth=1, num_heads=2, out_hidden_size=64)
 _MROPE = dict(rope_type="default", rope_theta=1e4, mrope_section=[6, 5, 5], mrope_interleaved=True)
+_QWEN_VL_EXPERTS = FAMILIES["qwen3_moe"] | dict(rope_parameters=_MROPE, mlp_only_layers=[0])
 MULTIMODAL = {
     "gemma3": (FAMILIES["gemma3_text"], _TOWER | dict(image_size=32, patch_size=2)),
     "gemma4": (FAMILIES["gemma4_text"], _TOWER | dict(position_embedding_size=16, num_key_value_heads=2, head_dim=16)),
     "gemma4_unified": (FAMILIES["gemma4_unified_text"], dict(mm_embed_dim=32, output_proj_dims=32)),
     "mistral3": (FAMILIES["ministral3"] | dict(model_type="ministral3"), _TOWER | dict(head_dim=16)),
     "qwen3_vl": (FAMILIES["qwen3"] | dict(rope_parameters=_MROPE), _QWEN_TOWER | dict(deepstack_visual_indexes=[0])),
+    "qwen3_vl_moe": (_QWEN_VL_EXPERTS, _QWEN_TOWER | dict(deepstack_visual_indexes=[0])),
+    "idefics3": (FAMILIES["llama"] | dict(model_type="llama"), _TOWER | dict(image_size=32, patch_size=8)),
+    "smolvlm": (FAMILIES["llama"] | dict(model_type="llama"), _TOWER | dict(image_size=32, patch_size=8)),
     "qwen3_5": (FAMILIES["qwen3_5_text"], _QWEN_TOWER),
     "qwen3_5_moe": (FAMILIES["qwen3_5_moe_text"], _QWEN_TOWER),
 }
