@@ -39,6 +39,7 @@ from orbitquant.runtime.support.torch_state import long_torch_job
 from orbitquant.runtime.text.model import TextModel
 from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.runtime.text.tokens.draft_check import check_draft
+from orbitquant.runtime.vision.tower import VisionTower
 
 if TYPE_CHECKING:
     from orbitquant.runtime.song.model import SongModel
@@ -108,6 +109,8 @@ def load_text_folder(
 
     def make() -> TextModel:
         placed = place_model(folder, options)
+        if placed.folder.blindness is None:
+            placed = replace(placed, tower=VisionTower(placed.folder, placed.loader.backend, placed.options))
         placed_draft = place_draft(draft, placed) if draft else None
         return TextModel(placed, placed_draft, prompter)
 

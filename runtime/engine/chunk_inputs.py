@@ -34,6 +34,15 @@ def wait_for_embeddings(network: Network, sequence: PagedSequence, end: int) -> 
         yield Progress.MADE  # The scheduler passes a job over until its embeddings are done.
 
 
+def wait_for_borrowed_memory(network: Network, sequence: PagedSequence) -> Slices:
+    """Yields while the tower works in the memory that a sequence's next chunk would take."""
+    while network.tower:
+        sequence.borrowed_memory = network.tower.borrowed_memory
+        if sequence.borrowed_memory is None:
+            return
+        yield Progress.MADE
+
+
 def chunk_inputs(network: Network, sequence: PagedSequence, end: int, rope_offset: int) -> ChunkInputs:
     """The inputs of a sequence's uncached positions before `end`. Its embeddings must be done; it raises their error."""
     architecture = network.architecture

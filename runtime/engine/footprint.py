@@ -70,9 +70,20 @@ class Footprint:
     """
 
     def __init__(
-        self, architecture: Architecture, device_type: str, cache_dtype: torch.dtype, *, native: bool, quantized: bool
+        self,
+        architecture: Architecture,
+        device_type: str,
+        cache_dtype: torch.dtype,
+        *,
+        native: bool,
+        quantized: bool,
+        tower_bytes: int = 0,
     ) -> None:
-        """`native` is false on the torch back end. `quantized` says that the inputs of products are."""
+        """`native` is false on the torch back end. `quantized` says that the inputs of products are.
+
+        `tower_bytes` is what a vision tower takes at its peak.
+        """
+        self._tower_bytes = tower_bytes
         self._architecture = architecture
         self._cache_dtype = cache_dtype
         self._native = native
@@ -102,9 +113,18 @@ class Footprint:
 
     @classmethod
     def of(
-        cls, architecture: Architecture, backend: Backend, cache_dtype: torch.dtype, *, quantized: bool
+        cls,
+        architecture: Architecture,
+        backend: Backend,
+        cache_dtype: torch.dtype,
+        *,
+        quantized: bool,
+        tower_bytes: int = 0,
     ) -> "Footprint":
-        return cls(architecture, backend.device.type, cache_dtype, native=backend.name != "torch", quantized=quantized)
+        native = backend.name != "torch"
+        return cls(
+            architecture, backend.device.type, cache_dtype, native=native, quantized=quantized, tower_bytes=tower_bytes
+        )
 
     def total_bytes(self, length: int) -> int:
         """The peak of a model with this max_length, while it runs one sequence of that length."""
@@ -120,8 +140,12 @@ class Footprint:
         return STATE_ROWS * self.state_bytes + length * self._position_bytes + _SAMPLERS * sampler_bytes
 
     def working_bytes(self, length: int, max_length: int) -> int:
-        """What comes and goes while it runs: a prefill's peak, the recorded steps and the snapshots."""
-        return self.prefill_bytes(length) + self.steps_bytes(length, max_length) + self.snapshots * self.snapshot_bytes
+        """What comes and goes while it runs: a prefill's peak, the recorded steps and the snapshots.
+
+        A vision tower takes turns with the prefill if memory is short, so that text loses little context to it.
+        """
+        peak = max(self.prefill_bytes(length), self._tower_bytes)
+        return peak + self.steps_bytes(length, max_length) + self.snapshots * self.snapshot_bytes
 
     def prefill_bytes(self, length: int) -> int:
         """The peak of a prefill, or of scoring its tokens if that is more."""

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
-from orbitquant.runtime.engine.chunk_inputs import wait_for_embeddings
+from orbitquant.runtime.engine.chunk_inputs import wait_for_borrowed_memory, wait_for_embeddings
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.group import Group
 from orbitquant.runtime.engine.prompt import Prompt
@@ -74,9 +75,12 @@ class Job(ABC):
         return any(sequence.is_within_chunk for sequence in self.sequences)
 
     @property
-    def awaited_embeddings(self) -> list[Future[Tensor]]:
-        """Those of its images that the tower is still working on. Its prefill cannot go on before."""
-        return [each for sequence in self.sequences for each in sequence.embeddings.values() if not each.done()]
+    def awaited_embeddings(self) -> list[Future[Any]]:
+        """The tower's work that its prefill waits for: on its own images, or in the memory of its next chunk."""
+        futures: list[Future[Any] | None] = []
+        for sequence in self.sequences:
+            futures += [*sequence.embeddings.values(), sequence.borrowed_memory]
+        return [future for future in futures if future and not future.done()]
 
     def tokens_left(self, decoder: Decoder) -> int:
         """How many tokens its `work` has still to compute."""
@@ -158,6 +162,7 @@ def prefill_chunk(decoder: Decoder, sequence: PagedSequence, end: int) -> Genera
     chunk_end = decoder.chunk_end(sequence, end)
     yield from wait_for_embeddings(decoder.network, sequence, chunk_end)
     yield from wait_for_pages(decoder, sequence, chunk_end)
+    yield from wait_for_borrowed_memory(decoder.network, sequence)
     hidden = yield from decoder.prefill(sequence, chunk_end)
     if not sequence.prompt.spans_within(chunk_end, end):
         sequence.embeddings = {}

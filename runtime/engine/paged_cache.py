@@ -47,7 +47,11 @@ class PagedCache:
         has_mtp = head is not None and head.spec.has_cache
         architecture = network.architecture if has_mtp else network.architecture.without_draft_head()
         self.footprint = Footprint.of(
-            architecture, network.backend, options.cache_dtype, quantized=network.quantizes_activations
+            architecture,
+            network.backend,
+            options.cache_dtype,
+            quantized=network.quantizes_activations,
+            tower_bytes=network.tower.working_bytes if network.tower else 0,
         )
         layers = [*network.layers, *(head.cache_layers if head else ())]
         attentions = [layer.mixer for layer in layers if isinstance(layer.mixer, AttentionMixer)]

@@ -31,6 +31,7 @@ class PagedSequence:
         self.rotary_lag = prompt.rotary_lag
         self._span_keys = prompt.span_keys()
         self.embeddings: dict[bytes, Future[Tensor]] = {}  # Of the images in its next prefill chunk, by digest.
+        self.borrowed_memory: Future[None] | None = None  # The tower's, while that keeps its next chunk waiting.
 
         # The PageAllocator writes these three.
         self.pages: dict[PagePool, dict[int, int]] = {}  # In each pool, from its own page numbers to the pool's pages.

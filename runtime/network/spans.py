@@ -14,6 +14,10 @@ from orbitquant.kernels.op import Op, TorchCall
 class Tower(Protocol):
     """Turns images into embeddings, on a thread of its own."""
 
+    working_bytes: int  # The most that it takes of the device. It has no share of its own: see Footprint.working_bytes.
+    # Set while it needs the memory that is planned for prefill chunks. None may begin until this is done.
+    borrowed_memory: Future[None] | None
+
     def embed(self, image: Any, partition: bytes) -> Future[Tensor]:
         """Starts on the `image` of an EmbeddingSpan, and returns at once. The result is float32 [parts, tokens, width].
 

@@ -22,6 +22,7 @@ from orbitquant.runtime.store.sources import open_model
 from orbitquant.runtime.support.options import LoadOptions, default_bits
 from orbitquant.runtime.text.model import TextModel
 from orbitquant.runtime.text.prompts import Prompter
+from orbitquant.runtime.vision.memory import tower_working_bytes
 
 AnyModel = TextModel | EmbeddingModel
 
@@ -145,7 +146,10 @@ def _memory_need(folder: ModelFolder, options: LoadOptions) -> MemoryNeed:
     if folder.architecture.is_assistant:  # It works within its model's cache and steps.
         return MemoryNeed(backend.device, weights)
     engine_options = EngineOptions.of(options, backend, cache_type(options, backend, quantized=is_quantized))
-    footprint = Footprint.of(folder.architecture, backend, engine_options.cache_dtype, quantized=is_quantized)
+    tower_bytes = tower_working_bytes(folder, backend.device, quantized=is_quantized)
+    footprint = Footprint.of(
+        folder.architecture, backend, engine_options.cache_dtype, quantized=is_quantized, tower_bytes=tower_bytes
+    )
     return MemoryNeed(backend.device, weights, [footprint])
 
 

@@ -13,6 +13,7 @@ from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.network.draft_head import DraftHead
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.projection import Loader
+from orbitquant.runtime.network.spans import Tower
 from orbitquant.runtime.store.catalog import Entry
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.identity import model_identity
@@ -31,6 +32,7 @@ class PlacedModel:
     known_fallbacks: tuple[str, ...]
     entry: Entry | None = None  # What the cache lists for it.
     is_draft: bool = False  # It drafts tokens for another model.
+    tower: Tower | None = None  # Only a text model that sees has one.
 
     @property
     def fallbacks(self) -> list[str]:
@@ -66,7 +68,13 @@ class PlacedModel:
         """The model's own number of positions, or as many as it can run in the memory that is free now."""
         dtype = self.engine_options.cache_dtype
         footprints = [
-            Footprint.of(each.architecture, each.loader.backend, dtype, quantized=each.folder.quantized)
+            Footprint.of(
+                each.architecture,
+                each.loader.backend,
+                dtype,
+                quantized=each.folder.quantized,
+                tower_bytes=each.tower.working_bytes if each.tower else 0,
+            )
             for each in filter(None, (self, draft))
         ]
         return default_max_length(footprints, self.loader.backend.device, self.folder.architecture.context)
@@ -82,6 +90,7 @@ class PlacedModel:
         network = Network(
             architecture, self.loader, max_length, selective_head=self.selects_logits, tables_on_demand=on_demand
         )
+        network.tower = self.tower
         if architecture.draft_head:
             network.draft_head = DraftHead.of_model(architecture.draft_head, self.loader, network)
         if self.options.disk_cache and not self.folder.makes_songs:

@@ -1,7 +1,7 @@
 """What differs between the families of models that see. Transformers' vision code is imported only on first use."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -29,8 +29,6 @@ class Family(ABC):
     marker: ClassVar[str]  # What the chat template writes for an image.
     placeholder: ClassVar[str]  # The token whose place an embedding takes.
     most_patches: ClassVar[int]  # In one pass through the tower of a published model. Memory is planned for so many.
-    # For the starts of tensors' names in published checkpoints, what Transformers' modules call them.
-    renamed: ClassVar[Mapping[str, str]] = {}
     unused_tensors: ClassVar[str] = r".*\.position_ids"
 
     def __init__(self, settings: dict[str, Any], preprocessing: dict[str, Any]) -> None:

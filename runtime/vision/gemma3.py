@@ -1,6 +1,6 @@
 """Gemma 3: every image is scaled to one square, which SigLIP reads."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,7 +11,6 @@ class Gemma3(Family):
     marker = "<start_of_image>"
     placeholder = "<image_soft_token>"
     most_patches = 4096
-    renamed: ClassVar = {"vision_tower.vision_model.": "vision_tower."}
     unused_tensors = rf"{Family.unused_tensors}|vision_tower\.head\..*"
 
     def make_preprocessor(self) -> Any:

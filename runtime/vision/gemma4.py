@@ -1,6 +1,6 @@
 """Gemma 4: an image keeps its proportions, and is scaled to a budget of tokens."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -56,10 +56,6 @@ class Gemma4Unified(Gemma4):
     """It has no encoder. The pixels of each token's square are projected straight into the language model."""
 
     most_patches = LONGEST_TWO_WAY_SPAN
-    renamed: ClassVar = {
-        "vision_embedder.": "embed_vision.",
-        "embed_vision.embedding_projection.": "embed_vision.multimodal_embedder.embedding_projection.",
-    }
 
     def make_preprocessor(self) -> Any:
         # Transformers' own needs torchvision. It scales an image as Gemma 4's does, and then joins each token's patches

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from orbitquant.errors import InputError, one_line
-from orbitquant.files import read_json
 from orbitquant.notes import digest_of
 from orbitquant.runtime.engine.prompt import EmbeddingSpan
 from orbitquant.runtime.store.folder import ModelFolder
@@ -19,12 +18,10 @@ from orbitquant.runtime.support.locks import fork_safe_lock
 from orbitquant.runtime.vision.family import Family
 from orbitquant.runtime.vision.gemma3 import Gemma3
 from orbitquant.runtime.vision.gemma4 import Gemma4, Gemma4Unified
+from orbitquant.runtime.vision.image import Image
 from orbitquant.runtime.vision.mistral3 import Mistral3
 from orbitquant.runtime.vision.qwen import Qwen
 from orbitquant.runtime.vision.smolvlm import SmolVlm
-
-if TYPE_CHECKING:
-    from orbitquant.runtime.vision.image import Image
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
@@ -54,7 +51,7 @@ class ImageText(NamedTuple):
 class TowerInput:
     """An image as its spans hand it to the tower."""
 
-    image: "Image"
+    image: Image
     digest: bytes  # That of its spans.
     tokens: int
     family: Family
@@ -83,7 +80,7 @@ class ImageProcessor:
             raise InputError(f"{self._folder.name} has no token {placeholder} for images. Give it its own tokenizer.")
         return ids[0]
 
-    def expansion(self, image: "Image") -> ImageText:
+    def expansion(self, image: Image) -> ImageText:
         """The text that Transformers' processor puts in a marker's place, with a span for each run of placeholders."""
         with _SET_UP_LOCK:
             family = self._family
@@ -106,7 +103,7 @@ class ImageProcessor:
     @cached_property
     def _family(self) -> Family:
         """The model's family, whose settings have been tried out."""
-        family = self._family_class(self._folder.settings, _preprocessing(self._folder))
+        family = self._family_class(self._folder.settings, self._folder.image_configs.image_processor or {})
         if family.config.image_token_id != self.placeholder_id:
             raise InputError(
                 f"config.json gives images the token {family.config.image_token_id}, but {family.placeholder} is "
@@ -132,15 +129,3 @@ class ImageProcessor:
             "cpu": [environment.device_name(torch.device("cpu")), torch.backends.cpu.get_cpu_capability()],
         }
         return digest_of(facts).encode()
-
-
-def _preprocessing(folder: ModelFolder) -> dict[str, Any]:
-    """The settings of a model's image processor. As in Transformers, those within the whole processor's come first."""
-    paths = folder.companions()
-    if "processor_config.json" in paths:
-        nested = read_json(paths["processor_config.json"]).get("image_processor")
-        if isinstance(nested, dict):
-            return nested
-    if "preprocessor_config.json" not in paths:
-        raise InputError(f"{folder.name} has no preprocessor_config.json, so it cannot see. Add the model's own.")
-    return read_json(paths["preprocessor_config.json"])

@@ -13,6 +13,9 @@ from orbitquant.runtime.support.options import Settings
 class RandomTower:
     """An image is a seed. With `holds`, a result comes only once `finish` is called."""
 
+    working_bytes = 0
+    borrowed_memory = None
+
     def __init__(self, model, *, parts=1, holds=False):
         self.shape = (parts, 1200, model.network.architecture.width)
         self.holds = holds
