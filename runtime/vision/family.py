@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -76,4 +77,4 @@ class Family(ABC):
 
     def configured(self, preprocessor_class: Any, **fixed: Any) -> Any:
         """An image processor with the model's settings, of which `fixed` replaces some. It always resizes."""
-        return preprocessor_class.from_dict(self.preprocessing | fixed | {"do_resize": True})
+        return preprocessor_class.from_dict(deepcopy(self.preprocessing) | fixed | {"do_resize": True})

@@ -143,4 +143,7 @@ def test_a_quantized_models_tower_stays_close_to_float32(tmp_path_factory, devic
     expected, embeddings = (each.network.tower.embed(spans[0].image, b"").result() for each in (exact, model))
     assert relative_error(embeddings, expected) < 0.05
     expected, logits = (forced_logits(each.scheduler, ids, len(ids) - 3, spans) for each in (exact, model))
-    assert relative_error(logits, expected) < 0.15
+    # A random language model magnifies rounding errors, so they are held against the effect of another image.
+    _, other_spans = prompt_of(model, "<s>See ", image(*IMAGES[0].size, seed=3), " and tell me.")
+    other = forced_logits(exact.scheduler, ids, len(ids), other_spans)
+    assert relative_error(logits, expected) < relative_error(other, expected) / 4

@@ -3,7 +3,6 @@
 import io
 import json
 from dataclasses import dataclass, field
-from functools import cache
 
 import numpy as np
 import PIL.Image
@@ -122,12 +121,8 @@ def build(folder, name):
 
 def seeing_folder(tmp_path_factory, name="qwen3_vl"):
     """The folder of a model in SEEING. It is built once in a process, so edit only a copy."""
-    return _built_once(tmp_path_factory, name)
-
-
-@cache
-def _built_once(tmp_path_factory, name):
-    return build(tmp_path_factory.mktemp(name.partition(",")[0]), name)
+    folder = tmp_path_factory.getbasetemp() / f"seeing-{name.replace(', ', '-')}"
+    return folder if folder.exists() else build(folder, name)
 
 
 def noise(width=40, height=24, seed=0):
