@@ -1,4 +1,4 @@
-"""Gives a cached copy the MTP layer that an earlier release left unread. A tower needs no quantizing: see the store."""
+"""Gives a cached copy the MTP layer that an earlier release left unread. store/cached_tower.py adds a tower."""
 
 import warnings
 from dataclasses import replace

@@ -30,12 +30,15 @@ class ImageConfigs:
         return {name: content for name, content in contents.items() if content}
 
 
-def read_image_configs(base: Repository, adapter: Repository | None = None) -> ImageConfigs:
-    """A model's settings. An adapter's take the place of its base's, since it was trained with them."""
-    configs = _remembered_configs(base)
+def read_image_configs(base: Repository, adapter: Repository | None, *, anew: bool = False) -> ImageConfigs:
+    """A model's settings. An adapter's take the place of its base's, since it was trained with them.
+
+    With `anew`, the files are fetched even if their settings are remembered.
+    """
+    configs = _remembered_configs(base, anew)
     if adapter is None:
         return configs
-    own = _remembered_configs(adapter)
+    own = _remembered_configs(adapter, anew)
     return ImageConfigs(
         configs.image_processor if own.image_processor is None else own.image_processor,
         own.processor or configs.processor,
@@ -55,13 +58,15 @@ def restore_image_configs(folder: Path, wanted: ImageConfigs) -> None:
     write_json(path, earlier | wanted.processor | {_NESTED_KEY: wanted.image_processor})
 
 
-def _remembered_configs(repository: Repository) -> ImageConfigs:
+def _remembered_configs(repository: Repository, anew: bool) -> ImageConfigs:
     """A repository's settings. They are kept among its facts, so a pinned commit needs neither the files nor the hub.
 
     A failed download is kept too, or every start without a network would wait for it.
     """
-    if "images" not in repository.facts or repository.updates:
-        repository.facts["images"] = asdict(_fetch_configs(repository))
+    if anew or repository.updates or "images" not in repository.facts:
+        fetched = _fetch_configs(repository)
+        if not fetched.problem or "images" not in repository.facts:
+            repository.facts["images"] = asdict(fetched)
     return ImageConfigs(**repository.facts["images"])
 
 

@@ -74,7 +74,10 @@ def open_repositories(
     if not architecture.is_encoder:  # Only Transformers knows an encoder's tensors, so they are checked as it loads.
         _check_tensors(architecture, checkpoint)
 
-    image_configs = ImageConfigs() if architecture.tower_weights is None else read_image_configs(base, adapter)
+    image_configs = ImageConfigs()
+    if architecture.tower_weights is not None:
+        will_be_copied = plan is not None and plan.recipe != "none" and checkpoint.recipe == "none"
+        image_configs = read_image_configs(base, adapter, anew=will_be_copied)
     stamps = _stamps(find_companions(path).values()) | checkpoint.files.stamps | {config_path: config_stamp}
     folder = ModelFolder(name, path, settings, architecture, checkpoint, base, stamps=stamps, embedder=embedder)
     if architecture.tower_weights is not None:
