@@ -14,6 +14,8 @@ from orbitquant.runtime.support.checks import check_stop_strings
 from orbitquant.runtime.support.declarations import Declaration
 from orbitquant.runtime.support.options import LoadOptions, Settings
 from orbitquant.runtime.support.structure_checks import read_biases
+from orbitquant.runtime.text.chat.data_urls import InlineImage
+from orbitquant.runtime.text.images import has_images
 from orbitquant.runtime.text.prompts import Prompter
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class ModelFacts:
     has_template: bool = False
     sampling_defaults: dict[str, Any] | None = None
     vae_digests: list[str] | None = None
+    image_configs: dict[str, Any] | None = None  # If it can see.
 
 
 def describe_model(name: str, options: LoadOptions, embeds: bool | None = None) -> ModelFacts:
@@ -58,6 +61,8 @@ def describe_model(name: str, options: LoadOptions, embeds: bool | None = None) 
         return replace(facts, vae_digests=sorted(SongSource(folder, options).vae.digests().values()))
     prompter = Prompter(folder)
     defaults = asdict(prompter.defaults.sampling(Settings()))
+    if folder.blindness is None:
+        facts = replace(facts, image_configs=asdict(folder.image_configs))
     return replace(facts, has_template=prompter.require_tokenizer().has_template, sampling_defaults=defaults)
 
 
@@ -76,6 +81,8 @@ class Run:
         if isinstance(task.request, TextRequest):
             prompt, settings = task.request.for_model(has_template=self.facts.has_template)
             asked = {"prompt": prompt, **deciding_settings(settings, self.facts.sampling_defaults)}
+            if has_images(prompt):
+                asked["image_configs"] = self.facts.image_configs
         elif isinstance(task.request, EmbeddingBody):
             asked = asdict(task.request)
         else:
@@ -175,5 +182,11 @@ def _unstated_value(settings: Settings, name: str, declaration: Declaration) -> 
 
 
 def digest(content: object) -> str:
-    """A short hash of JSON values, in which the order of keys does not count."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+    """A short hash of JSON values and images, in which the order of keys does not count."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=_image_as_json).encode()).hexdigest()[:32]
+
+
+def _image_as_json(part: object) -> dict[str, str]:
+    if not isinstance(part, InlineImage):
+        raise TypeError(f"a fingerprint cannot hold a {type(part).__name__}")
+    return {"image": part.encoded}

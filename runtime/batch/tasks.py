@@ -5,7 +5,7 @@ import io
 import json
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -36,6 +36,7 @@ from orbitquant.runtime.text.bodies.openai_body import (
     read_completion_body,
 )
 from orbitquant.runtime.text.bodies.openai_messages import read_messages
+from orbitquant.runtime.text.chat.image_marks import ShownImage
 
 if TYPE_CHECKING:
     from orbitquant.runtime.song.request import SongRequest
@@ -52,12 +53,13 @@ LABELS = ("custom_id", "metadata")  # The keys that a result repeats, and that h
 
 @dataclass(frozen=True)
 class TextRequest:
-    """A request for text. `prompt`, `system` and `raw` mean what the flags of `generate` do."""
+    """A request for text. `prompt`, `system`, `raw` and `images` mean what the flags of `generate` do."""
 
     prompt: PromptInput
     system: str | None
     raw: bool
     settings: Settings
+    images: Sequence[ShownImage] = ()
 
     @property
     def has_fixed_form(self) -> bool:
@@ -67,18 +69,19 @@ class TextRequest:
 
     def for_model(self, *, has_template: bool) -> tuple[PromptInput, Settings]:
         """The prompt and settings to run. A text becomes a user's turn, unless it is raw or there is no template."""
-        if self.system is None and (self.raw or not has_template):
+        if self.system is None and not self.images and (self.raw or not has_template):
             return self.prompt, self.settings
         negative_prompt = self.settings.negative_prompt
         if negative_prompt is not None:
             negative_prompt = self._as_chat(negative_prompt)
-        return self._as_chat(self.prompt), replace(self.settings, negative_prompt=negative_prompt)
+        return self._as_chat(self.prompt, self.images), replace(self.settings, negative_prompt=negative_prompt)
 
-    def _as_chat(self, prompt: PromptInput) -> PromptInput:
+    def _as_chat(self, prompt: PromptInput, images: Sequence[ShownImage] = ()) -> PromptInput:
         if not isinstance(prompt, str):
             return prompt
         opening = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return [*opening, {"role": "user", "content": prompt}]
+        content = [*images, {"type": "text", "text": prompt}] if images else prompt
+        return [*opening, {"role": "user", "content": content}]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import io
 import os
 import re
 import sys
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +19,7 @@ from orbitquant.runtime.cli.output import note
 from orbitquant.runtime.support.options import DEFAULT_MODEL, LoadOptions, Settings
 
 _HELP = """\
+/image FILE   Show an image with the next turn. Several may be given.
 /system TEXT  Replace the system message. Without a text, show it.
 /retry        Replace the last reply with a new one.
 /save FILE    Write the conversation to a file.
@@ -77,6 +79,10 @@ def _respond(turn: str, conversation: Conversation) -> None:
             note(conversation.system or "[there is no system message]")
         case ["/system", text]:
             conversation.set_system(text)
+        case ["/image", file]:
+            conversation.attach(_path(file))
+        case ["/image"]:
+            raise InputError("/image needs a file, as in /image photo.jpg.")
         case ["/retry"]:
             conversation.retry()
         case ["/save", file]:
@@ -99,10 +105,14 @@ def _respond(turn: str, conversation: Conversation) -> None:
 
 
 def _path(typed: str) -> Path:
-    """A path as it is typed or dropped into a terminal: perhaps in quotes, and with ~ for the home folder."""
-    if not typed.isprintable():
+    """A path as it is typed or dropped into a terminal: perhaps quoted or escaped, and with ~ for the home folder."""
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in typed):
         raise InputError("a file's name cannot hold a line break or another control character. Type it on one line.")
-    return Path(os.path.expanduser(typed.strip("'\"")))
+    path = os.path.expanduser(typed.strip("'\""))
+    unescaped = re.sub(r"\\(.)", r"\1", path)
+    if not os.path.lexists(path) and os.path.lexists(unescaped):
+        return Path(unescaped)
+    return Path(path)
 
 
 def _terminal_reader() -> Callable[[], str]:

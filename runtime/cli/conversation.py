@@ -9,10 +9,19 @@ from typing import TYPE_CHECKING
 
 from orbitquant.errors import ContextLengthError, InputError
 from orbitquant.files import FileStamp, file_stamp
-from orbitquant.runtime.cli.chat_file import Message, Transcript, Turn, read_transcript, write_transcript
+from orbitquant.runtime.cli.chat_file import (
+    Question,
+    Transcript,
+    Turn,
+    read_transcript,
+    users_message,
+    write_transcript,
+)
 from orbitquant.runtime.cli.output import ThinkingPrinter, limit_flag, note, print_piece
 from orbitquant.runtime.support.checks import check_text
 from orbitquant.runtime.support.options import Settings
+from orbitquant.runtime.support.structure_checks import Json
+from orbitquant.runtime.vision.image import Image
 
 if TYPE_CHECKING:
     from orbitquant.runtime.text.model import TextModel
@@ -33,6 +42,7 @@ class Conversation:
         self._transcript = transcript
         self._dropped = 0  # The oldest turns, which the model no longer sees. They are still saved.
         self._retries = 0  # Of the latest turn.
+        self._attached: list[Image] = []  # For the next turn.
         # The versions of files that hold earlier states of this conversation.
         self._own_files: dict[Path, FileStamp | None] = {}
 
@@ -48,6 +58,13 @@ class Conversation:
         """Replaces the system message, and keeps the turns."""
         self._transcript.system = check_text("the system message", text)
 
+    def attach(self, path: Path) -> None:
+        """Adds an image to the next turn."""
+        image = Image.of_file(path, f"the image {path}")
+        self._check_image(image)
+        self._attached.append(image)
+        note(f"[{path} goes with the next turn]")
+
     def save(self, path: Path) -> None:
         """Writes all turns to a file, which must be new, or as this conversation has left it."""
         path = Path(os.path.realpath(path))
@@ -58,17 +75,26 @@ class Conversation:
                 raise InputError(f"{path} has changed since this conversation last had it. Name another file.")
         write_transcript(path, self._transcript)
         self._own_files[path] = file_stamp(path)
-        note(f"[saved to {path}]")
+        unsent = ", without the images for the next turn" if self._attached else ""
+        note(f"[saved to {path}{unsent}]")
 
     def load(self, path: Path) -> None:
         """Goes on with a saved conversation, in place of this one."""
         path = Path(os.path.realpath(path))
-        self._start(read_transcript(path))
+        transcript = read_transcript(path)
+        for image in transcript.images:
+            self._check_image(image)
+        self._start(transcript)
         self._own_files[path] = file_stamp(path)
         note(f"[loaded {path}]")
 
-    def answer(self, question: str) -> None:
-        """Prints the reply. If Ctrl-C cuts it short, the conversation keeps what was shown."""
+    def answer(self, words: str) -> None:
+        """Prints the reply. If Ctrl-C cuts it short, the conversation keeps what was shown.
+
+        The attached images are part of the turn, and so are gone with it if it is refused.
+        """
+        question: Question = [*self._attached, words]
+        self._attached = []
         self._answer(question, self._settings)
         self._retries = 0
 
@@ -87,7 +113,12 @@ class Conversation:
             self._transcript.turns.append(latest)
             raise
 
-    def _answer(self, question: str, settings: Settings) -> None:
+    def _check_image(self, image: Image) -> None:
+        """Refuses now an image for which a later turn would be refused."""
+        self._model.prompter.images.show(image)
+        self._model.prompter.images.check_whole(image)
+
+    def _answer(self, question: Question, settings: Settings) -> None:
         first_turn = self._first_turn_that_fits(question)
         thinking = ThinkingPrinter()
         # This may refuse the question, so no turn is dropped before it.
@@ -114,11 +145,12 @@ class Conversation:
             note(f"[cut off at {limit_flag(settings, len(result.token_ids))}]")
         self._transcript.turns.append(Turn(question, shown))
 
-    def _messages(self, first_turn: int, question: str) -> list[Message]:
+    def _messages(self, first_turn: int, question: Question) -> list[Json]:
         """The chat from that turn on, with a new question."""
-        return [*self._transcript.messages(first_turn), {"role": "user", "content": question}]
+        show = self._model.prompter.images.show
+        return [*self._transcript.messages(show, first_turn), users_message(question, show)]
 
-    def _first_turn_that_fits(self, question: str) -> int:
+    def _first_turn_that_fits(self, question: Question) -> int:
         """The turn from which the prompt must start to leave room for a reply.
 
         After a drop all the other turns are prefilled again. So half of their room is freed at once, and the next
@@ -140,7 +172,7 @@ class Conversation:
             range(turn_count), True, lo=self._dropped, key=lambda first: self._length(first, question) <= target
         )
 
-    def _length(self, first_turn: int, question: str) -> int:
+    def _length(self, first_turn: int, question: Question) -> int:
         """The tokens of the chat from that turn on. One far beyond the context is not tokenized to tell."""
         max_length = self._model.network.max_length
         messages = self._messages(first_turn, question)

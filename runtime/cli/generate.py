@@ -29,6 +29,9 @@ def generate(
     model: ModelName = DEFAULT_MODEL,
     prompt: Annotated[str | None, Option(help="The user's turn, or with --raw the text to continue.")] = None,
     prompt_file: Annotated[Path | None, Option(help="Read the prompt from a UTF-8 file; - is standard input.")] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="An image to show before the prompt. Several may be given.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     negative_prompt: Annotated[str | None, declared_flag(Settings, "negative_prompt")] = None,
@@ -42,6 +45,7 @@ def generate(
             "a prompt": question,
             "--prompt": prompt,
             "--prompt-file": prompt_file,
+            "--image": image or None,
             "--system": system,
             "--negative-prompt": negative_prompt,
             "--raw": raw or None,
@@ -56,15 +60,20 @@ def generate(
     prompt = gather_prompt(question, prompt, prompt_file)
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw leaves out. Drop one of them.")
+    if raw and image:
+        raise InputError("--image needs the chat template, which --raw leaves out. Drop one of them.")
     settings = replace(settings, negative_prompt=negative_prompt, cfg_scale=1.0 if cfg_scale is None else cfg_scale)
 
     from orbitquant.runtime.batch.tasks import TextRequest
     from orbitquant.runtime.load import load_text_model
+    from orbitquant.runtime.vision.image import Image
 
+    images = [Image.of_file(path, f"the image {path}") for path in image or ()]
     loaded = load_text_model(model, options)
     tokenizer = loaded.prompter.tokenizer
     has_template = tokenizer is not None and tokenizer.has_template
-    model_prompt, settings = TextRequest(prompt, system, raw, settings).for_model(has_template=has_template)
+    request = TextRequest(prompt, system, raw, settings, [loaded.prompter.images.show(each) for each in images])
+    model_prompt, settings = request.for_model(has_template=has_template)
     if as_json:
         result = loaded.start(model_prompt, settings).finish()
         print_json(asdict(result))

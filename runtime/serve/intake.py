@@ -38,11 +38,14 @@ from orbitquant.runtime.serve.served_model import ServedModel
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.bodies.fields import MAX_REQUEST_BYTES, FieldError, IgnoredFields, parse_request
+from orbitquant.runtime.text.bodies.images import media_bytes
+from orbitquant.runtime.text.images import has_images
 
 BODY_TIMEOUT_S = 60
 # Until its body is read, a request may turn out to be a count, which takes no place in a model's queue.
 MAX_READING_BEYOND_QUEUE = 128
-MAX_READING_BYTES = 8 * MAX_REQUEST_BYTES  # Of all bodies that are being read.
+MAX_BODY_BYTES = 128 << 20  # An agent sends all its screenshots with every turn, at about a megabyte each.
+MAX_READING_BYTES = 2 * MAX_BODY_BYTES  # Of all bodies that are being read.
 _LARGE_BODY_BYTES = 64 << 10
 
 Returned = TypeVar("Returned")
@@ -60,10 +63,11 @@ class _OpenRequest:
 
 
 class _Addressed(NamedTuple):
-    """A request, and the model that it names."""
+    """A request, the model that it names, and the size of its body without its images."""
 
     request: AnyRequest
     model: ServedModel
+    text_bytes: int
 
 
 class Intake:
@@ -87,11 +91,12 @@ class Intake:
         self._log = log
         self._max_per_model = pool.rows + max_queue
         self._open: set[_OpenRequest] = set()
-        # Tokenizing must neither stall the event loop nor take many cores from the models. Large bodies, grammars and
-        # counts each have a thread of their own, so that plain requests never wait behind them.
+        # Tokenizing must neither stall the event loop nor take many cores from the models. Large bodies, grammars,
+        # images and counts each have a thread of their own, so that plain requests never wait behind them.
         self._small_reader = ThreadPoolExecutor(1, "reader")
         self._large_reader = ThreadPoolExecutor(1, "large-reader")
         self._grammar_reader = ThreadPoolExecutor(1, "grammar-reader")
+        self._image_reader = ThreadPoolExecutor(1, "image-reader")
         self._counter = ThreadPoolExecutor(1, "counter")
 
     def load(self) -> Load:
@@ -148,9 +153,9 @@ class Intake:
         tally = tally_of(http.scope)
         outcome: AnyExchange | Json
         try:
-            request, model = await _run_on(reader, partial(self._parse, endpoint, content, ignored, tally))
+            request, model, text_bytes = await _run_on(reader, partial(self._parse, endpoint, content, ignored, tally))
             if isinstance(request, Count | Tokenization):
-                outcome = await _run_on(self._counter, partial(_answer_without_weights, request, model, len(content)))
+                outcome = await _run_on(self._counter, partial(_answer_without_weights, request, model, text_bytes))
             elif isinstance(request, EmbeddingRequest):
                 outcome = EmbeddingExchange(self._pool, model, request, tally, endpoint.prompt_field)
                 self._enqueue(open_request, model)
@@ -178,8 +183,8 @@ class Intake:
 
     def _check_size(self, body_bytes: int) -> None:
         """Refuses a body that is too large, either by itself or beside the others that are being read."""
-        if body_bytes > MAX_REQUEST_BYTES:
-            message = f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB. Send a shorter prompt."
+        if body_bytes > MAX_BODY_BYTES:
+            message = f"the body is larger than {MAX_BODY_BYTES >> 20} MiB. Send fewer or smaller images, or less text."
             raise ApiError(413, message, "request_too_large")
         if body_bytes > _LARGE_BODY_BYTES and sum(request.held_bytes for request in self._open) > MAX_READING_BYTES:
             message = f"the server is reading {MAX_READING_BYTES >> 20} MiB of bodies. Try again shortly."
@@ -187,13 +192,17 @@ class Intake:
 
     def _parse(self, endpoint: Endpoint, content: bytes, ignored: IgnoredFields, tally: Tally) -> _Addressed:
         fields = parse_request(content, "the body")
+        text_bytes = len(content) - media_bytes(fields)
+        if text_bytes > MAX_REQUEST_BYTES:
+            message = f"the body has more than {MAX_REQUEST_BYTES >> 20} MiB besides its images. Send a shorter prompt."
+            raise ApiError(413, message, "request_too_large")
         name = fields.get("model", self._catalog.default_name)
         if isinstance(name, str):  # An agent may ask for further models unbidden, and the log of its 404 shows which.
             tally.model_name = name
         model = self._catalog.find(name).require_model()
-        request = endpoint.read(Post(fields, len(content), name, ignored, self._defaults.for_model(model)))
+        request = endpoint.read(Post(fields, text_bytes, name, ignored, self._defaults.for_model(model)))
         self._check_kind(request, model)
-        return _Addressed(request, model)
+        return _Addressed(request, model, text_bytes)
 
     def _check_kind(self, request: AnyRequest, model: ServedModel) -> None:
         """Refuses a text model that is asked for embeddings, and an embedding model that is asked for text."""
@@ -216,9 +225,11 @@ class Intake:
     async def _prepare(
         self, request: ApiRequest, model: ServedModel, http: Request, reader: ThreadPoolExecutor
     ) -> Exchange:
-        """Tokenizes a request's prompts and compiles any grammar."""
+        """Tokenizes a request's prompts, compiles any grammar, and checks that any images decode."""
         settings = self._defaults.with_answer_format(request.body.settings)
-        if settings.answer_formats or settings.tools:
+        if any(map(has_images, request.body.prompts)):
+            reader = self._image_reader
+        elif settings.answer_formats or settings.tools:
             reader = self._grammar_reader
         keys = presented_keys(http.headers)
 

@@ -11,11 +11,11 @@ from orbitquant.errors import InputError
 from orbitquant.files import MAX_TEXT_BYTES
 from orbitquant.runtime.engine.request import seeded_generator
 from orbitquant.runtime.engine.scheduler import Scheduler
-from orbitquant.runtime.engine.teacher_forcing import log_probabilities
+from orbitquant.runtime.engine.teacher_forcing import forced_logits, log_probabilities
 from orbitquant.runtime.store.folder import refuse_songs
 from orbitquant.runtime.store.loaded_model import LoadedModel, checked_ids
 from orbitquant.runtime.store.placed_model import PlacedModel
-from orbitquant.runtime.support.checks import MAX_COUNT
+from orbitquant.runtime.support.checks import MAX_COUNT, check_integer
 from orbitquant.runtime.support.declarations import method_with_keywords
 from orbitquant.runtime.support.options import Messages, PromptInput, Settings
 from orbitquant.runtime.text.prompts import CheckedPrompt, Prompter, is_chat
@@ -102,7 +102,7 @@ class TextModel(LoadedModel):
         refuse_songs(self.name)
 
     def tokenize(self, text_or_messages: str | Messages) -> list[int]:
-        """The ids that `generate` takes for this prompt, special tokens and chat template included."""
+        """The ids that `generate` takes for this prompt, with special tokens, chat template and images' placeholders."""
         if not (isinstance(text_or_messages, str) or is_chat(text_or_messages)):
             raise InputError("tokenize takes a string, or a list of messages with a role and a content.")
         return self.prompter.tokenize(text_or_messages, MAX_TEXT_BYTES, "the text", Settings()).ids
@@ -116,9 +116,16 @@ class TextModel(LoadedModel):
             return ""
         return tokenizer.decode(checked_ids(ids, self.prompter.vocabulary, MAX_COUNT, "ids"))
 
+    def logits(self, ids: PromptInput, *, prefill: int = 1) -> Tensor:
+        """float32 [tokens, vocabulary], teacher-forced: `prefill` ids and any images at once, the rest by steps."""
+        prompt = self.prompter.encode(ids, self.max_length, "ids")
+        check_integer("prefill", prefill, 1, len(prompt.ids))
+        return forced_logits(self.scheduler, prompt.ids, prefill, prompt.spans)
+
     def score(self, text_or_ids: PromptInput) -> Tensor:
         """The log-probability of each token after the first, given those before it, as float32 [tokens - 1]."""
-        return log_probabilities(self.scheduler, self._encode(text_or_ids))
+        prompt = self.prompter.encode(text_or_ids, self.max_length, "ids")
+        return log_probabilities(self.scheduler, prompt.ids, prompt.spans)
 
     def start(
         self, prompt: PromptInput, settings: Settings, on_reasoning: Callable[[str], object] | None = None
@@ -179,9 +186,6 @@ class TextModel(LoadedModel):
                     on_reasoning(event.reasoning)
                 if event.text:
                     yield event.text
-
-    def _encode(self, ids: PromptInput) -> list[int]:
-        return self.prompter.encode(ids, self.network.max_length, "ids")
 
     def _unload(self) -> None:
         self._scheduler.close()

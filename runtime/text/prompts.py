@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from orbitquant.errors import ContextLengthError, InputError
 from orbitquant.kernels.scoring import MAX_END_IDS
 from orbitquant.runtime.engine.prefix_index import common_length
+from orbitquant.runtime.engine.prompt import EmbeddingSpan
 from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.families.architecture import Architecture, AttentionSpec
 from orbitquant.runtime.store.folder import ModelFolder
@@ -18,9 +19,11 @@ from orbitquant.runtime.support.checks import check_text
 from orbitquant.runtime.support.options import PromptInput, Settings
 from orbitquant.runtime.support.structure_checks import read_biases
 from orbitquant.runtime.text.chat.chat_format import ChatFormat
+from orbitquant.runtime.text.chat.image_marks import ShownImage
 from orbitquant.runtime.text.chat.later_chats import later_chats
 from orbitquant.runtime.text.constraints.grammar import GrammarCompiler
 from orbitquant.runtime.text.defaults import ModelDefaults
+from orbitquant.runtime.text.images import ImageReader, has_images, placeholder_of
 from orbitquant.runtime.text.replies.reply_layout import ReplyLayout
 from orbitquant.runtime.text.tokens.tokenizer import Tokenizer
 
@@ -57,10 +60,12 @@ def _cache_partition(salt: str | None) -> bytes:
 
 
 class EncodedPrompt(NamedTuple):
-    """A prompt's ids, and the parts that a reply to it may have."""
+    """A prompt's ids, the parts that a reply to it may have, and its images with the places of their embeddings."""
 
     ids: list[int]
     layout: ReplyLayout
+    images: Sequence[ShownImage] = ()
+    spans: Sequence[EmbeddingSpan] = ()
 
 
 class CheckedPrompt(NamedTuple):
@@ -76,7 +81,8 @@ class Prompter:
     """Builds requests from a model's tokenizer, end ids and default sampling settings."""
 
     def __init__(self, folder: ModelFolder) -> None:
-        self.tokenizer = Tokenizer.find(folder.companions())
+        self._folder = folder
+        self.tokenizer = Tokenizer.find(folder.companions(), placeholder_of(folder))
         self.vocabulary = folder.architecture.vocabulary
         self.defaults = ModelDefaults(folder)
         self._needs_branch_points = not _has_full_attention_only(folder.architecture)
@@ -106,17 +112,28 @@ class Prompter:
     def chat_format(self) -> ChatFormat:
         return ChatFormat(self.require_tokenizer())
 
-    def encode(self, prompt: PromptInput, most: int, name: str = "the prompt") -> list[int]:
-        """The ids of a text, of a chat up to its reply, or of a list of ids: from one to `most` of them."""
-        return self._encode(prompt, most, name, Settings()).ids
+    @cached_property
+    def images(self) -> ImageReader:
+        return ImageReader(self._folder, self.require_tokenizer())
+
+    def encode(self, prompt: PromptInput, most: int, name: str = "the prompt") -> EncodedPrompt:
+        """Checks a text, a chat up to its reply, or a list of ids, for the model to run. It has up to `most` ids."""
+        encoded = self._encode(prompt, most, name, Settings())
+        for shown in encoded.images:
+            self.images.check_whole(shown.image)
+        return encoded
 
     def tokenize(self, prompt: Any, most: int, name: str, settings: Settings) -> EncodedPrompt:
-        """The ids of a text or a chat. One that cannot possibly fit in `most` tokens is refused unread."""
+        """The ids of a text or a chat. One that cannot possibly fit in `most` tokens is refused unread.
+
+        No image is decoded.
+        """
         tokenizer = self.require_tokenizer()
         chat = None
         layout = ReplyLayout()
         if not isinstance(prompt, str):
-            chat, layout = self.chat_format.render(prompt, self._without_idle_effort(settings))
+            messages = self.images.read(prompt, most, name)
+            chat, layout = self.chat_format.render(messages, self._without_idle_effort(settings))
         text = check_text(name, chat.text if chat else prompt)
         # A text of up to twice the limit is still counted, since an agent shortens its history by the excess.
         if len(text) > MOST_CHARACTERS_PER_TOKEN * most or tokenizer.surely_exceeds(text, 2 * most):
@@ -125,16 +142,20 @@ class Prompter:
                 "Shorten it, or load the model with a larger max_length.",
                 limit=most,
             )
-        ids = tokenizer.encode_chat(chat) if chat else tokenizer.encode(text)
-        return EncodedPrompt(ids, layout)
+        if chat is None:
+            return EncodedPrompt(tokenizer.encode(text), layout)
+        ids = tokenizer.encode_chat(chat)
+        return EncodedPrompt(ids, layout, chat.images, self.images.spans(ids, chat.images))
 
-    def check(self, prompt: PromptInput, settings: Settings, max_length: int) -> CheckedPrompt:
+    def check(self, prompt: Any, settings: Settings, max_length: int) -> CheckedPrompt:
         """Checks a prompt and its settings, and builds the Request."""
         if settings.stop and self.tokenizer is None:
             raise InputError("stop strings need a tokenizer, and this model's folder has none. Leave them out.")
         if settings.chat_options and not is_chat(prompt):
             raise InputError(f"{settings.chat_options[0]} needs a chat. Give messages, and not a raw prompt.")
-        ids, layout = self._encode(prompt, max_length - 1, "the prompt", settings)
+        if is_chat(prompt):  # Its images are read here once, since it is tokenized in several versions.
+            prompt = self.images.read(prompt, max_length - 1, "the prompt")
+        ids, layout, images, spans = self._encode(prompt, max_length - 1, "the prompt", settings)
         negative = self._negative_ids(settings, max_length - 1)
         end_ids = () if settings.ignore_eos else self.end_ids(chat=is_chat(prompt))[:MAX_END_IDS]
         grammar = layout.grammar(settings)
@@ -154,8 +175,11 @@ class Prompter:
             logprobs=settings.logprobs,
             capture_sampling=settings.capture_sampling,
             partition=_cache_partition(settings.cache_salt),
+            spans=spans,
             branch_points=self._branch_points(prompt, ids, settings, max_length),
         )
+        for shown in images:  # This is by far the slowest check, and so the last.
+            self.images.check_whole(shown.image, request.partition)
         continues_text = not is_chat(prompt) or settings.continue_final_message
         call_ids = _call_ids(prompt) if layout.tools else ()
         return CheckedPrompt(request, layout, continues_text, call_ids)
@@ -168,10 +192,18 @@ class Prompter:
         return settings
 
     def _encode(self, prompt: PromptInput, most: int, name: str, settings: Settings) -> EncodedPrompt:
-        layout = ReplyLayout()
         if isinstance(prompt, str) or is_chat(prompt):
-            prompt, layout = self.tokenize(prompt, most, name, settings)
-        return EncodedPrompt(checked_ids(prompt, self.vocabulary, most, name), layout)
+            encoded = self.tokenize(prompt, most, name, settings)
+            checked_ids(encoded.ids, self.vocabulary, most, name)
+        else:
+            encoded = EncodedPrompt(checked_ids(prompt, self.vocabulary, most, name), ReplyLayout())
+        placeholder_id = self.tokenizer.placeholder_id if self.tokenizer else None
+        if not encoded.spans and placeholder_id in encoded.ids:
+            raise InputError(
+                f"{name} holds the token {placeholder_id}, which stands for an image, but not that image. "
+                "Give messages that hold it, in place of ids or a raw text."
+            )
+        return encoded
 
     def _branch_points(self, prompt: Any, ids: list[int], settings: Settings, max_length: int) -> list[int]:
         """The lengths at which the prompts of later chats are likely to part from a chat's ids."""
@@ -189,6 +221,8 @@ class Prompter:
     def _negative_ids(self, settings: Settings, most: int) -> list[int] | None:
         """The ids of the negative prompt, or None without guidance."""
         negative: Any = settings.negative_prompt
+        if has_images(negative):
+            raise InputError("the negative prompt has an image, but may hold only text. Leave the image out.")
         if negative is None or settings.cfg_scale == 1:
             return None
         if is_chat(negative) and not _is_assistants(negative[-1]):  # It has no reply to continue.

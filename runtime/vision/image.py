@@ -1,6 +1,6 @@
 """An image from a user: checked from its header, kept as its file's bytes, and decoded only on demand.
 
-Pillow is imported with the first image, so that text pays nothing for it.
+Pillow and numpy are imported with the first image, so that neither text nor the command's help waits for them.
 """
 
 import contextlib
@@ -9,14 +9,12 @@ import importlib
 import io
 import os
 import re
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-import numpy as np
-
 from orbitquant.errors import InputError
+from orbitquant.runtime.support.locks import fork_safe_lock
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -51,16 +49,7 @@ _TRANSPOSITIONS = {
 }
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
-_decoding = threading.Lock()  # Decoding takes up to 12 bytes for each pixel, so only one image has its turn.
-
-
-def _renew_lock() -> None:
-    """Frees the lock in a forked child, which lacks the thread that may have held it."""
-    global _decoding
-    _decoding = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_decoding = fork_safe_lock()  # Decoding takes a dozen bytes or more for each pixel, so images take turns.
 
 
 @dataclass(frozen=True)
@@ -200,6 +189,7 @@ def _as_shown(image: "PIL.Image.Image", orientation: int) -> "PIL.Image.Image":
 
 def _in_eight_bits(grey: "PIL.Image.Image") -> "PIL.Image.Image":
     """Scales 16-bit grey down, with white for a transparent level. Pillow would clip all but the darkest to white."""
+    import numpy as np
     import PIL.Image
 
     levels = np.asarray(grey)

@@ -29,7 +29,7 @@ def exact():
 
 
 def test_float32_equals_transformers_in_logits_and_sampled_tokens(exact):
-    reference, prompt = reference_model(open_folder(SMOLLM).path), exact.prompter.encode(QUESTION, 100)
+    reference, prompt = reference_model(open_folder(SMOLLM).path), exact.prompter.encode(QUESTION, 100).ids
     settings = dict(temperature=1.2, top_k=40, top_p=0.95, max_new_tokens=16)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(5)

@@ -227,7 +227,7 @@ def test_refusals_have_anthropics_format(client, route, keys, status, kind):
 
 
 def test_a_body_above_32_mib_is_too_large(http):
-    body = b" " * (MAX_REQUEST_BYTES + 1)
+    body = b"{}".ljust(MAX_REQUEST_BYTES + 1)
     response = http.post("/v1/messages", content=body, headers={"x-api-key": "ann"})
     assert response.status_code == 413
     assert response.json()["error"]["type"] == "request_too_large"

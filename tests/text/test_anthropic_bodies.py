@@ -11,6 +11,7 @@ from orbitquant.runtime.text.bodies.openai_body import read_chat_body
 from tests.text.chats import CLOCK, HI, MANNERS, WEATHER, Stage
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+LINKED_IMAGE = {"type": "image", "source": {"type": "file", "file_id": "file_1"}}
 WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
 
@@ -102,11 +103,11 @@ def test_results_follow_the_order_of_their_calls_and_say_what_failed_or_cannot_b
         assistant(call("a", "clock")),
         assistant(call("b", "clock"), call("c", "clock")),
         user(result("b", "No clock.", is_error=True), {"type": "tool_result", "tool_use_id": "c"}),
-        user(result("a", [text("Noon"), IMAGE]), text("Thanks.")),
+        user(result("a", [text("Noon"), LINKED_IMAGE]), text("Thanks.")),
     ]
     assert turns(messages=messages)[1:] == [
         ("assistant", ""),
-        ("tool", "Noon\n[The tool's image is left out here, because you can read only text.]"),
+        ("tool", "Noon\n[The tool's image is left out here, because only its address was given.]"),
         ("tool", "Error: No clock."),
         ("tool", ""),
         ("user", "Thanks."),
@@ -237,7 +238,8 @@ def test_unknown_fields_are_named_and_hints_are_not():
 @pytest.mark.parametrize(
     "field, value, words",
     [
-        ("messages", [*HI, user(text("See:"), IMAGE)], "block 2 of message 2 has the type 'image'"),
+        ("messages", [*HI, user(text("See:"), LINKED_IMAGE)], "block 2 of message 2 is an image without its data"),
+        ("messages", [*HI, assistant(IMAGE)], "block 1 of message 2 has the type 'image'"),
         ("messages", [user({"type": "document", "source": {"type": "base64"}})], "block 1 of message 1"),
         ("messages", [{"role": "tool", "content": "Hi"}], "the role of message 1"),
         ("messages", [{"role": "user"}], "the content of message 1"),

@@ -9,6 +9,7 @@ from orbitquant.runtime.text.bodies.responses_body import read_responses_body
 from tests.text.chats import HI
 
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+FILE = {"type": "input_file", "file_id": "file_1"}
 GET = {"type": "function", "name": "get"}
 GOALS = {"type": "namespace", "name": "goals", "description": "Goals.", "tools": [GET, GET | {"name": "set"}]}
 NOTES = {"type": "namespace", "name": "notes", "tools": [GET]}
@@ -95,10 +96,10 @@ def test_a_choice_finds_its_tool_in_any_namespace(choice, name):
     assert settings.tool_choice["allowed_tools"] == {"mode": "required", "tools": [chosen]}
 
 
-def test_an_image_in_a_result_becomes_a_note():
-    result = {"type": "function_call_output", "call_id": "a", "output": [*parts("input_text", "See:"), IMAGE]}
+def test_a_file_in_a_result_becomes_a_note():
+    result = {"type": "function_call_output", "call_id": "a", "output": [*parts("input_text", "See:"), FILE]}
     [[message]] = read(input=[result]).prompts
-    assert message["content"].startswith("See:\n[The tool returned an image")
+    assert message["content"].startswith("See:\n[The tool returned a file")
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,8 @@ def test_an_image_in_a_result_becomes_a_note():
         ({"input": []}, "input", "one or more"),
         ({"input": [*HI, "Hi"]}, "input[1]", "must be an object"),
         ({"input": [{"role": "tool", "content": ""}]}, "input[0]", "input[0].role"),
-        ({"input": [*HI, {"role": "user", "content": [IMAGE]}]}, "input[1]", "input[1].content[0] is an image"),
+        ({"input": [*HI, {"role": "user", "content": [FILE]}]}, "input[1]", "input[1].content[0] is a file"),
+        ({"input": [{"role": "developer", "content": [IMAGE]}]}, "input[0]", "input[0].content has an image"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "Send the item itself"),
         ({"input": [{"id": "msg_1"}]}, "input[0]", "Send the item itself"),
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0]", "'compaction'"),

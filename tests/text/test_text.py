@@ -35,7 +35,7 @@ def pieces(detokenizer, ids):
 @pytest.mark.parametrize("recipe", ["none", "w4a8"])
 def test_a_prompt_has_one_bos_and_the_ids_of_transformers(folder, recipe):
     reference, model = AutoTokenizer.from_pretrained(folder), orbitquant.load(folder, recipe=recipe)
-    chat, raw = (model.prompter.encode(prompt, 100) for prompt in (MESSAGES, "Hi"))
+    chat, raw = (model.prompter.encode(prompt, 100).ids for prompt in (MESSAGES, "Hi"))
     assert chat == reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert raw == reference("Hi")["input_ids"] and chat.count(BOS) == raw.count(BOS) == 1
     assert {"chat_template.jinja", "generation_config.json"} <= model.placed.folder.companions().keys()
@@ -96,6 +96,7 @@ def test_sampling_defaults_come_from_the_generation_config(folder, tmp_path):
         ("a" * 1_000_000, "characters"),
         ([{"role": "user"}], "content of message 1"),
         ([{"role": "user", "content": [{"type": "image"}]}], "vision"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "neither text nor an image"),
     ],
     ids=lambda value: ascii(value)[:20],
 )

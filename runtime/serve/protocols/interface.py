@@ -86,7 +86,7 @@ class Post:
     """A parsed body, and the name of the model that it is addressed to. That model need not be loaded."""
 
     fields: Json
-    size_bytes: int
+    size_bytes: int  # Without its images.
     model_name: str
     ignored: IgnoredFields  # The protocol adds the fields that it does not know.
     defaults: Settings  # The server's sampling flags, from which the body's settings start.

@@ -10,7 +10,9 @@ from orbitquant.runtime.support.checks import check_choice, check_text
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.bodies.anthropic_tools import Tools
 from orbitquant.runtime.text.bodies.fields import read_switch
+from orbitquant.runtime.text.bodies.images import UNFETCHED_IMAGE_NOTE, Content, Piece, as_content
 from orbitquant.runtime.text.bodies.openai_messages import check_message_list
+from orbitquant.runtime.text.chat.data_urls import InlineImage
 
 # Claude Code opens its system prompt with this line. It differs between conversations, which would share no prefix.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -108,31 +110,53 @@ def _system_messages(blocks: list[_Block]) -> list[Json]:
 
 
 def _user_messages(blocks: list[_Block], calls: list[Json], tools: Tools) -> list[Json]:
-    """A message for each tool result, and then one with the user's own words."""
+    """A message for each tool result, and then one with the user's own words and images."""
     results = [_result_message(block, tools) for block in blocks if block.kind == "tool_result"]
     # Most chat templates print no ids, so the model pairs results with calls by their order.
     positions = {call["id"]: position for position, call in enumerate(calls)}
     results.sort(key=lambda result: positions.get(result["tool_call_id"], len(calls)))
 
-    words = _joined([_read_text(block) for block in blocks if block.kind != "tool_result"])
-    if results and not words:
+    content = _as_content([_read_users_block(block) for block in blocks if block.kind != "tool_result"])
+    if results and not content:
         return results
-    return [*results, {"role": "user", "content": words}]
+    return [*results, {"role": "user", "content": content}]
+
+
+def _read_users_block(block: _Block) -> Piece:
+    if block.kind != "image":
+        return _read_text(block)
+    image = _inline_image(block)
+    if image is None:
+        raise InputError(
+            f"{block.place} is an image without its data, and no address or file id is followed. "
+            'Give it the source {"type": "base64", "media_type": ..., "data": ...}.'
+        )
+    return image
+
+
+def _inline_image(block: _Block) -> InlineImage | None:
+    """The image of an image block, or None if the block does not hold its data."""
+    source = block.fields.get("source")
+    if isinstance(source, dict) and source.get("type") == "base64" and isinstance(source.get("data"), str):
+        return InlineImage(source["data"], block.place)
+    return None
 
 
 def _result_message(result: _Block, tools: Tools) -> Json:
-    texts = []
+    pieces: list[Piece] = []
     for block in _read_blocks(result.fields.get("content") or "", result.place):
         if block.kind == "tool_reference":
-            texts.append(tools.load(block.string("tool_name")))
+            pieces.append(tools.load(block.string("tool_name")))
         elif _is_text(block):
-            texts.append(_read_text(block))
+            pieces.append(_read_text(block))
+        elif block.kind == "image":
+            pieces.append(_inline_image(block) or UNFETCHED_IMAGE_NOTE)
         else:  # A refusal would end an agent's session, since the result stays in its history.
-            texts.append(f"[The tool's {block.kind} is left out here, because you can read only text.]")
-    text = _joined(texts)
+            pieces.append(f"[The tool's {block.kind} is left out here, because you cannot read it.]")
+    content = _as_content(pieces)
     if read_switch(result.fields, "is_error") or result.fields.get("status") == "failed":
-        text = f"Error: {text}"
-    return {"role": "tool", "content": text, "tool_call_id": result.string("tool_use_id")}
+        content = f"Error: {content}" if isinstance(content, str) else _as_content(["Error:", *pieces])
+    return {"role": "tool", "content": content, "tool_call_id": result.string("tool_use_id")}
 
 
 def _assistant_message(blocks: list[_Block], tools: Tools) -> Json:
@@ -181,7 +205,7 @@ def _read_text(block: _Block) -> str:
     """The text of a text block, or of a plain document or a search result under its heading. Others are refused."""
     if not _is_text(block):
         raise InputError(
-            f"{block.place} has the type {reprlib.repr(block.kind)}, and only text is read there. "
+            f"{block.place} has the type {reprlib.repr(block.kind)}, which is not read there. "
             "Leave it out, or send its content as text."
         )
     if block.kind == "text":
@@ -191,6 +215,10 @@ def _read_text(block: _Block) -> str:
         return _joined([*heading, check_text(f"the data of {block.place}", block.fields["source"].get("data"))])
     passages = [_read_text(passage) for passage in _read_blocks(block.fields.get("content"), block.place)]
     return _joined([block.string("title"), block.string("source"), *passages])
+
+
+def _as_content(pieces: list[Piece]) -> Content:
+    return as_content([piece for piece in pieces if piece])
 
 
 def _joined(texts: list[str]) -> str:

@@ -13,7 +13,7 @@ from orbitquant.runtime.support.declarations import Offered
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.support.structure_checks import nests_deeper
 
-MAX_REQUEST_BYTES = 32 << 20
+MAX_REQUEST_BYTES = 32 << 20  # Of a batch's line, and of a body without its images.
 MAX_NESTING = 32
 MAX_VALUES = 300_000  # Above the token ids that fill a context of 262,144.
 MAX_NON_NUMBERS = 100_000  # Strings, lists and objects, which cost more to build than numbers do.

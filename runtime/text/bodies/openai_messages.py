@@ -8,6 +8,8 @@ from orbitquant.errors import InputError
 from orbitquant.runtime.support.checks import check_text
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.bodies.fields import FieldError, IgnoredFields, blaming_field
+from orbitquant.runtime.text.bodies.images import Piece, as_content, read_image_url
+from orbitquant.runtime.text.chat.data_urls import InlineImage
 
 MAX_MESSAGES = 4096
 
@@ -18,7 +20,7 @@ _BOOKKEEPING = ("id", "index", "annotations", "parsed", "provider_specific_field
 _MESSAGE_KEYS = frozenset({"role", "content", "refusal", "thinking", "tool_calls", *_FOR_THE_TEMPLATE, *_BOOKKEEPING})
 # These say something that the model would not get to see.
 _UNSUPPORTED_KEYS = frozenset({"audio", "images", "function_call", "prefix"})
-_PART_KEYS = ("type", "text", "refusal", "thinking", "signature", "data", *_BOOKKEEPING)
+_PART_KEYS = ("type", "text", "refusal", "thinking", "signature", "data", "image_url", "detail", *_BOOKKEEPING)
 _CALL_KEYS = ("type", "function", "name", "arguments", *_BOOKKEEPING)
 _CALLED_FUNCTION_KEYS = ("name", "arguments", "parsed_arguments")
 
@@ -27,7 +29,7 @@ _CALLED_FUNCTION_KEYS = ("name", "arguments", "parsed_arguments")
 class _Content:
     """The pieces of a message's content, with an assistant's thinking kept apart."""
 
-    texts: list[str] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
 
 
@@ -58,7 +60,8 @@ def _check_keys(message: object, name: str, *, is_strict: bool) -> None:
         if not value:  # Clients send a reply back as they got it, with its empty fields.
             continue
         if key in _UNSUPPORTED_KEYS or (is_strict and key not in _MESSAGE_KEYS):
-            raise InputError(f"{name} has {reprlib.repr(key)}, which is not supported. Leave it out.")
+            way_out = "Give each as an image_url part of the content." if key == "images" else "Leave it out."
+            raise InputError(f"{name} has {reprlib.repr(key)}, which is not supported. {way_out}")
 
 
 def _read_message(message: Json, name: str, ignored: IgnoredFields) -> Json:
@@ -68,7 +71,7 @@ def _read_message(message: Json, name: str, ignored: IgnoredFields) -> Json:
     ignored.add_unknown(message, _MESSAGE_KEYS | _UNSUPPORTED_KEYS, "messages[].")
 
     content = _read_content(message, name, ignored)
-    converted = {"role": _ROLES[role], "content": "\n".join(content.texts)}
+    converted = {"role": _ROLES[role], "content": as_content(content.pieces)}
     for key in _FOR_THE_TEMPLATE:
         if message.get(key):
             converted[key] = check_text(f"the {key} of {name}", message[key])
@@ -90,21 +93,28 @@ def _read_content(message: Json, name: str, ignored: IgnoredFields) -> _Content:
     if is_assistant and isinstance(message.get("thinking"), str) and message["thinking"]:  # Ollama's spelling.
         content.thoughts.append(check_text(f"the thinking of {name}", message["thinking"]))
     if not isinstance(given, list):
-        content.texts.append(check_text(f"the content of {name}", given))
+        content.pieces.append(check_text(f"the content of {name}", given))
         return content
 
+    image_count = 0
     for part in given:
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind in ("text", "input_text", "output_text"):
-            content.texts.append(check_text(f"a text part of {name}", part.get("text")))
+        if isinstance(part, InlineImage):  # Another protocol's reader has made it.
+            content.pieces.append(part)
+        elif kind in ("text", "input_text", "output_text"):
+            content.pieces.append(check_text(f"a text part of {name}", part.get("text")))
+        elif kind in ("image_url", "input_image"):
+            image_count += 1
+            place = f"image {image_count} of {name}"
+            content.pieces.append(read_image_url(part.get("image_url"), place, is_result=message["role"] == "tool"))
         elif is_assistant and kind == "refusal":
-            content.texts.append(check_text(f"a refusal part of {name}", part.get("refusal")))
+            content.pieces.append(check_text(f"a refusal part of {name}", part.get("refusal")))
         elif is_assistant and kind in ("thinking", "reasoning"):
             content.thoughts.append(_read_thought(part, f"a {kind} part of {name}"))
         elif is_assistant and kind == "redacted_thinking":
             continue  # Only the provider that encrypted it can read it.
         else:
-            raise InputError(f"{name} has a part that is not text. Only text is read; leave the others out.")
+            raise InputError(f"{name} has a part that is neither text nor an image_url. Leave it out.")
         ignored.add_unknown(part, _PART_KEYS, "messages[].content[].")
     return content
 

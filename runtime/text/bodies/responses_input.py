@@ -10,11 +10,12 @@ from orbitquant.errors import InputError
 from orbitquant.runtime.support.checks import check_choice, check_text
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.bodies.fields import FieldError, blaming_field, without_nulls
+from orbitquant.runtime.text.bodies.images import Content, Piece, as_content, read_image_url
 from orbitquant.runtime.text.bodies.responses_tools import ClientTool
 
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
-_MEDIA_PARTS = {"input_image": "an image", "input_file": "a file", "input_audio": "audio"}
+_MEDIA_PARTS = {"input_file": "a file", "input_audio": "audio"}
 
 
 def read_input(given: object) -> list[Json]:
@@ -62,6 +63,9 @@ class _Chat:
     def _add_message(self, item: Json, place: str) -> None:
         role = item.get("role")
         check_choice(f"{place}.role", role, _ROLES)
+        if role == "user":
+            self.messages.append({"role": role, "content": _read_content(item.get("content"), f"{place}.content")})
+            return
         text = _read_text(item.get("content"), f"{place}.content")
         if role == "assistant" and not self._follows_message:
             self._reply()["content"] += text
@@ -106,7 +110,7 @@ def _read_call(item: Json, place: str) -> Json:
 
 def _read_result(item: Json, place: str) -> Json:
     """A tool's message. A result that answers no call names its tool instead."""
-    message = {"role": "tool", "content": _read_text(item.get("output"), f"{place}.output", is_result=True)}
+    message = {"role": "tool", "content": _read_content(item.get("output"), f"{place}.output", is_result=True)}
     if "name" in item and "call_id" not in item:
         message["name"] = _prompt_name(item, place)
     else:
@@ -120,16 +124,25 @@ def _prompt_name(item: Json, place: str) -> str:
     return ClientTool(name, namespace).prompt_name
 
 
-def _read_text(content: object, place: str, *, is_result: bool = False) -> str:
-    """The text of a string or of a list of parts."""
+def _read_text(content: object, place: str) -> str:
+    """The text of a content that may hold no image."""
+    text = _read_content(content, place)
+    if not isinstance(text, str):
+        raise InputError(f"{place} has an image. Move it to a user's message or a tool's output.")
+    return text
+
+
+def _read_content(content: object, place: str, *, is_result: bool = False) -> Content:
+    """The text and the images of a string or of a list of parts."""
     if isinstance(content, str):
         return check_text(place, content)
     if not isinstance(content, list):
         raise InputError(f"{place} must be a string or a list of parts.")
-    return "\n".join(_read_part(part, f"{place}[{index}]", is_result=is_result) for index, part in enumerate(content))
+    pieces = [_read_part(part, f"{place}[{index}]", is_result=is_result) for index, part in enumerate(content)]
+    return as_content(pieces)
 
 
-def _read_part(part: object, place: str, *, is_result: bool) -> str:
+def _read_part(part: object, place: str, *, is_result: bool) -> Piece:
     if not isinstance(part, dict) or not isinstance(part.get("type"), str):
         raise InputError(f'{place} must be an object with a type, such as {{"type": "input_text", "text": ...}}.')
     kind = part["type"]
@@ -137,9 +150,11 @@ def _read_part(part: object, place: str, *, is_result: bool) -> str:
         return check_text(f"{place}.text", part.get("text"))
     if kind == "refusal":
         return check_text(f"{place}.refusal", part.get("refusal"))
+    if kind == "input_image":
+        return read_image_url(part.get("image_url"), place, is_result=is_result)
 
     medium = _MEDIA_PARTS.get(kind, "something other than text")
     if is_result:
         # An agent sends a result again with every later turn, so a refusal would end its conversation for good.
-        return f"[The tool returned {medium}, which is left out because you can read only text.]"
-    raise InputError(f"{place} is {medium}, but only text is read. Leave it out.")
+        return f"[The tool returned {medium}, which is left out because you cannot read it.]"
+    raise InputError(f"{place} is {medium}, but only text and images are read. Leave it out.")

@@ -2,14 +2,15 @@
 
 import inspect
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from orbitquant.errors import InputError
 from orbitquant.runtime.support.custom_tools import as_function, tool_grammar
 from orbitquant.runtime.support.options import Messages, Settings
 from orbitquant.runtime.support.structure_checks import Json, read_tool_choice
-from orbitquant.runtime.text.chat.messages import for_template
+from orbitquant.runtime.text.chat.image_marks import ShownImage, expand_markers, without_marks
+from orbitquant.runtime.text.chat.messages import for_template, images_by_mark
 from orbitquant.runtime.text.chat.template_probes import QUESTION, TemplateProbe, try_to_render
 from orbitquant.runtime.text.chat.tool_messages import (
     completed_tool,
@@ -29,7 +30,8 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 class _ChatText(NamedTuple):
     text: str
-    syntax: CallSyntax | None  # How the text asks the model to write calls, if it has tools.
+    images: list[ShownImage]  # In the order of their placeholders.
+    syntax: CallSyntax | None = None  # How the text asks the model to write calls, if it has tools.
 
 
 class ChatFormat:
@@ -50,18 +52,20 @@ class ChatFormat:
         if settings.continue_final_message and given_messages[-1]["role"] != "assistant":
             raise InputError("continue_final_message needs an assistant's message at the end. Add one.")
 
-        defused_messages, keywords = self._tokenizer.defuse_chat(given_messages, given_keywords)
+        images = images_by_mark(messages)
+        markers = {image.marker for image in images.values()}
+        defused_messages, keywords = self._tokenizer.defuse_chat(given_messages, given_keywords, markers)
         is_defused = defused_messages != given_messages or keywords != given_keywords
         has_tool_grammar = any(tool_grammar(tool) for tool in settings.tools or ())
         must_constrain = required or has_tool_grammar or bool(settings.answer_formats)
-        chat = self._text(defused_messages, keywords, must_constrain=must_constrain)
+        chat = self._text(defused_messages, images, keywords, must_constrain=must_constrain)
         if not settings.chat_options and not settings.answer_formats:
-            return RenderedChat(chat.text, is_defused), ReplyLayout()
+            return RenderedChat(chat.text, is_defused, chat.images), ReplyLayout()
 
         content = given_messages[-1]["content"] if settings.continue_final_message else ""
         syntax = chat.syntax if callable_tools else None
         text, layout = self.replies.layout(chat.text, content, syntax, keywords.get("enable_thinking"), settings)
-        return RenderedChat(text, is_defused), layout
+        return RenderedChat(text, is_defused, chat.images), layout
 
     def _keywords(self, settings: Settings) -> Json:
         """All that the template is given besides the messages."""
@@ -93,31 +97,41 @@ class ChatFormat:
                 return effort
         return asked
 
-    def _text(self, messages: list[Json], keywords: Json, *, must_constrain: bool) -> _ChatText:
+    def _text(
+        self, messages: list[Json], images: Mapping[str, ShownImage], keywords: Json, *, must_constrain: bool
+    ) -> _ChatText:
         """Renders a chat. Its tools are listed by the template if we can read its calls, and otherwise by us."""
         if "tools" not in keywords:
-            return _ChatText(self._render_whole(messages, keywords, self._probe), None)
+            return self._render_whole(messages, images, keywords, self._probe)
 
         tools = keywords["tools"]
         can_parse = self.replies.syntax or ("tool_calls" in self.replies.own_fields and not must_constrain)
         if can_parse and self._probe.lists_tools:
             for listed in (tools, [completed_tool(tool) for tool in tools]):
                 if try_to_render(self._tokenizer, [QUESTION], tools=listed):
-                    text = self._render_whole(messages, keywords | {"tools": listed}, self._probe_with_tools)
-                    return _ChatText(text, self.replies.syntax)
+                    chat = self._render_whole(messages, images, keywords | {"tools": listed}, self._probe_with_tools)
+                    return chat._replace(syntax=self.replies.syntax)
 
         messages = with_tool_list(with_rounds_as_text(messages, JSON_LIST), tools)
         other_keywords = {key: value for key, value in keywords.items() if key != "tools"}
-        return _ChatText(self._render_whole(messages, other_keywords, self._probe), JSON_LIST)
+        return self._render_whole(messages, images, other_keywords, self._probe)._replace(syntax=JSON_LIST)
 
-    def _render_whole(self, messages: list[Json], keywords: Json, probe: TemplateProbe) -> str:
+    def _render_whole(
+        self, messages: list[Json], images: Mapping[str, ShownImage], keywords: Json, probe: TemplateProbe
+    ) -> _ChatText:
         """Renders the first version of the chat of which the template keeps every part."""
         for version in self._versions(messages, probe):
-            text = try_to_render(self._tokenizer, version, **keywords)
+            chat = without_marks(version, images, probe.takes_image_parts)
+            text = expand_markers(try_to_render(self._tokenizer, chat.messages, **keywords), chat.images)
             if text and probe.keeps(version):
-                return text
+                return _ChatText(text, chat.images)
+
         # Either the template gives its reason now, or it is one that leaves messages out by design.
-        return self._tokenizer.render(messages, **keywords)
+        chat = without_marks(messages, images, probe.takes_image_parts)
+        text = expand_markers(self._tokenizer.render(chat.messages, **keywords), chat.images)
+        if text is None:
+            raise InputError("the chat template does not write each of this chat's images once. Leave them out.")
+        return _ChatText(text, chat.images)
 
     def _versions(self, messages: list[Json], probe: TemplateProbe) -> Iterator[list[Json]]:
         """The chat as it is, and then in ever plainer forms, down to a user's and an assistant's words alone."""

@@ -8,12 +8,16 @@ from orbitquant.errors import InputError
 from orbitquant.runtime.support.checks import check_text
 from orbitquant.runtime.support.options import Messages
 from orbitquant.runtime.support.structure_checks import MAX_SCHEMA_NESTING, Json, nests_deeper
+from orbitquant.runtime.text.chat.image_marks import ShownImage
 
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
 
 
 def for_template(messages: Messages) -> list[Json]:
-    """Checked copies of the messages. Each content is a string, and each result has the name of its tool."""
+    """Checked copies of the messages. Each content is a string, with a mark for each image.
+
+    Each result has the name of its tool.
+    """
     converted: list[Json] = []
     tool_names: dict[str, str] = {}  # By the id of the call.
     for number, given in enumerate(messages, 1):
@@ -25,6 +29,12 @@ def for_template(messages: Messages) -> list[Json]:
             message.setdefault("name", tool_names[message["tool_call_id"]])
         converted.append(message)
     return converted
+
+
+def images_by_mark(messages: Messages) -> dict[str, ShownImage]:
+    """The images of messages that have been checked."""
+    contents = [message["content"] for message in messages if isinstance(message.get("content"), list | tuple)]
+    return {part.mark: part for content in contents for part in content if isinstance(part, ShownImage)}
 
 
 def _read_message(given: object, name: str) -> Json:
@@ -55,19 +65,24 @@ def _read_message(given: object, name: str) -> Json:
 
 
 def _read_parts(parts: Any, name: str) -> Json:
-    """The content that a list of parts spells, and its reasoning if it has any."""
-    texts: list[str] = []
+    """The content that a list of parts spells, and its reasoning if it has any. Adjacent texts are on lines apart."""
+    pieces: list[str] = []
+    texts: list[str] = []  # Those since the last image.
     thoughts: list[str] = []
     for part in parts:
+        if isinstance(part, ShownImage):
+            pieces += ["\n".join(texts), part.mark]
+            texts = []
+            continue
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind not in ("text", "refusal", "thinking"):
-            raise InputError(f"{name} has a part that is not text, as vision or audio input does. Leave it out.")
+            raise InputError(f"{name} has a part that is neither text nor an image, as audio is. Leave it out.")
         text = check_text(f"a {kind} part of {name}", part.get(kind))
         if kind == "thinking":
             thoughts.append(text)
         else:
             texts.append(text)
-    fields = {"content": "\n".join(texts)}
+    fields = {"content": "".join(pieces) + "\n".join(texts)}
     if thoughts:
         fields["reasoning_content"] = "\n".join(thoughts)
     return fields

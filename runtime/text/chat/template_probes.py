@@ -48,6 +48,7 @@ class TemplateProbe:
         self._keywords = {"tools": TOOLS} if with_tools else {}
         self.takes_order = cache(self._takes_order)
         self.takes_empty = cache(self._takes_empty)
+        self.takes_image_parts = cache(self._takes_image_parts)
 
     def keeps(self, messages: Messages) -> bool:
         """Whether the template writes out every content, call and tool, and leaves late system messages in place."""
@@ -112,6 +113,16 @@ class TemplateProbe:
             "tool": [QUESTION, calls, _RESULT | {"content": ""}],
         }
         return bool(try_to_render(self._tokenizer, chats[role], **self._keywords))
+
+    def _takes_image_parts(self, role: str, marker: str) -> bool:
+        """Whether the template writes a marker for each image part of a user's or a tool's message, and its words."""
+        image = {"type": "image"}
+        parts = [{"type": "text", "text": "Zq1qZ"}, image, {"type": "text", "text": "Zq2qZ"}, image]
+        chat: list[Json] = [{"role": "user", "content": parts}]
+        if role == "tool":
+            chat = [QUESTION, calling("a") if self.keeps_calls else _ANSWER, _RESULT | {"content": parts}]
+        text = try_to_render(self._tokenizer, chat, **self._keywords)
+        return text.count(marker) == 2 and len(_MARK.findall(text)) == 2
 
     def _takes_order(self, *kinds: str) -> bool:
         """Whether the template keeps a chat of these kinds of turn."""

@@ -13,6 +13,7 @@ from orbitquant.runtime.store.companions import VOCABULARY_FILES
 from orbitquant.runtime.support.checks import check_text
 from orbitquant.runtime.support.options import Messages
 from orbitquant.runtime.support.structure_checks import Json
+from orbitquant.runtime.text.chat.image_marks import ShownImage
 from orbitquant.runtime.text.tokens.tokenizer_files import load_tokenizer, needs_bos
 
 # Unicode's noncharacters, which are set aside for such internal use.
@@ -30,23 +31,27 @@ class RenderedChat(NamedTuple):
 
     text: str
     is_defused: bool  # Whether it has special tokens that were broken up, to be read as plain text.
+    images: Sequence[ShownImage] = ()  # Those whose placeholders the text has, in order.
 
 
 class Tokenizer:
     """A model's tokenizer and chat template, from its companion files by relative path."""
 
-    def __init__(self, files: Mapping[str, Path]) -> None:
+    def __init__(self, files: Mapping[str, Path], placeholder: str | None = None) -> None:
+        """`placeholder` is the token that stands for an image's embeddings. No message's text may give its id."""
         self.inner = load_tokenizer(files)  # Transformers' own.
         self._needs_bos = needs_bos(files)
         self.size = len(self.inner)
         added = self.inner.added_tokens_decoder.items()
         self.special_tokens: dict[int, str] = {index: token.content for index, token in added if token.special}
+        self.placeholder_id: int | None = next((index for index, token in added if token.content == placeholder), None)
+        self._placeholders = [placeholder] if placeholder else []
         self._known_bytes: dict[int, bytes] = {}
 
     @classmethod
-    def find(cls, files: Mapping[str, Path]) -> "Tokenizer | None":
+    def find(cls, files: Mapping[str, Path], placeholder: str | None = None) -> "Tokenizer | None":
         """The tokenizer of these files, or None if they hold no vocabulary."""
-        return cls(files) if files.keys() & VOCABULARY_FILES else None
+        return cls(files, placeholder) if files.keys() & VOCABULARY_FILES else None
 
     @property
     def has_template(self) -> bool:
@@ -94,17 +99,23 @@ class Tokenizer:
         ids: list[int] = self.inner(text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids
 
-    def defuse_chat(self, messages: Messages, keywords: Json) -> tuple[list[Json], Json]:
-        """Makes special tokens plain text in a user's or a tool's words, in tool calls and in template keywords."""
+    def defuse_chat(self, messages: Messages, keywords: Json, markers: Iterable[str] = ()) -> tuple[list[Json], Json]:
+        """Makes special tokens plain text in a user's or a tool's words, in tool calls and in template keywords.
+
+        The placeholder and the `markers` of images become plain text in every message.
+        """
+        image_texts = [*self._placeholders, *markers]
         defused = []
         for message in messages:
+            if image_texts:
+                message = _with_breaks(message, _first_characters(image_texts))
             if message["role"] in _UNTRUSTED_ROLES:
-                defused.append(self._with_breaks(message))
+                defused.append(_with_breaks(message, self._special_start))
             elif "tool_calls" in message:
-                defused.append({**message, "tool_calls": self._with_breaks(message["tool_calls"])})
+                defused.append({**message, "tool_calls": _with_breaks(message["tool_calls"], self._special_start)})
             else:
                 defused.append(dict(message))
-        return defused, self._with_breaks(keywords)
+        return defused, _with_breaks(keywords, self._special_start)
 
     def encode_chat(self, chat: RenderedChat) -> list[int]:
         """Tokenizes a rendered chat. The special tokens that were defused become the ids of their plain text."""
@@ -116,11 +127,9 @@ class Tokenizer:
     def render(self, messages: Messages, **keywords: Any) -> str:
         """The conversation as the chat template writes it, by default up to the start of the reply."""
         self.require_template()
-        try:
-            keywords = {"add_generation_prompt": True} | keywords
-            return str(self.inner.apply_chat_template(list(messages), tokenize=False, **keywords))
-        except Exception as error:  # A template can raise any type of error.
-            raise InputError(f"the chat template refuses these messages ({one_line(error)}). Change them.") from error
+        if self._takes_only_parts:
+            messages = [_with_parts(message) for message in messages]
+        return self._apply_template(messages, keywords)
 
     def surely_exceeds(self, text: str, most_tokens: int) -> bool:
         """Whether a text has far more tokens than that. It tokenizes no more of the text than it takes to tell."""
@@ -185,24 +194,29 @@ class Tokenizer:
             return bytes(alphabet[character] for character in spelling)
         return piece.encode()
 
-    def _with_breaks(self, value: Any) -> Any:
-        """A copy of a JSON value, with a break after the first character of each special token in its strings."""
-        if isinstance(value, Mapping):
-            return {self._with_breaks(key): self._with_breaks(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self._with_breaks, value))
-        if isinstance(value, str):
-            return self._special_start.sub(rf"\g<0>{_BREAK}", value)
-        return value
+    def _apply_template(self, messages: Messages, keywords: Json) -> str:
+        try:
+            keywords = {"add_generation_prompt": True} | keywords
+            return str(self.inner.apply_chat_template(list(messages), tokenize=False, **keywords))
+        except Exception as error:  # A template can raise any type of error.
+            raise InputError(f"the chat template refuses these messages ({one_line(error)}). Change them.") from error
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Whether the template writes a message's words only if they are in a list of parts, as SmolVLM's first did."""
+
+        def writes_words(message: Mapping[str, Any]) -> bool:
+            try:
+                return _PLACEHOLDER in self._apply_template([message], {})
+            except InputError:
+                return False
+
+        question = {"role": "user", "content": _PLACEHOLDER}
+        return not writes_words(question) and writes_words(_with_parts(question))
 
     @cached_property
     def _special_start(self) -> re.Pattern[str]:
-        """Matches the first character of each special token in a text."""
-        rests: dict[str, list[str]] = {}  # By the first two characters, which spares trying each token in turn.
-        for text in self.special_tokens.values():
-            rests.setdefault(re.escape(text[:2]), []).append(re.escape(text[2:]))
-        alternatives = [f"(?={start}(?:{'|'.join(rest)}))." for start, rest in rests.items()]
-        return re.compile("|".join(alternatives) or "(?!)", re.DOTALL)
+        return _first_characters([*self.special_tokens.values(), *self._placeholders])
 
     @cached_property
     def _break_removing_copy(self) -> Any:
@@ -217,9 +231,36 @@ class Tokenizer:
             normalizers.append(described["normalizer"])
         described["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
         for token in described["added_tokens"]:
-            if token["special"]:
+            if token["special"] or token["content"] in self._placeholders:
                 token["normalized"] = False
         return tokenizers.Tokenizer.from_str(json.dumps(described))
+
+
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A message whose content is a list of parts."""
+    if isinstance(message.get("content"), str):
+        return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    return message
+
+
+def _first_characters(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the first character of each of these texts, wherever one occurs."""
+    rests: dict[str, list[str]] = {}  # By the first two characters, which spares trying each text in turn.
+    for text in texts:
+        rests.setdefault(re.escape(text[:2]), []).append(re.escape(text[2:]))
+    alternatives = [f"(?={start}(?:{'|'.join(rest)}))." for start, rest in rests.items()]
+    return re.compile("|".join(alternatives) or "(?!)", re.DOTALL)
+
+
+def _with_breaks(value: Any, pattern: re.Pattern[str]) -> Any:
+    """A copy of a JSON value, with a break after each match in its strings."""
+    if isinstance(value, Mapping):
+        return {_with_breaks(key, pattern): _with_breaks(each, pattern) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_breaks(each, pattern) for each in value]
+    if isinstance(value, str):
+        return pattern.sub(rf"\g<0>{_BREAK}", value)
+    return value
 
 
 @cache
