@@ -68,7 +68,8 @@ def word_image(number, marker=MARKER):
 def test_every_image_reaches_the_model_and_a_longer_history_begins_as_the_shorter(source, turns, tools, data):
     marker = next((each for each in MARKERS if each in source), MARKER)
     numbers = count(500)
-    shorter = [says("system", "word100x"), says("user", "word101x"), *chats.flat(turns[:2]), says("user", "word102x")]
+    shorter = [says("system", "word100x"), says("user", "word101x"), *chats.flat(turns[:2])]
+    shorter += [says("assistant", "word102x"), says("user", "word103x")]
     longer = shorter + chats.flat(turns[2:])
     assume(not chats.is_dead_end(source, shorter))
     for message in longer:
@@ -85,7 +86,8 @@ def test_every_image_reaches_the_model_and_a_longer_history_begins_as_the_shorte
     assert positions == sorted(positions) and len(positions) == repr(longer).count("ShownImage")
     assert marker not in chat.text and "'type'" not in chat.text
     beginning = chats.rendered(source, shorter, tools=tools)
-    assert chats.common_words(beginning, chat.text) == set(chats.WORD.findall(repr(shorter)))
+    # Mistral's templates list the tools before the last user's message, and may swap its two parts.
+    assert chats.common_words(beginning, chat.text) >= set(chats.WORD.findall(repr(shorter[:-1])))
 
 
 @pytest.mark.parametrize(
