@@ -15,7 +15,7 @@ from orbitquant.errors import InputError
 from orbitquant.runtime.embed.body import EMBEDDING_KEYS, EMBEDDINGS_ROUTE, EmbeddingBody, read_embedding_body
 from orbitquant.runtime.support.checks import check_choice, check_text
 from orbitquant.runtime.support.declarations import Offered
-from orbitquant.runtime.support.options import PromptInput, Settings
+from orbitquant.runtime.support.options import Messages, PromptInput, Settings
 from orbitquant.runtime.support.structure_checks import read_tool_choice
 from orbitquant.runtime.text.bodies.fields import (
     MAX_REQUEST_BYTES,
@@ -79,8 +79,8 @@ class TextRequest:
     def _as_chat(self, prompt: PromptInput, images: Sequence[ShownImage] = ()) -> PromptInput:
         if not isinstance(prompt, str):
             return prompt
-        opening = [] if self.system is None else [{"role": "system", "content": self.system}]
-        content = [*images, {"type": "text", "text": prompt}] if images else prompt
+        opening: Messages = [] if self.system is None else [{"role": "system", "content": self.system}]
+        content: object = [*images, {"type": "text", "text": prompt}] if images else prompt
         return [*opening, {"role": "user", "content": content}]
 
 
