@@ -34,7 +34,7 @@ def placeholder_of(folder: ModelFolder) -> str | None:
 
 def has_images(prompt: object) -> bool:
     """Whether a prompt, which need not have been checked, is a chat with an image."""
-    if not isinstance(prompt, list | tuple):
+    if not isinstance(prompt, list | tuple) or not prompt or not isinstance(prompt[0], Mapping):
         return False
     return any(_is_image(part) for message in prompt for part in _parts(message))
 

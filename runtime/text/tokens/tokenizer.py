@@ -105,10 +105,11 @@ class Tokenizer:
         The placeholder and the `markers` of images become plain text in every message.
         """
         image_texts = [*self._placeholders, *markers]
+        image_start = _first_characters(image_texts)
         defused = []
         for message in messages:
             if image_texts:
-                message = _with_breaks(message, _first_characters(image_texts))
+                message = _with_breaks(message, image_start)
             if message["role"] in _UNTRUSTED_ROLES:
                 defused.append(_with_breaks(message, self._special_start))
             elif "tool_calls" in message:
