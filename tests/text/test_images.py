@@ -85,8 +85,12 @@ def test_every_image_reaches_the_model_and_a_longer_history_begins_as_the_shorte
     positions = [chat.text.index(shown.expansion.text) for shown in chat.images]
     assert positions == sorted(positions) and len(positions) == repr(longer).count("ShownImage")
     assert marker not in chat.text and "'type'" not in chat.text
+
+    first_turn = chats.rendered(source, shorter[:2], tools=tools)
+    if tools and first_turn.find("Reads.") != chat.text.find("Reads."):
+        return  # Some of Mistral's templates move the tools to the last turn, with or without images.
     beginning = chats.rendered(source, shorter, tools=tools)
-    # Mistral's templates list the tools before the last user's message, and may swap its two parts.
+    # Ministral's swaps a message's two parts, but no longer once the next message has been joined to it.
     assert chats.common_words(beginning, chat.text) >= set(chats.WORD.findall(repr(shorter[:-1])))
 
 
