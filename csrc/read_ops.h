@@ -91,6 +91,7 @@ inline void read(py::handle source, ExpertMatmul& to) {
   read(source.attr("first_expert"), to.product.weight);
   read(source.attr("x"), to.product.x), read(source.attr("out"), to.product.out);
   read(source.attr("activation"), to.product.activation), read(source.attr("gated"), to.product.gated);
+  read(source.attr("bias"), to.product.bias);
 }
 inline void read(py::handle source, Blend& to) {
   READ(x), READ(routing), READ(shared), READ(shared_logits), READ(accumulate), READ(out);
@@ -98,6 +99,18 @@ inline void read(py::handle source, Blend& to) {
 inline void read(py::handle source, Gate& to) { READ(x), READ(gates), READ(silu), READ(out); }
 inline void read(py::handle source, Delay& to) { READ(states), READ(x), READ(out); }
 inline void read(py::handle source, Convolve& to) { READ(states), READ(x), READ(taps), READ(bias), READ(out); }
+inline void read(py::handle source, GatedConvolve& to) {
+  READ(states), READ(x), READ(in_gates), READ(out_gates), READ(taps), READ(tap_count), READ(dilation);
+  READ(silu), READ(accumulate), READ(out);
+}
+inline void read(py::handle source, Inject& to) {
+  READ(streams), READ(update), READ(gates), READ(starts), READ(count), READ(eps), READ(weight), READ(normalized);
+  READ(gate_weights), READ(next_gates);
+}
+inline void read(py::handle source, Merge& to) { READ(normalized), READ(logits), READ(out); }
+inline void read(py::handle source, Recall& to) {
+  READ(streams), READ(queries), READ(keys), READ(value), READ(eps), READ(key_weight), READ(out_weight), READ(out);
+}
 inline void read(py::handle source, Recur& to) {
   READ(states), READ(queries), READ(keys), READ(values), READ(steps), READ(strengths);
   READ(step_bias), READ(rates), READ(skips), READ(key_size), READ(value_size), READ(out);
@@ -142,6 +155,10 @@ inline Op read_op(py::handle source) {
   if (kernel == "gate") return read_as<Gate>(source);
   if (kernel == "delay") return read_as<Delay>(source);
   if (kernel == "convolve") return read_as<Convolve>(source);
+  if (kernel == "gated_convolve") return read_as<GatedConvolve>(source);
+  if (kernel == "inject") return read_as<Inject>(source);
+  if (kernel == "merge") return read_as<Merge>(source);
+  if (kernel == "recall") return read_as<Recall>(source);
   if (kernel == "recur") return read_as<Recur>(source);
   if (kernel == "kv_append") return read_as<KvAppend>(source);
   if (kernel == "attention") return read_as<Attention>(source);

@@ -1,4 +1,4 @@
-"""One layer's KV cache, as the ops see it. csrc/ops.h describes how an INT8 one lies in memory."""
+"""One layer's KV cache, as the ops see it. csrc/ops/attention.h describes how an INT8 one lies in memory."""
 
 import math
 from dataclasses import dataclass

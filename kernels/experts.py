@@ -108,6 +108,7 @@ class ExpertMatmul(Op):
     out: Tensor
     activation: Activation = Activation.NONE
     gated: bool = False
+    bias: Tensor | None = None
 
     def __post_init__(self) -> None:
         slots = len(self.routing.slots)

@@ -1,4 +1,4 @@
-"""The base class of ops, and the state and checks that they share. csrc/ops.h states each op's arithmetic."""
+"""The base class of ops, and the state and checks that they share. csrc/ops/ states each op's arithmetic."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -109,8 +109,10 @@ def check_aligned(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must start at a multiple of 16 bytes. Pass a copy instead of a view.")
 
 
-def check_floats(name: str, table: Tensor, shape: tuple[int, int], device: torch.device) -> None:
+def check_floats(name: str, table: Tensor | None, shape: tuple[int, int], device: torch.device) -> None:
     """Like check_tensor, for a float32 table that may be a range of another's columns."""
+    if table is None:
+        return
     if table.dtype != torch.float32 or table.shape != shape or table.device != device or table.stride(1) != 1:
         raise ValueError(
             f"{name} is {table.dtype} {tuple(table.shape)} with strides {table.stride()} on {table.device}; "

@@ -129,6 +129,51 @@ class Convolve(Op):
         self.out.copy_(self.states.run(advance))
 
 
+@dataclass(frozen=True, eq=False)
+class GatedConvolve(Op):
+    """A causal convolution of each channel on its own, of any length and dilation, between two optional gates."""
+
+    kernel = "gated_convolve"
+    states: States  # The inputs before a row's own: [(taps - 1) * dilation, channels], flattened.
+    x: Tensor  # float32 [rows, channels]
+    taps: Tensor  # [taps, channels], the last for a row's own input
+    out: Tensor
+    in_gates: Tensor | None = None  # They multiply x.
+    out_gates: Tensor | None = None  # They multiply the result.
+    dilation: int = 1
+    silu: bool = False
+    accumulate: bool = False
+
+    def __post_init__(self) -> None:
+        channels = self.taps.shape[-1]
+        device = self.states.table.device
+        self.states.check((self.tap_count - 1) * self.dilation * channels)
+        check_tensor("taps", self.taps, torch.float32, (self.tap_count, channels), device)
+        for name in ("x", "in_gates", "out_gates", "out"):
+            check_floats(name, getattr(self, name), (len(self.states.rows), channels), device)
+
+    @property
+    def tap_count(self) -> int:
+        return len(self.taps)
+
+    def reference(self) -> None:
+        remembered = (self.tap_count - 1) * self.dilation
+        gated = self.x if self.in_gates is None else self.x * self.in_gates
+
+        def advance(earlier: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+            inputs = torch.cat([earlier.view(remembered, -1), gated[rows]])
+            windows = inputs.unfold(0, remembered + 1, 1)[:, :, :: self.dilation]
+            sums = (windows * self.taps.T).sum(dim=2)
+            if self.silu:
+                sums = functional.silu(sums)
+            if self.out_gates is not None:
+                sums = sums * self.out_gates[rows]
+            return inputs[-remembered:].flatten(), sums
+
+        result = self.states.run(advance)
+        self.out.copy_(self.out + result if self.accumulate else result)
+
+
 class _HeadInputs(NamedTuple):
     """A recurrence's inputs, with the heads first: [heads, rows, ...]."""
 
@@ -248,7 +293,7 @@ def _unit_length(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Gate(Op):
-    """Multiplies x by the sigmoid of `gates`, or by their SiLU."""
+    """Multiplies x by the sigmoid of `gates`, or by their SiLU. With fewer gates, each serves a run of columns."""
 
     kernel = "gate"
     x: Tensor
@@ -257,9 +302,14 @@ class Gate(Op):
     out: Tensor
 
     def __post_init__(self) -> None:
-        for name in ("x", "gates", "out"):
-            check_floats(name, getattr(self, name), (len(self.x), self.x.shape[-1]), self.x.device)
+        rows, columns = self.x.shape
+        gate_count = self.gates.shape[-1]
+        check_floats("x", self.x, (rows, columns), self.x.device)
+        check_floats("gates", self.gates, (rows, gate_count), self.x.device)
+        check_floats("out", self.out, (rows, columns), self.x.device)
+        if columns % gate_count:
+            raise ValueError(f"{gate_count} gates do not divide {columns} columns.")
 
     def reference(self) -> None:
         factors = functional.silu(self.gates) if self.silu else self.gates.sigmoid()
-        self.out.copy_(self.x * factors)
+        self.out.copy_((self.x.unflatten(1, (factors.shape[1], -1)) * factors[:, :, None]).flatten(1))

@@ -4,7 +4,8 @@ import hashlib
 from pathlib import Path
 
 # What each extension is built from, relative to the checkout.
-SOURCES = {"_cpu": ("csrc/*.h", "csrc/cpu/*"), "_cuda": ("csrc/*.h", "kernel-source/**/*")}
+_SHARED = ("csrc/*.h", "csrc/ops/*")
+SOURCES = {"_cpu": (*_SHARED, "csrc/cpu/*"), "_cuda": (*_SHARED, "kernel-source/**/*")}
 
 
 def source_files(root: Path, extension: str) -> list[Path]:

@@ -12,6 +12,9 @@ from tests.tiny_models import FAMILIES, edited_copy, randomize, reference_model
 # From Transformers' names within MtpModel to those of Qwen's checkpoints.
 _MTP_NAMES = {
     "layers.0.eh_proj.": "mtp.fc.",
+    "layers.0.e_proj.": "mtp.fc_embedding.",
+    "layers.0.h_proj.": "mtp.fc_hidden.",
+    "layers.0.hyper_connection_mixer.": "mtp.hyper_connection_mixer.",
     "layers.0.enorm.": "mtp.pre_fc_norm_embedding.",
     "layers.0.hnorm.": "mtp.pre_fc_norm_hidden.",
     "layers.0.post_norm.": "mtp.norm.",
@@ -22,7 +25,7 @@ _MTP_NAMES = {
 def mtp_model(model):
     """A random MTP layer for a model of Transformers. It is the same each time."""
     model.config.num_mtp_layers = 1
-    model.config.mtp_layer_types = ["full_attention"]
+    model.config.mtp_layer_types = [model.config.layer_types[-1]]
     mtp = MtpModel(model, 1)
     randomize(mtp.layers)
     return mtp.eval()
@@ -70,13 +73,18 @@ def build_assistant(folder, family, **changes):
 def mtp_logits(folder, ids, guesses):
     """The MTP layer's logits after the ids, and then after each of the guesses: [1 + guesses, vocabulary]."""
     model = reference_model(folder)
-    hidden = model.get_decoder()(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state
     mtp = mtp_model(model)
+    streams = []  # With hyper-connections, the layer takes all streams, from before their last merge.
+    for owner in (model.get_decoder(), mtp.layers[0]):
+        if hasattr(owner, "hyper_connection_mixer"):
+            owner.hyper_connection_mixer.register_forward_pre_hook(lambda _, given: streams.append(given[0]))
+    hidden = model.get_decoder()(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state
     cache = MtpCache(config=model.config.get_mtp_config())
     logits = []
     position = 1
     for tokens in (ids[1:], *([guess] for guess in guesses)):
         positions = torch.arange(position, position + len(tokens))[None]
+        hidden = streams[-1][:, -len(tokens) :] if streams else hidden
         hidden = mtp.forward_layer(0, hidden, positions, cache, input_ids=torch.tensor([tokens]))[:, -1:]
         logits.append(model.lm_head(hidden)[0, 0])
         position += len(tokens)

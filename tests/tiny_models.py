@@ -71,6 +71,30 @@ FAMILIES = {
     "gemma4_unified_text": _COMMON
     | dict(head_dim=16, global_head_dim=32, sliding_window=8, layer_types=_SLIDING_THEN_FULL),
 }
+FAMILIES["qwen4_text"] = FAMILIES["qwen3_5_text"] | dict(
+    hc_lowrank=24,
+    output_gate_type="sigmoid",
+    indexer_n_heads=16,
+    indexer_kv_heads=1,
+    indexer_head_dim=32,
+    indexer_budget=2048,
+    indexer_compress_ratio=4,
+)
+FAMILIES["qwen4_moe_text"] = (
+    FAMILIES["qwen4_text"]
+    | _QWEN_EXPERTS
+    | dict(
+        shared_expert_intermediate_size=48,
+        ple_layer_ids=[1],
+        heads_per_ngram=2,
+        ngram_vocab_size_base=200,
+        split_ngram_parts=4,
+    )
+)
+del FAMILIES["qwen4_moe_text"]["intermediate_size"]
+FAMILIES["lfm3"] = _COMMON | dict(
+    head_dim=16, sliding_window=8, num_hidden_layers=3, layer_types=["conv", *_SLIDING_THEN_FULL]
+)
 FAMILIES["gemma4_text, E2B"] = FAMILIES["gemma4_text"] | dict(
     num_hidden_layers=5,
     layer_types=["sliding_attention", *_SLIDING_THEN_FULL * 2],
@@ -88,6 +112,8 @@ def randomize(model, spread=0.2):
     """Values are exact in bfloat16, so every back end starts from the same numbers."""
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         values = spread * torch.randn(tensor.shape, generator=generator)
         is_gain = tensor.ndim == 1 and not name.endswith("bias")
         centre = -2 if name.endswith("A_log") else 1  # So that a recurrent state remembers many tokens.

@@ -9,6 +9,7 @@
 #include "matmul.h"
 #include "experts.h"
 #include "recurrent.h"
+#include "streams.h"
 #include "kv_append.h"
 #include "softmax.h"
 #include "attention_tiles.h"

@@ -1,5 +1,5 @@
-// The ops that keep a state, Delay, Convolve and Recur, and the Gate that follows them. A prompt runs the same code as
-// a step, so it has the same bits.
+// The ops that keep a state, and the Gate that follows them. A prompt runs the same code as a step, so it has the same
+// bits.
 
 inline void run(const Delay& op, Team& team) {
   share_each(team, op.x.rows, grain_for(op.x.columns), [&](int row) {
@@ -35,6 +35,41 @@ inline void run(const Convolve& op, Team& team) {
   constexpr int kChannels = 512;
   share_each(team, ceil_div(op.x.columns, kChannels), 1, [&](int item) {
     convolve_channels(op, item * kChannels, std::min((item + 1) * kChannels, op.x.columns));
+  });
+}
+
+// Takes one row's channels [c, c + kLanes) through the convolution, and moves their state on.
+INLINE void convolve_lanes(const GatedConvolve& op, int row, int c, const float* before, float* after) {
+  const int channels = op.x.columns;
+  const Reals own = op.in_gates.data ? load(op.x[row] + c) * load(op.in_gates[row] + c) : load(op.x[row] + c);
+  const auto input = [&](int i) {
+    return i == op.remembered() ? own : before ? load(before + i * channels + c) : Reals{};
+  };
+  Reals sum{};
+  for (int tap = 0; tap < op.tap_count; ++tap) {
+    sum = fma(input(tap * op.dilation), load(op.taps + tap * channels + c), sum);
+  }
+  for (int i = 0; i < op.remembered(); ++i) store(after + i * channels + c, input(i + 1));
+  if (op.silu) sum = sum * sigmoid(sum);
+  if (op.out_gates.data) sum = sum * load(op.out_gates[row] + c);
+  store(op.out[row] + c, op.accumulate ? load(op.out[row] + c) + sum : sum);
+}
+
+inline void run(const GatedConvolve& op, Team& team) {
+  constexpr int kChannels = 256;
+  const States& states = op.states;
+  share_each(team, ceil_div(op.x.columns, kChannels), 1, [&](int item) {
+    const int begin = item * kChannels, end = std::min(begin + kChannels, op.x.columns);
+    for (int row = 0; row < op.x.rows; ++row) {
+      if (!states.rows[row].active) {
+        if (!op.accumulate) std::fill(op.out[row] + begin, op.out[row] + end, 0.0f);
+        continue;
+      }
+      const int source = states.source(row);
+      const float* before = source == States::kZero ? nullptr : states.table[source];
+      float* after = states.table[states.target(row)];
+      for (int c = begin; c < end; c += kLanes) convolve_lanes(op, row, c, before, after);
+    }
   });
 }
 
@@ -109,9 +144,10 @@ inline void run(const Recur& op, Team& team) {
 }
 
 inline void run(const Gate& op, Team& team) {
+  const int run = op.columns_per_gate();
   share_each(team, op.x.rows, grain_for(op.x.columns), [&](int row) {
     for (int c = 0; c < op.x.columns; c += kLanes) {
-      const Reals gate = load(op.gates[row] + c);
+      const Reals gate = run == 1 ? load(op.gates[row] + c) : splat(op.gates[row][c / run]);
       store(op.out[row] + c, load(op.x[row] + c) * (op.silu ? gate * sigmoid(gate) : sigmoid(gate)));
     }
   });

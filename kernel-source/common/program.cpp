@@ -54,6 +54,10 @@ struct Planner {
   void operator()(const Gate& op) const { plan_gate(plan, op); }
   void operator()(const Delay& op) const { plan_delay(plan, op); }
   void operator()(const Convolve& op) const { plan_convolve(plan, op); }
+  void operator()(const GatedConvolve& op) const { plan_gated_convolve(plan, op); }
+  void operator()(const Inject& op) const { plan_inject(plan, op); }
+  void operator()(const Merge& op) const { plan_merge(plan, op); }
+  void operator()(const Recall& op) const { plan_recall(plan, op); }
   void operator()(const Recur& op) const { plan_recur(plan, op); }
   void operator()(const KvAppend& op) const { plan_kv_append(plan, op); }
   void operator()(const Candidates& op) const { plan_candidates(plan, op); }

@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(kGateThreads) gate(const __grid_constant__ Gat
   wait_for_previous_kernel();
   const int row = blockIdx.x, column = blockIdx.y * kGateThreads + thread_index();
   if (column >= op.out.columns) return;
-  const float x = op.x[row][column], opening = op.gates[row][column];
+  const float x = op.x[row][column], opening = op.gates[row][column / op.columns_per_gate()];
   op.out[row][column] = x * (op.silu ? opening * sigmoid(opening) : sigmoid(opening));
 }
 

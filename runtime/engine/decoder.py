@@ -1,7 +1,7 @@
 """Runs the network over the cache: a prefill chunk, or one recorded decode step for up to 8 rows."""
 
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 
@@ -20,6 +20,7 @@ from orbitquant.kernels.scoring import Scoring, mask_words
 from orbitquant.runtime.engine.budget import Budget
 from orbitquant.runtime.engine.chunk_inputs import chunk_inputs
 from orbitquant.runtime.engine.logprobs import PendingScores
+from orbitquant.runtime.engine.ngram_lookup import NgramLookup
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.paged_cache import PagedCache
 from orbitquant.runtime.engine.request import Request
@@ -33,6 +34,7 @@ from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import AttentionMixer, MixTokens, PromptSpan
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.spans import NO_SPANS, SpanInputs
+from orbitquant.runtime.network.streams import NgramInputs
 from orbitquant.runtime.network.workspace import Workspace
 
 _LEAST_CHUNK = 16  # A prefill that runs out of memory with so few rows has failed.
@@ -59,6 +61,7 @@ class Decoder:
         self.head_states = self.cache.states
         if network.draft_head and not network.draft_head.spec.has_cache:
             self.head_states = RecurrentStates([network.draft_head], self._device)
+        self.ngrams = NgramLookup(network, _FORCED_ROW + 1)
 
         vocabulary = network.architecture.vocabulary
         self.mask_words = mask_words(vocabulary)
@@ -159,8 +162,9 @@ class Decoder:
         network = self.network
         rows, place, spans = chunk_inputs(network, sequence, end, self._table_offset(sequence))
         work = Workspace(len(rows), self._device)
-        residual = work.floats("residual", network.architecture.width)
-        ops_by_layer = network.ops(rows, residual, work, partial(self.mixing, rows, place, None), spans)
+        residual = work.floats("residual", network.architecture.residual_width)
+        ngram_inputs = self._ngram_inputs(self.ngrams.of_chunk(sequence, end), rows, is_prompt=True)
+        ops_by_layer = network.ops(rows, residual, work, partial(self.mixing, rows, place, None), spans, ngram_inputs)
         layers_per_slice = max(1, _SLICE_ROW_LAYERS // len(rows))
         for first_layer in range(0, len(network.layers), layers_per_slice):
             if first_layer:
@@ -236,7 +240,9 @@ class Decoder:
 
     def forced_step(self, sequence: PagedSequence) -> Tensor:
         """Caches a sequence's next token by a decode step. Its logits [1, vocabulary] are valid until the next."""
-        self.set_rows([Row.next_of(sequence)], _FORCED_ROW)
+        rows = [Row.next_of(sequence)]
+        self.set_rows(rows, _FORCED_ROW)
+        self.ngrams.fetch(rows, _FORCED_ROW)
         sequence.advance(1)
         self.step(StepShape(1, context_bucket_for(sequence.length), None))
         return self._logits[_FORCED_ROW:]
@@ -280,10 +286,14 @@ class Decoder:
 
     # Recording
 
-    def step_ops(self, rows: Tensor, residual: Tensor, work: Workspace, context_bucket: int) -> Iterator[Op]:
-        """A step's ops, from the rows' tokens to their hidden states."""
+    def step_ops(
+        self, rows: Tensor, residual: Tensor, work: Workspace, context_bucket: int, first_row: int = 0
+    ) -> Iterator[Op]:
+        """A step's ops, from the rows' tokens to their hidden states. `first_row` says where they lie among all."""
+        embeddings = self.ngrams.of_step(slice(first_row, first_row + len(rows)))
+        ngram_inputs = self._ngram_inputs(embeddings, rows, is_prompt=False)
         mixing = partial(self.mixing, rows, self.options.layout, context_bucket)
-        yield from chain.from_iterable(self.network.ops(rows, residual, work, mixing))
+        yield from chain.from_iterable(self.network.ops(rows, residual, work, mixing, NO_SPANS, ngram_inputs))
         yield from self._follow_ops(rows, residual, work)
 
     def mixing(
@@ -295,6 +305,17 @@ class Decoder:
             return partial(mixer.ops, rows, self.cache.of_mixer(mixer, context_bucket), layout)
         assert self.cache.states
         return partial(mixer.ops, self.cache.states.for_rows(mixer, rows, is_prompt=isinstance(layout, PromptSpan)))
+
+    def _ngram_inputs(
+        self, embeddings: Mapping[Layer, Tensor], rows: Tensor, *, is_prompt: bool
+    ) -> dict[Layer, NgramInputs]:
+        """Gives each layer that has n-gram embeddings the states of its convolution too."""
+        inputs = {}
+        for layer, own_embeddings in embeddings.items():
+            assert self.cache.states and layer.streams and layer.streams.convolution
+            states = self.cache.states.for_rows(layer.streams.convolution, rows, is_prompt=is_prompt)
+            inputs[layer] = NgramInputs(own_embeddings, states)
+        return inputs
 
     def _follow_ops(
         self,
@@ -335,8 +356,8 @@ class Decoder:
         network = self.network
         record = partial(record_replay, network.backend, graph=self.options.graph)
         work = Workspace(shape.rows, self._device)
-        residual = work.floats("residual", network.architecture.width)
-        ops = list(self.step_ops(rows, residual, work, shape.context_bucket))
+        residual = work.floats("residual", network.architecture.residual_width)
+        ops = list(self.step_ops(rows, residual, work, shape.context_bucket, 0 if shape.draw else _FORCED_ROW))
         draw = shape.draw
         if draw is None:
             return [record([*ops, *network.head.ops(residual, self._logits[_FORCED_ROW:], work)])]

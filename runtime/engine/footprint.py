@@ -19,7 +19,14 @@ from orbitquant.runtime.engine.sizes import (
     SHORT_PREFILL,
     context_bucket_for,
 )
-from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, ProjectionSpec, RecurrenceSpec
+from orbitquant.runtime.families.architecture import (
+    Architecture,
+    AttentionSpec,
+    ConvolutionSpec,
+    LayerSpec,
+    ProjectionSpec,
+    RecurrenceSpec,
+)
 
 _FLOAT_BYTES = 4
 _SNAPSHOT_SHARE = 1 / 8  # Of the host's available memory, which holds the snapshots of a GPU's states too.
@@ -100,9 +107,9 @@ class Footprint:
         # A model without attention has one empty pool.
         windows = dict.fromkeys(spec.window for spec in attentions if spec.stores) or [0]
         self.pools = {window: self._pool(window, attentions) for window in windows}
-        self.state_bytes = sum(_state_bytes(mixer) for mixer in mixers if isinstance(mixer, RecurrenceSpec))
+        self.state_bytes = sum(map(_state_bytes, layers))
         if head:
-            self.state_bytes += _FLOAT_BYTES * head.model_width
+            self.state_bytes += _FLOAT_BYTES * head.state_size
         self.snapshots = self._most_snapshots()
         self.snapshot_bytes = 0 if self._on_gpu else self.state_bytes  # What one takes of this device's memory.
         self.row_bytes = _workspace_row_bytes(architecture, 1 if native and quantized else _FLOAT_BYTES)
@@ -153,7 +160,7 @@ class Footprint:
         workspaces = (rows + 2 * SHORT_PREFILL) * self.row_bytes
         saved_state = self.state_bytes  # A chunk that runs out of memory starts again from it.
         # Scoring holds a chunk's hidden states, some logits, their log-softmax and a temporary of that size.
-        scoring = rows * self._architecture.width + 3 * min(HEAD_ROWS, length) * self._architecture.vocabulary
+        scoring = rows * self._architecture.residual_width + 3 * min(HEAD_ROWS, length) * self._architecture.vocabulary
         return max(workspaces + saved_state + self._prompt_attention_bytes(rows, length), _FLOAT_BYTES * scoring)
 
     def steps_bytes(self, length: int, max_length: int) -> int:
@@ -226,8 +233,16 @@ class _AttentionShape:
         return cls(spec.heads, spec.kv_heads, spec.head_size, spec.window, any(each.bias for each in qkv.linears))
 
 
-def _state_bytes(spec: RecurrenceSpec) -> int:
-    return _FLOAT_BYTES * ((CONVOLUTION_TAPS - 1) * spec.channels + spec.heads * spec.value_size * spec.key_size)
+def _state_bytes(layer: LayerSpec) -> int:
+    mixer = layer.mixer
+    floats = 0
+    if isinstance(mixer, RecurrenceSpec):
+        floats = (CONVOLUTION_TAPS - 1) * mixer.channels + mixer.heads * mixer.value_size * mixer.key_size
+    elif isinstance(mixer, ConvolutionSpec):
+        floats = mixer.state_size
+    if layer.streams and layer.streams.ngrams:
+        floats += layer.streams.ngrams.convolution.state_size
+    return _FLOAT_BYTES * floats
 
 
 def _table_row_bytes(attentions: list[AttentionSpec]) -> int:
@@ -240,10 +255,15 @@ def _table_row_bytes(attentions: list[AttentionSpec]) -> int:
 def _workspace_row_bytes(architecture: Architecture, activation_bytes: int) -> int:
     """The bytes of a Workspace for each of its rows. Layers share the buffers that have the same use and width."""
     width = architecture.width
-    floats = {("residual", width), ("normalized", width), ("sublayer", width), ("unquantized input", width)}
+    floats = {
+        ("residual", architecture.residual_width),
+        ("normalized", width),
+        ("sublayer", width),
+        ("unquantized input", width),
+    }
     inputs = {("row", width)}
     if architecture.draft_head:
-        floats.add(("joined", 2 * width))
+        floats |= {("joined", 2 * width), ("draft's residual", architecture.residual_width)}
         inputs.add(("row", 2 * width))
     if architecture.layer_inputs:
         floats |= {(use, architecture.layer_inputs.table.inputs) for use in ("layer inputs", "projected")}
@@ -253,11 +273,18 @@ def _workspace_row_bytes(architecture: Architecture, activation_bytes: int) -> i
         inputs.add(("row", mixed))
         if isinstance(layer.mixer, RecurrenceSpec):
             floats |= {("convolved", layer.mixer.channels), ("read", mixed), ("ungated", mixed)}
-        else:
+        elif isinstance(layer.mixer, AttentionSpec):
             floats |= {("queries", mixed), ("ungated", mixed if layer.mixer.gated else 0)}
         for mlp in filter(None, (layer.mlp, layer.own_input)):
             floats.add(("inner", mlp.up.outputs))
             inputs.add(("row", mlp.up.outputs))
+        if layer.streams:
+            all_streams = layer.streams.count * width
+            floats |= {("normalized streams", all_streams), ("mixer's gates", layer.streams.count**2)}
+            floats |= {("of streams", projection.outputs) for projection in layer.streams.projections}
+            inputs |= {("row", projection.inputs) for projection in layer.streams.projections}
+            if layer.streams.ngrams:
+                floats.add(("n-grams", layer.streams.ngrams.table.width))
         experts = layer.experts
         if experts:
             inner = experts.chosen * experts.mlps[0].up.outputs

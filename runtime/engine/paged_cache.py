@@ -21,7 +21,7 @@ from orbitquant.runtime.engine.sequence import PagedSequence
 from orbitquant.runtime.engine.slices import Progress, Slices
 from orbitquant.runtime.engine.snapshots import StateSnapshots
 from orbitquant.runtime.engine.states import RecurrentStates, StateOwner
-from orbitquant.runtime.network.mixers import AttentionMixer, RecurrentMixer
+from orbitquant.runtime.network.mixers import AttentionMixer
 from orbitquant.runtime.network.network import Network
 
 
@@ -63,7 +63,7 @@ class PagedCache:
 
         self.states: RecurrentStates | None = None
         self.snapshots: StateSnapshots | None = None
-        owners: list[StateOwner] = [layer.mixer for layer in layers if isinstance(layer.mixer, RecurrentMixer)]
+        owners: list[StateOwner] = [owner for layer in layers for owner in layer.state_owners]
         if head and has_mtp:
             owners.append(head)
         if owners:

@@ -97,8 +97,10 @@ class StepQueue:
         batch = [generation for generation in generations if generation.prepare_step(self.decoder)]
         if not batch:
             return False
-        # New rows, masks and drafts all follow from the latest tokens, so the host has to see those first.
-        if self._in_flight and (batch != self._batch or any(generation.constraint for generation in batch)):
+        # New rows, masks, n-grams and drafts all follow from the latest tokens, so the host has to see those first.
+        has_ngrams = bool(self.decoder.network.ngram_tables)
+        has_masks = any(generation.constraint for generation in batch)
+        if self._in_flight and (batch != self._batch or has_masks or has_ngrams):
             return False
         drafts: Drafts = {}
         if self.speculator:
@@ -106,7 +108,7 @@ class StepQueue:
             if plan:
                 if self._in_flight or self.speculator.start_catching_up(plan):
                     return False
-                if self.depth > 1:
+                if self.depth > 1 and not has_ngrams:
                     self.speculator.idle_times.record(time.perf_counter() - self._latest_step_read_at)
                 drafts = self.speculator.draft(plan)
 
@@ -114,6 +116,9 @@ class StepQueue:
             self._set_rows(batch, drafts)
         for generation, draft in drafts.items():
             draft.launch(self._first_rows[generation])
+        if has_ngrams:
+            rows = [row for each in batch for row in each.rows(drafts.get(each, NO_DRAFT).tokens())]
+            self.decoder.ngrams.fetch(rows)
         stopwatch = Stopwatch(self.decoder.network.backend.device)
         self._advance_sequences()
         generator = batch[0].request.generator

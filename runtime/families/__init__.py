@@ -12,6 +12,7 @@ from orbitquant.runtime.families import (
     gemma4_assistant,
     gpt2,
     granite,
+    lfm3,
     llama,
     mistral,
     olmo2,
@@ -20,6 +21,7 @@ from orbitquant.runtime.families import (
     qwen2,
     qwen3,
     qwen3_5,
+    qwen4,
     smollm3,
     yue2,
 )
@@ -42,6 +44,7 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "granite": granite.describe,
     "granitemoe": granite.describe,
     "granitemoehybrid": granite.describe,
+    "lfm3": lfm3.describe,
     "llama": llama.describe,
     "ministral3": mistral.describe,
     "mistral": mistral.describe,
@@ -55,6 +58,9 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "qwen3_vl_moe_text": qwen3.describe,
     "qwen3_5_text": qwen3_5.describe,
     "qwen3_5_moe_text": qwen3_5.describe,
+    "qwen4_text": qwen4.describe,
+    "qwen4_exp_text": qwen4.describe,
+    "qwen4_moe_text": qwen4.describe,
     "smollm3": smollm3.describe,
     "yue2": yue2.describe,
 }

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, is_dataclass, replace
+from enum import Enum
 from typing import Any, TypeVar
 
 import torch
@@ -44,7 +45,7 @@ class ProjectionSpec:
     activation: Activation = Activation.NONE
     gated: bool = False  # The result is activation(first half) * second half.
     post_norm: NormSpec | None = None  # Applied to the result, before it joins the residual stream.
-    scale: float = 1.0  # Multiplies the result of a projection without an activation.
+    scale: float = 1.0  # Multiplies the result, before any activation.
     alternating: int = 0  # If set, the first module's rows alternate between so many queries and as many gates.
 
     def row_order(self) -> Tensor | slice:
@@ -83,6 +84,21 @@ class RopeSpec:
 
 
 @dataclass(frozen=True)
+class IndexerSpec:
+    """Chooses the blocks of positions that a query attends to, by the mean of a small key of each of their tokens."""
+
+    heads: int  # Of its queries. There is one head of keys.
+    head_size: int
+    block_size: int
+    budget: int  # The most positions in the chosen blocks. Those of a query's own, unfinished block come on top.
+    query_norm: NormSpec
+    key_norm: NormSpec
+
+    def shapes(self) -> Shapes:
+        return _joined_shapes([self.query_norm, self.key_norm])
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     """Causal attention, in which each key and value head serves a group of query heads."""
 
@@ -97,14 +113,25 @@ class AttentionSpec:
     norm_values: bool = False  # Each value head gets an RMS norm without a weight.
     keys_as_values: bool = False  # The keys' projection gives the values too.
     gated: bool = False  # The projection begins with gates, whose sigmoid multiplies the result.
+    gates_heads: bool = False  # Those gates are one for each head, rather than for each element.
     query_growth: tuple[float, int] | None = None  # (b, n): queries grow by 1 + b ln(1 + position // n).
     shared_cache: str | None = None  # Layers that name the same have one cache.
     stores: bool = True  # Otherwise it has only queries, and reads what the last layer of that name has stored.
     first_key: int = 0  # Later queries do not see the positions before it.
     two_way_spans: bool = False  # The tokens of an image also see its later ones.
+    sinks: str | None = None  # A tensor [heads]: for each, a score that joins the softmax without a value.
+    indexer: IndexerSpec | None = None  # The projection then ends with its queries and its key.
+
+    @property
+    def gate_width(self) -> int:
+        """The number of gates with which the projection begins."""
+        if not self.gated:
+            return 0
+        return self.heads if self.gates_heads else self.heads * self.head_size
 
     def shapes(self) -> Shapes:
-        return _joined_shapes([self.query_norm, self.key_norm])
+        sinks: Shapes = {self.sinks: (self.heads,)} if self.sinks else {}
+        return sinks | _joined_shapes([self.query_norm, self.key_norm, self.indexer])
 
 
 @dataclass(frozen=True)
@@ -120,6 +147,7 @@ class RecurrenceSpec:
     taps: int  # Of the convolution.
     norm: NormSpec
     convolution_bias: bool = False
+    silu_gate: bool = True  # Otherwise the output's gate is a sigmoid.
 
     @property
     def channels(self) -> int:
@@ -134,6 +162,26 @@ class RecurrenceSpec:
         if self.convolution_bias:
             own["conv1d.bias"] = (self.channels,)
         return {f"{self.name}.{name}": shape for name, shape in own.items()} | self.norm.shapes()
+
+
+@dataclass(frozen=True)
+class ConvolutionSpec:
+    """A causal convolution of each channel on its own.
+
+    As a mixer it lies between two gates, and the projection gives the inner gates, the outer gates and its input.
+    """
+
+    weight: str  # A tensor [channels, 1, taps].
+    channels: int
+    taps: int
+    dilation: int = 1
+
+    @property
+    def state_size(self) -> int:
+        return (self.taps - 1) * self.dilation * self.channels
+
+    def shapes(self) -> Shapes:
+        return {self.weight: (self.channels, 1, self.taps)}
 
 
 @dataclass(frozen=True)
@@ -155,20 +203,23 @@ class ExpertsSpec:
     mlps: tuple[MlpSpec, ...]
     chosen: int  # The number of experts for each token.
     router: str  # A tensor [experts, width].
-    router_norm: NormSpec
+    router_norm: NormSpec | None
     # The tensors [experts, outputs, inputs] that a source may have instead: of the gate and up matrices, and the down.
     fused: tuple[str, str]
     may_be_transposed: bool = False  # Some sources have both of those as [experts, inputs, outputs].
     among_chosen: bool = True  # The softmax that weighs the experts covers only the chosen ones.
     router_scale: float = 1.0
+    router_bias: str | None = None  # A tensor [experts].
     scale: float = 1.0  # Multiplies the result.
     expert_scales: str | None = None  # A tensor [experts] that multiplies each one's.
     shared_gate: str | None = None  # A tensor [1, width] whose sigmoid weighs the layer's MLP.
     post_norms: tuple[NormSpec, ...] = ()  # None, or one for the experts' sum and one for that and the MLP's result.
 
     def shapes(self) -> Shapes:
-        width = self.router_norm.width
+        width = self.mlps[0].up.inputs
         shapes: Shapes = {self.router: (len(self.mlps), width)}
+        if self.router_bias:
+            shapes[self.router_bias] = (len(self.mlps),)
         if self.expert_scales:
             shapes[self.expert_scales] = (len(self.mlps),)
         if self.shared_gate:
@@ -177,10 +228,91 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True)
+class NgramTableSpec:
+    """A table with a row for each hash of a token's latest 2 to `ngram_size` tokens. `name` is its module."""
+
+    name: str
+    ngram_size: int
+    heads_per_ngram: int  # So many hashes are taken of each n-gram, and each has a part of the table.
+    width: int  # Of the rows of all a token's hashes together.
+    rows: int
+    end_id: int  # No n-gram reaches across it, and it stands for the tokens that one lacks.
+
+
+@dataclass(frozen=True)
+class NgramsSpec:
+    """Adds the embeddings of a token's n-grams to the residual streams, and then a convolution of what it has added."""
+
+    table: NgramTableSpec
+    projection: ProjectionSpec  # To a key for each stream, and one value.
+    query_norm: NormSpec  # All three norms are of each stream on its own.
+    key_norm: NormSpec
+    convolution_norm: NormSpec
+    convolution: ConvolutionSpec
+
+    def shapes(self) -> Shapes:
+        return _joined_shapes([self.query_norm, self.key_norm, self.convolution_norm, self.convolution])
+
+
+@dataclass(frozen=True)
+class HyperConnectionSpec:
+    """Merges the residual streams into a sublayer's input, and weighs that sublayer's result for each stream."""
+
+    norm: NormSpec  # Of each stream on its own.
+    mlp: MlpSpec  # Of a low rank, from the normalized streams to a logit for each of their elements.
+    gate_weights: str | None  # A tensor [streams, all their elements]. The connection before the head has none.
+
+
+class StreamsEntry(Enum):
+    """What a layer first does with the sublayer's result that it is handed."""
+
+    START = "start"  # It is the embedding, with which every stream starts.
+    ADD = "add"  # It is added to every stream.
+    GATED = "gated"  # It is added under the gates that the layer before has left.
+
+
+@dataclass(frozen=True)
+class StreamsSpec:
+    """A layer's several residual streams, which hyper-connections join to its sublayers in the place of their norms.
+
+    Between layers, a row is [the latest sublayer's result | the streams | the shares of that result's gates]. After the
+    last layer, its first part is the hidden state, and the streams are complete.
+    """
+
+    count: int
+    entry: StreamsEntry
+    before_mixer: HyperConnectionSpec
+    before_feed_forward: HyperConnectionSpec
+    before_head: HyperConnectionSpec | None = None  # Only the last layer has it.
+    ngrams: NgramsSpec | None = None  # They come first.
+
+    @property
+    def connections(self) -> tuple[HyperConnectionSpec, ...]:
+        return tuple(filter(None, (self.before_mixer, self.before_feed_forward, self.before_head)))
+
+    @property
+    def projections(self) -> tuple[ProjectionSpec, ...]:
+        of_ngrams = (self.ngrams.projection,) if self.ngrams else ()
+        return (*of_ngrams, *(each for connection in self.connections for each in connection.mlp.projections))
+
+    @property
+    def residual_width(self) -> int:
+        all_streams = self.before_mixer.norm.width
+        return all_streams // self.count + all_streams + self.count**2
+
+    def shapes(self) -> Shapes:
+        shapes = _joined_shapes([self.ngrams, *(connection.norm for connection in self.connections)])
+        for connection in self.connections:
+            if connection.gate_weights:
+                shapes[connection.gate_weights] = (self.count, connection.norm.width)
+        return shapes
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """A mixer between the projections `qkv` and `out`, and then a feed-forward: an MLP, experts, or both."""
 
-    mixer: AttentionSpec | RecurrenceSpec
+    mixer: AttentionSpec | RecurrenceSpec | ConvolutionSpec
     qkv: ProjectionSpec
     out: ProjectionSpec
     mlp: MlpSpec | None
@@ -188,11 +320,17 @@ class LayerSpec:
     own_input: MlpSpec | None = None  # Comes last. The layer's own input multiplies the result of its `up`.
     parallel: bool = False  # The MLP reads the layer's input instead of the mixer's output.
     scalar: str | None = None  # A tensor [1] that multiplies the layer's output; needs a norm at its end.
+    streams: StreamsSpec | None = None
+
+    @property
+    def residual_width(self) -> int:
+        """The width of the rows that it takes and gives."""
+        return self.streams.residual_width if self.streams else self.out.outputs
 
     @property
     def projections(self) -> tuple[ProjectionSpec, ...]:
         """Every projection of the layer, those of all its experts included."""
-        projections = [self.qkv, self.out]
+        projections = [self.qkv, self.out, *(self.streams.projections if self.streams else ())]
         expert_mlps = self.experts.mlps if self.experts else ()
         for mlp in (*expert_mlps, self.mlp, self.own_input):
             if mlp:
@@ -201,7 +339,7 @@ class LayerSpec:
 
     def shapes(self) -> Shapes:
         scalar: Shapes = {self.scalar: (1,)} if self.scalar else {}
-        return scalar | _joined_shapes([*self.projections, self.mixer, self.experts])
+        return scalar | _joined_shapes([*self.projections, self.mixer, self.experts, self.streams])
 
 
 @dataclass(frozen=True)
@@ -221,17 +359,21 @@ class DraftHeadSpec:
     They are either one MTP layer, which has a cache of its own, or an assistant's, which read the model's.
     """
 
-    fusion: ProjectionSpec  # From [embedding | hidden state] to the layers' width.
+    fusion: ProjectionSpec  # From [embedding | hidden state] to the layers' width, or else from one stream to one.
     layers: tuple[LayerSpec, ...]
-    norm: NormSpec  # After the layers.
+    norm: NormSpec | None  # After the layers, unless they have streams.
     embedding_norm: NormSpec | None = None  # Both come before the fusion.
     hidden_norm: NormSpec | None = None
     # Makes the hidden state for the next guess from the normalized result. Without it, that result is the state.
     feedback: ProjectionSpec | None = None
+    # With streams, the hidden state is all of those. This then projects the embedding, which is added to each.
+    embedding_projection: ProjectionSpec | None = None
 
     @property
-    def model_width(self) -> int:
-        return self.fusion.inputs // 2
+    def state_size(self) -> int:
+        """The width of the model's hidden state."""
+        streams = self.layers[0].streams
+        return streams.count * self.fusion.inputs if streams else self.fusion.inputs // 2
 
     @property
     def has_cache(self) -> bool:
@@ -240,7 +382,7 @@ class DraftHeadSpec:
     @property
     def outer_projections(self) -> tuple[ProjectionSpec, ...]:
         """Those before and after the layers."""
-        return (self.fusion, self.feedback) if self.feedback else (self.fusion,)
+        return tuple(filter(None, (self.fusion, self.embedding_projection, self.feedback)))
 
     def linears(self) -> Iterator[Linear]:
         for projection in self.outer_projections:
@@ -250,7 +392,7 @@ class DraftHeadSpec:
                 yield from projection.linears
 
     def shapes(self) -> Shapes:
-        return _joined_shapes([self.embedding_norm, self.hidden_norm, *self.layers, self.norm])
+        return _joined_shapes([self.embedding_norm, self.hidden_norm, *self.outer_projections, *self.layers, self.norm])
 
 
 def _joined_shapes(parts: Iterable[Any]) -> Shapes:
@@ -290,6 +432,15 @@ class Architecture:
     @property
     def width(self) -> int:
         return self.embedding.inputs
+
+    @property
+    def residual_width(self) -> int:
+        """The width of a row between layers. It begins with the embedding, and in the end with the hidden state."""
+        return self.layers[0].residual_width if self.layers else self.width
+
+    @property
+    def ngram_tables(self) -> list[NgramTableSpec]:
+        return [layer.streams.ngrams.table for layer in self.layers if layer.streams and layer.streams.ngrams]
 
     @property
     def vocabulary(self) -> int:

@@ -82,6 +82,14 @@ def activation(config: Any, key: str = "hidden_act") -> Activation:
     return _ACTIVATIONS[name]
 
 
+def whole_number(config: Any, key: str, least: int, most: int) -> int:
+    """The config's value under this key, which must lie within these bounds."""
+    value: int = getattr(config, key)
+    if not least <= value <= most:
+        refuse(key, value, f"but it must be {least} to {most}")
+    return value
+
+
 def windows(config: Any) -> list[int]:
     """Each layer's sliding window, 0 for none."""
     sizes = []

@@ -12,7 +12,6 @@ from orbitquant.runtime.families.architecture import (
     AttentionSpec,
     DraftHeadSpec,
     ProjectionSpec,
-    RecurrenceSpec,
 )
 from orbitquant.runtime.families.config import parse, refuse
 
@@ -43,8 +42,8 @@ def assistant_misfit(assistant: Architecture, model: Architecture) -> str | None
     """Why an assistant cannot read a model's hidden states and cache, or None if it can."""
     head = assistant.draft_head
     assert head
-    if head.model_width != model.width:
-        return f"it takes hidden states of {head.model_width} elements, not {model.width}"
+    if head.state_size != model.width:
+        return f"it takes hidden states of {head.state_size} elements, not {model.width}"
     if assistant.vocabulary != model.vocabulary:
         return f"it has {assistant.vocabulary} ids against {model.vocabulary}"
     for index, layer in enumerate(head.layers):
@@ -56,7 +55,7 @@ def assistant_misfit(assistant: Architecture, model: Architecture) -> str | None
     return None
 
 
-def _can_read(reader: AttentionSpec, writer: AttentionSpec | RecurrenceSpec) -> bool:
+def _can_read(reader: AttentionSpec, writer: object) -> bool:
     return (
         isinstance(writer, AttentionSpec)
         and writer.norm_values  # Only Gemma 4 has that.

@@ -18,6 +18,9 @@ MULTIMODAL = {
     "qwen3_vl_moe": ("qwen3_vl_moe_text",),
     "qwen3_5": ("qwen3_5_text",),
     "qwen3_5_moe": ("qwen3_5_moe_text",),
+    "qwen4": ("qwen4_text",),
+    "qwen4_exp": ("qwen4_exp_text",),
+    "qwen4_moe": ("qwen4_moe_text",),
     "smolvlm": ("llama",),
 }
 _NAMING_THEIR_TEXT_MODEL = ("idefics3", "mistral3", "smolvlm")  # In the others, Transformers ignores its model_type.

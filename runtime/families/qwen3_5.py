@@ -24,27 +24,35 @@ def describe(settings: dict[str, Any]) -> Architecture:
     # We keep the state in float32, whatever type is asked for.
     settings = {key: value for key, value in settings.items() if key != "mamba_ssm_dtype"}
     config = parse(settings, unsupported=["mlp_only_layers"])
-    attention = llama.attention_spec(config, partial_rotary=True)
-    rope = with_image_axes(attention.rope, config, usual_sections=(11, 11, 10))
-    attention = replace(attention, rope=rope, gated=True)
+    attention = gated_attention(config)
     layers = []
     for index, layer_type in enumerate(config.layer_types):
-        layer = _attention_layer(config, index, attention)
+        layer = attention_layer(config, index, attention)
         if is_recurrent(layer_type):
-            layer = _with_delta_net(config, index, layer)
+            layer = with_delta_net(config, index, layer)
         layers.append(layer)
     model = replace(llama.architecture(config, layers), draft_head=_mtp_head(config, attention))
-    # Only the first MTP layer drafts. No published model has more.
-    model = with_norms_adding_one(replace(model, ignored_tensors=r"mtp\.layers\.[1-9].*"))
+    return with_usable_mtp_layer(with_norms_adding_one(model), config)
+
+
+def with_usable_mtp_layer(model: Architecture, config: Any) -> Architecture:
+    """Leaves all MTP layers but the first unread, and that too if the config rules it out. No published model has more."""
+    model = replace(model, ignored_tensors=r"mtp\.layers\.[1-9].*")
     if getattr(config, "mtp_num_hidden_layers", 1) == 0 or getattr(config, "mtp_use_dedicated_embeddings", False):
         return model.without_draft_head()
     return model
 
 
+def gated_attention(config: Any) -> AttentionSpec:
+    attention = llama.attention_spec(config, partial_rotary=True)
+    rope = with_image_axes(attention.rope, config, usual_sections=(11, 11, 10))
+    return replace(attention, rope=rope, gated=True)
+
+
 def _mtp_head(config: Any, attention: AttentionSpec) -> DraftHeadSpec:
     """The layer for predicting several tokens. No hidden state precedes position 0, so that has no key."""
     width = config.hidden_size
-    layer = _attention_layer(config, 0, replace(attention, first_key=1))
+    layer = attention_layer(config, 0, replace(attention, first_key=1))
     return DraftHeadSpec(
         fusion=ProjectionSpec((Linear("mtp.fc", width, 2 * width),)),
         layers=(renamed(layer, "model.", MTP_PREFIX),),
@@ -54,10 +62,11 @@ def _mtp_head(config: Any, attention: AttentionSpec) -> DraftHeadSpec:
     )
 
 
-def _attention_layer(config: Any, index: int, attention: AttentionSpec) -> LayerSpec:
+def attention_layer(config: Any, index: int, attention: AttentionSpec) -> LayerSpec:
+    """A layer with this attention, and with an MLP or with experts and a shared one."""
     name = f"model.layers.{index}.mlp"
     mlp_norm = llama.norm(config, index, "post_attention_layernorm")
-    if config.model_type == "qwen3_5_moe_text":
+    if hasattr(type(config), "num_experts"):
         mlp = llama.mlp(f"{name}.shared_expert", mlp_norm, config.shared_expert_intermediate_size, activation(config))
         experts = replace(qwen3.experts(config, index), shared_gate=f"{name}.shared_expert_gate.weight")
     else:
@@ -69,7 +78,7 @@ def _attention_layer(config: Any, index: int, attention: AttentionSpec) -> Layer
     return replace(layer, experts=experts)
 
 
-def _with_delta_net(config: Any, index: int, layer: LayerSpec) -> LayerSpec:
+def with_delta_net(config: Any, index: int, layer: LayerSpec) -> LayerSpec:
     """Puts gated DeltaNet in the place of the layer's attention."""
     name = f"model.layers.{index}.linear_attn"
     mixer = RecurrenceSpec(

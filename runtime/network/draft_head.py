@@ -9,11 +9,12 @@ from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.recurrent import Delay, States
 from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, DraftHeadSpec
+from orbitquant.runtime.network.draft_links import link_of
 from orbitquant.runtime.network.head import DraftLogits
 from orbitquant.runtime.network.layer import Layer, load_layers
 from orbitquant.runtime.network.mixers import AttentionMixer, MixTokens, PromptSpan
 from orbitquant.runtime.network.network import Network
-from orbitquant.runtime.network.projection import LoadedNorm, Loader, Projection
+from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.network.spans import NO_SPANS, SpanInputs
 from orbitquant.runtime.network.workspace import Workspace
 
@@ -24,23 +25,17 @@ _ASSISTANT_LOOKBACK = 2
 class DraftHead:
     """Guesses the token after next. `follow_ops` come after the model's layers, and `draft_ops` make one guess.
 
-    It takes the model's hidden states after their final norm. Its state, of `state_size` floats for each sequence, is
-    the latest of them.
+    Its state, of `state_size` floats for each sequence, is the model's latest hidden state.
     """
 
     def __init__(self, spec: DraftHeadSpec, loader: Loader, logits: DraftLogits, model: Network) -> None:
         self.spec = spec
-        self.state_size = spec.model_width
+        self.state_size = spec.state_size
         self.logits = logits
         self.layers = load_layers(spec.layers, loader, model.tables)
         self.writers: dict[AttentionMixer, AttentionMixer] = {}  # For an assistant's layers, whose cache each reads.
         self._embedding = model.embedding
-        self._final_norm = model.head.norm
-        self._fusion = Projection(spec.fusion, loader)
-        self._feedback = Projection(spec.feedback, loader) if spec.feedback else None
-        self._norms = {
-            norm: LoadedNorm(norm, loader) for norm in (spec.embedding_norm, spec.hidden_norm, spec.norm) if norm
-        }
+        self._link = link_of(spec, loader, model.head.norm)
 
     @classmethod
     def of_model(cls, spec: DraftHeadSpec, loader: Loader, model: Network) -> "DraftHead":
@@ -92,41 +87,32 @@ class DraftHead:
         A key depends only on the layer's input, so the layer's attention and MLP need not run for that. `chunk` is
         None in a decode step.
         """
-        assert self._final_norm
-        hidden = work.floats("normalized", self.state_size)
-        earlier_hidden = self.hidden_input(work) if self.cache_layers else work.floats("sublayer", self.state_size)
-        yield self._final_norm.op(residual, hidden)
-        yield Delay(states, hidden, earlier_hidden)
-        for layer in self.cache_layers:
-            fused = work.floats("sublayer", self.spec.fusion.outputs)
-            yield from self._fusion_ops(states.rows, fused, work, spans)
-            yield from layer.caching_ops(states.rows, fused, cache_of(layer.attention), chunk, work)
+        hidden = yield from self._link.hidden_state_ops(residual, work)
+        if not self.cache_layers:
+            yield Delay(states, hidden, work.floats("sublayer", self.state_size))
+            return
+        yield Delay(states, hidden, self.hidden_input(work))
+        [layer] = self.cache_layers
+        yield from self._input_ops(states.rows, work, spans)
+        yield from layer.caching_ops(states.rows, self._link.residual(work), cache_of(layer.attention), chunk, work)
 
     def hidden_input(self, work: Workspace) -> Tensor:
-        """The buffer [rows, model width] from which `draft_ops` take a hidden state, and in which they leave the next."""
-        return work.floats("joined", 2 * self.state_size)[:, self.state_size :]
+        """The buffer [rows, state_size] from which `draft_ops` take a hidden state, and in which they leave the next."""
+        return self._link.hidden_input(work)
 
     def draft_ops(
         self, rows: Tensor, logits: Tensor, first_id: int, work: Workspace, mixing: Callable[[Layer], MixTokens]
     ) -> Iterator[Op]:
         """Yields the ops from the rows' tokens to the logits [rows, ids] of the tokens after them."""
-        residual = work.floats("residual", self.spec.fusion.outputs)
-        yield from self._fusion_ops(rows, residual, work)
+        yield from self._input_ops(rows, work)
         for layer in self.layers:
-            yield from layer.ops(residual, work, mixing(layer))
-        result = work.floats("result", residual.shape[1]) if self._feedback else self.hidden_input(work)
-        yield self._norms[self.spec.norm].op(residual, result)
-        if self._feedback:
-            yield from self._feedback.ops(result, self.hidden_input(work), work)
+            yield from layer.ops(self._link.residual(work), work, mixing(layer))
+        result = yield from self._link.result_ops(work)
         yield from self.logits.ops(result, logits, work, first_id)
 
-    def _fusion_ops(self, rows: Tensor, out: Tensor, work: Workspace, spans: SpanInputs = NO_SPANS) -> Iterator[Op]:
+    def _input_ops(self, rows: Tensor, work: Workspace, spans: SpanInputs = NO_SPANS) -> Iterator[Op]:
         """Yields the ops from the rows' tokens and the `hidden_input` to the layers' input."""
-        joined = work.floats("joined", 2 * self.state_size)
-        embedded = joined[:, : self.state_size]
+        embedded = self._link.embedding_input(work)
         yield self._embedding.op(rows, embedded)
         yield from spans.overwriting_ops(embedded)
-        for norm, part in ((self.spec.embedding_norm, embedded), (self.spec.hidden_norm, self.hidden_input(work))):
-            if norm:
-                yield self._norms[norm].op(part, part)
-        yield from self._fusion.ops(joined, out, work)
+        yield from self._link.fusion_ops(work)

@@ -30,7 +30,9 @@ class Router:
         if spec.shared_gate:
             rows.append(loader.vector(spec.shared_gate))
         weight = Weight.dense(torch.cat(rows))
-        self._quantizer = InputQuantizer(weight, LoadedNorm(spec.router_norm, loader), loader)
+        self._quantizer = InputQuantizer(
+            weight, LoadedNorm(spec.router_norm, loader) if spec.router_norm else None, loader
+        )
         self.matrix = scaled(loader.backend.matrix(weight), spec.router_scale)
         if spec.expert_scales:
             scales = loader.vector(spec.expert_scales)

@@ -66,8 +66,11 @@ class Head:
             self.coarse = _CoarseRows(scaled(coarse.matrix, spec.scale), coarse.mean_row * spec.scale)
 
     def ops(self, x: Tensor, logits: Tensor, work: Workspace, first_id: int = 0) -> Iterator[Op]:
-        """Yields the ops from x [rows, width] to logits [rows, ids], whose column c is the token `first_id` + c."""
-        yield from self._quantizer.ops(x, work)
+        """Yields the ops from x [rows, width] to logits [rows, ids], whose column c is the token `first_id` + c.
+
+        Of a wider x, only the first columns count.
+        """
+        yield from self._quantizer.ops(x[:, : self.matrix.columns], work)
         yield self._product(self.matrix, logits, first_id, work, softcap=self._softcap)
 
     def selective_ops(self, x: Tensor, scoring: Scoring, wanted_tiles: Tensor, work: Workspace) -> Iterator[Op]:
@@ -78,7 +81,7 @@ class Head:
         assert self.coarse is not None
         logits = scoring.logits
         quantized_x = self._quantizer.output(work)
-        yield from self._quantizer.ops(x, work)
+        yield from self._quantizer.ops(x[:, : self.matrix.columns], work)
         yield self._product(self.coarse.matrix, logits, scoring.first_id, work)
         yield Candidates(scoring, quantized_x, self.coarse.mean_row, wanted_tiles, CANDIDATE_TILES, self._softcap)
         yield self._product(self.matrix, logits, scoring.first_id, work, softcap=self._softcap, tiles=wanted_tiles)

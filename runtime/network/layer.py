@@ -9,11 +9,20 @@ from orbitquant.kernels.experts import Blend
 from orbitquant.kernels.host import release_freed_memory
 from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
-from orbitquant.runtime.families.architecture import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ProjectionSpec
+from orbitquant.runtime.families.architecture import (
+    AttentionSpec,
+    ExpertsSpec,
+    LayerSpec,
+    MlpSpec,
+    ProjectionSpec,
+    RecurrenceSpec,
+)
+from orbitquant.runtime.network.convolution import Convolution
 from orbitquant.runtime.network.experts import Experts, ExpertsLike, Router
 from orbitquant.runtime.network.mixers import AttentionMixer, Mixer, MixTokens, PromptSpan, RecurrentMixer
 from orbitquant.runtime.network.positions import PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, Projection, ProjectionLike, joined_bias
+from orbitquant.runtime.network.streams import NgramInputs, Streams
 from orbitquant.runtime.network.workspace import Workspace
 
 
@@ -30,8 +39,10 @@ class Layer:
         self.mixer: Mixer
         if isinstance(spec.mixer, AttentionSpec):
             self.mixer = AttentionMixer(spec.mixer, loader, tables, qkv_bias)
-        else:
+        elif isinstance(spec.mixer, RecurrenceSpec):
             self.mixer = RecurrentMixer(spec.mixer, loader)
+        else:
+            self.mixer = Convolution(spec.mixer, loader)
 
         self.projections = {
             spec.qkv: self._load_projection(spec.qkv, loader, qkv_bias),
@@ -42,6 +53,13 @@ class Layer:
                 self.projections[projection] = self._load_projection(projection, loader)
         if spec.mlp:
             self.projections |= self._load_mlp(spec.mlp, loader)
+
+        self.streams: Streams | None = None
+        if spec.streams:
+            self.projections |= {each: self._load_projection(each, loader) for each in spec.streams.projections}
+            self.streams = Streams(spec.streams, loader, self.projections)
+        # With streams, a sublayer's result takes the place of its input, and a hyper-connection adds it to them.
+        self._combine = Combine.STORE if spec.streams else Combine.ADD
 
         post_norms = [projection.post_norm for projection in self.projections]
         self.router: Router | None = None
@@ -59,6 +77,14 @@ class Layer:
         assert isinstance(self.mixer, AttentionMixer)
         return self.mixer
 
+    @property
+    def state_owners(self) -> list[RecurrentMixer | Convolution]:
+        """Its parts that remember a state for each sequence."""
+        owners = [] if isinstance(self.mixer, AttentionMixer) else [self.mixer]
+        if self.streams and self.streams.convolution:
+            owners.append(self.streams.convolution)
+        return owners
+
     def matrix_bytes(self, *, chosen_only: bool) -> int:
         """The size of the layer's matrices. With `chosen_only`, only the experts that one row reads count."""
         total = sum(each.nbytes for each in self.projections.values() if isinstance(each, Projection))
@@ -69,19 +95,44 @@ class Layer:
             total += self.router.matrix.nbytes + expert_bytes
         return total
 
-    def ops(self, residual: Tensor, work: Workspace, mix: MixTokens, own_input: Tensor | None = None) -> Iterator[Op]:
-        """Yields the ops that update the residual stream [rows, width] in place.
+    def ops(
+        self,
+        residual: Tensor,
+        work: Workspace,
+        mix: MixTokens,
+        own_input: Tensor | None = None,
+        ngram_inputs: NgramInputs | None = None,
+    ) -> Iterator[Op]:
+        """Yields the ops that update the residual [rows, residual width] in place.
 
         `own_input` is this layer's columns of `LayerInputs`, in a model that has them. The ops overwrite it.
         """
+        mixed = work.floats("mixed", self.spec.out.inputs)
+        if self.streams is None:
+            yield from self._mixer_ops(residual, mixed, work, mix)
+            yield from self._feed_forward_ops(residual, mixed, work, own_input)
+            return
+        hidden = residual[:, : self.spec.out.outputs]
+        mixer_gates = work.floats("mixer's gates", self.streams.spec.count**2)
+        yield from self.streams.before_mixer(residual, mixer_gates, work, ngram_inputs)
+        yield from self._mixer_ops(hidden, mixed, work, mix)
+        yield from self.streams.before_feed_forward(residual, mixer_gates, work)
+        yield from self._feed_forward_ops(hidden, mixed, work, own_input)
+        yield from self.streams.before_head(residual, work)
+
+    def _mixer_ops(self, residual: Tensor, mixed: Tensor, work: Workspace, mix: MixTokens) -> Iterator[Op]:
+        """Yields the ops that fill `mixed`, and that add its projection to the residual unless the MLP is parallel."""
         spec = self.spec
         qkv = work.floats("qkv", spec.qkv.outputs)
-        mixed = work.floats("mixed", spec.out.inputs)
         yield from self.projections[spec.qkv].ops(residual, qkv, work)
         yield from mix(qkv, mixed, work)
         if not spec.parallel:
             yield from self._add_to(residual, spec.out, mixed, work)
 
+    def _feed_forward_ops(
+        self, residual: Tensor, mixed: Tensor, work: Workspace, own_input: Tensor | None
+    ) -> Iterator[Op]:
+        spec = self.spec
         # The layer's output scale is folded into whichever op writes the residual last.
         feed_forward_scale = 1.0 if spec.own_input else self._output_scale
         if spec.experts:
@@ -101,14 +152,16 @@ class Layer:
     def caching_ops(
         self, rows: Tensor, residual: Tensor, cache: Cache, chunk: PromptSpan | None, work: Workspace
     ) -> Iterator[Op]:
-        """Yields just the ops that cache the keys and values of the layer's input, residual [rows, width]."""
+        """Yields just the ops that cache the keys and values of the layer's input, residual [rows, residual width]."""
+        if self.streams:
+            yield from self.streams.before_mixer(
+                residual, work.floats("mixer's gates", self.streams.spec.count**2), work
+            )
         qkv = work.floats("qkv", self.spec.qkv.outputs)
-        queries = work.floats("queries", self.spec.out.inputs)
-        gates = queries.shape[1] if self.attention.spec.gated else 0
         projection = self.projections[self.spec.qkv]
         assert isinstance(projection, Projection)
-        yield from projection.ops_from(gates + queries.shape[1], residual, qkv, work)
-        yield self.attention.append(rows, qkv[:, gates:], cache, queries, chunk)
+        yield from projection.ops_from(self.attention.first_key_column, residual[:, : self.spec.qkv.inputs], qkv, work)
+        yield from self.attention.caching_ops(rows, cache, chunk, qkv, work)
 
     def _expert_ops(self, spec: ExpertsSpec, residual: Tensor, work: Workspace, scale: float) -> Iterator[Op]:
         """Yields the feed-forward of a layer with experts, and with any dense MLP beside them."""
@@ -131,7 +184,8 @@ class Layer:
             # The MLP is a shared expert, weighted by the router's last logit.
             shared = work.floats("sublayer", width)
             yield from self.projections[mlp.down].ops(inner, shared, work)
-            yield Blend(results, routing, residual, accumulate=True, shared=shared, shared_logits=router_logits[:, -1:])
+            accumulate = self._combine is Combine.ADD
+            yield Blend(results, routing, residual, accumulate, shared=shared, shared_logits=router_logits[:, -1:])
         elif spec.post_norms:
             # The MLP and the experts have a norm each, and their sum has a third.
             assert mlp.down.post_norm
@@ -153,7 +207,7 @@ class Layer:
     ) -> Iterator[Op]:
         """Yields the ops that add the projection of x to the residual. A post-norm then scales the sum by `scale`."""
         if projection.post_norm is None:
-            yield from self.projections[projection].ops(x, residual, work, Combine.ADD)
+            yield from self.projections[projection].ops(x, residual, work, self._combine)
             return
         result = work.floats("sublayer", projection.outputs)
         yield from self.projections[projection].ops(x, result, work)

@@ -17,6 +17,7 @@ from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, Convolve, Gate, Recur
 from orbitquant.kernels.rms_quant import Norm, Normalize
 from orbitquant.runtime.families.architecture import AttentionSpec, NormSpec, RecurrenceSpec
 from orbitquant.runtime.network.balance import balancing_factors
+from orbitquant.runtime.network.convolution import Convolution
 from orbitquant.runtime.network.positions import PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader
 from orbitquant.runtime.network.workspace import Workspace
@@ -124,12 +125,23 @@ class AttentionMixer:
         queries = work.floats("queries", width)
         if self.spec.gated:
             ungated = work.floats("ungated", width)
-            yield self.append(rows, qkv[:, width:], cache, queries, mode)
+            yield self.append(rows, qkv[:, self.spec.gate_width :], cache, queries, mode)
             yield self._attend(rows, queries, cache, mode, ungated)
-            yield Gate(ungated, gates=qkv[:, :width], silu=False, out=out)
+            yield Gate(ungated, gates=qkv[:, : self.spec.gate_width], silu=False, out=out)
         else:
             yield self.append(rows, qkv, cache, queries, mode)
             yield self._attend(rows, queries, cache, mode, out)
+
+    def caching_ops(
+        self, rows: Tensor, cache: Cache, chunk: PromptSpan | None, qkv: Tensor, work: Workspace
+    ) -> Iterator[Op]:
+        """Yields just the ops that fill the cache. Of `qkv`, only the columns from `first_key_column` on matter."""
+        queries = work.floats("queries", self.spec.heads * self.spec.head_size)
+        yield self.append(rows, qkv[:, self.spec.gate_width :], cache, queries, chunk)
+
+    @property
+    def first_key_column(self) -> int:
+        return self.spec.gate_width + self.spec.heads * self.spec.head_size
 
     def append(
         self,
@@ -141,6 +153,8 @@ class AttentionMixer:
     ) -> KvAppend:
         """The op that applies the norms and RoPE to `qkv`, fills `queries`, and caches the keys and values."""
         spec = self.spec
+        if spec.indexer:
+            qkv = qkv[:, : -(spec.indexer.heads + 1) * spec.indexer.head_size]
         norms = self._int8_norms if cache.is_int8 else self._norms
         rope = self.rope
         if isinstance(mode, PromptSpan) and mode.rotary_positions is not None:
@@ -234,7 +248,7 @@ class RecurrentMixer:
         spec = self.spec
         if spec.delta_rule:
             yield self._norm.op(x.view(-1, spec.value_size), scratch.view(-1, spec.value_size))
-            yield Gate(scratch, gates, silu=True, out=out)
+            yield Gate(scratch, gates, silu=spec.silu_gate, out=out)
             return
         yield Gate(x, gates, silu=True, out=scratch)
         group_width = out.shape[1] // spec.key_heads
@@ -248,4 +262,4 @@ def _split_columns(table: Tensor, *widths: int) -> list[Tensor]:
     return [table[:, end - width : end] for width, end in zip(widths, accumulate(widths), strict=True)]
 
 
-Mixer = AttentionMixer | RecurrentMixer
+Mixer = AttentionMixer | RecurrentMixer | Convolution

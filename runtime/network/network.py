@@ -1,6 +1,7 @@
 """A model's weights on a back end. It holds no state of any request."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -15,9 +16,11 @@ from orbitquant.runtime.families.architecture import Architecture, LayerInputsSp
 from orbitquant.runtime.network.head import Head
 from orbitquant.runtime.network.layer import Layer, load_layers
 from orbitquant.runtime.network.mixers import MixTokens
+from orbitquant.runtime.network.ngram_table import NgramTable
 from orbitquant.runtime.network.positions import PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, Projection, ProjectionLike, rotation_and_scales
 from orbitquant.runtime.network.spans import NO_SPANS, SpanInputs, Tower
+from orbitquant.runtime.network.streams import NgramInputs
 from orbitquant.runtime.network.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -109,6 +112,11 @@ class Network:
         self.layer_inputs = _load_layer_inputs(architecture.layer_inputs, loader)
         self.tables = PositionTables(max_length, self.backend.device, on_demand=tables_on_demand)
         self.layers = load_layers(architecture.layers, loader, self.tables)
+        self.ngram_tables = {
+            layer: NgramTable(layer.spec.streams.ngrams.table, loader.checkpoint)
+            for layer in self.layers
+            if layer.spec.streams and layer.spec.streams.ngrams
+        }
         # Whoever loads it may set these two, before it is first run.
         self.draft_head: DraftHead | None = None
         self.tower: Tower | None = None
@@ -120,19 +128,21 @@ class Network:
         work: Workspace,
         mixing: Callable[[Layer], MixTokens],
         spans: SpanInputs = NO_SPANS,
+        ngram_inputs: Mapping[Layer, NgramInputs] = MappingProxyType({}),
     ) -> Iterator[list[Op]]:
-        """Yields the ops from the rows' tokens to their hidden states in residual [rows, width], a list for each layer.
+        """Yields the ops from the rows' tokens to the residual [rows, residual width], a list for each layer.
 
         The first list begins with the embedding. `mixing` binds a layer's mixer to the caller's cache or state.
         """
-        embedding_ops: list[Op] = [self.embedding.op(rows, residual), *spans.overwriting_ops(residual)]
+        embedded = residual[:, : self.architecture.width]
+        embedding_ops: list[Op] = [self.embedding.op(rows, embedded), *spans.overwriting_ops(embedded)]
         own_inputs: tuple[Tensor | None, ...] = (None,) * len(self.layers)
         if self.layer_inputs:
             inputs = work.floats("layer inputs", self.layer_inputs.embedding.table.columns)
             embedding_ops += self.layer_inputs.ops(rows, residual, inputs, work)
             own_inputs = inputs.chunk(len(self.layers), dim=1)
         for index, (layer, own_input) in enumerate(zip(self.layers, own_inputs, strict=True)):
-            layer_ops = layer.ops(residual, work, mixing(layer), own_input)
+            layer_ops = layer.ops(residual, work, mixing(layer), own_input, ngram_inputs.get(layer))
             yield [*embedding_ops, *layer_ops, *spans.adding_ops(index, residual)]
             embedding_ops = []
 

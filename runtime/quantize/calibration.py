@@ -15,8 +15,9 @@ from orbitquant.method.rounding import channel_scales
 from orbitquant.method.weights import Weight
 from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
 from orbitquant.runtime.network.layer import Layer
-from orbitquant.runtime.network.mixers import MixTokens, PromptSpan, RecurrentMixer
+from orbitquant.runtime.network.mixers import AttentionMixer, MixTokens, PromptSpan
 from orbitquant.runtime.network.network import Embedding, LayerInputs
+from orbitquant.runtime.network.ngram_table import NgramTable, latest_tokens
 from orbitquant.runtime.network.projection import LoadedNorm, Loader
 from orbitquant.runtime.network.workspace import Workspace
 from orbitquant.runtime.quantize.error_feedback import round_with_feedback
@@ -57,7 +58,7 @@ class CausalMixing:
     def __call__(self, layer: Layer) -> MixTokens:
         mixer = layer.mixer
         span = PromptSpan(0, 0)
-        if isinstance(mixer, RecurrentMixer):
+        if not isinstance(mixer, AttentionMixer):
             state = torch.zeros(1, mixer.state_size, device=self._rows.device)
             return partial(mixer.ops, States(self._rows, state, is_prompt=True))
         name = mixer.spec.shared_cache
@@ -94,11 +95,25 @@ class Calibration:
         architecture = self._architecture
         samples = []
         for table, rows in self._own_rows(architecture.embedding, sequences):
-            residual = torch.empty(len(rows), architecture.width, device=rows.device)
+            residual = torch.zeros(len(rows), architecture.residual_width, device=rows.device)
             embedding = Embedding.of_tokens(architecture, table, self.loader.backend.matrix(table), self.loader)
-            embedding.op(rows, residual).reference()
+            embedding.op(rows, residual[:, : architecture.width]).reference()
             samples.append(CalibrationSequence(residual, CausalMixing(rows)))
-        return self._with_layer_inputs(samples, sequences)
+        return self._with_ngrams(self._with_layer_inputs(samples, sequences), sequences)
+
+    def _with_ngrams(
+        self, samples: list[CalibrationSequence], sequences: Sequence[Sequence[int]]
+    ) -> list[CalibrationSequence]:
+        """Adds the embeddings of their n-grams to the samples, if the model has such tables."""
+        tables = [NgramTable(spec, self._nearest.source) for spec in self._architecture.ngram_tables]
+        completed = []
+        for sample, ids in zip(samples, sequences, strict=True):
+            ngrams = {}
+            for table in tables:
+                embeddings = table.embeddings(latest_tokens(list(ids), len(ids), table.spec.ngram_size))
+                ngrams[table.spec] = embeddings.to(self._nearest.device)
+            completed.append(replace(sample, ngrams=ngrams))
+        return completed
 
     def _with_layer_inputs(
         self, samples: list[CalibrationSequence], sequences: Sequence[Sequence[int]]
@@ -195,7 +210,9 @@ class Calibration:
         """Quantizes the head. The samples must have passed through all layers."""
         head = self._architecture.head
         norm = LoadedNorm(head.norm, self.loader) if head.norm else None
-        return self._round_scaled(head, _energies(normalized(sample.residual, norm) for sample in samples))
+        return self._round_scaled(
+            head, _energies(normalized(each.residual[:, : head.inputs], norm) for each in samples)
+        )
 
     def _round_scaled(self, projection: ProjectionSpec, energies: Tensor) -> Weights:
         """Rounds a projection to nearest, with the channel scales that suit these input energies."""

@@ -12,13 +12,22 @@ from orbitquant.kernels.experts import Routing
 from orbitquant.kernels.host import release_freed_memory
 from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
+from orbitquant.kernels.recurrent import States
 from orbitquant.kernels.rms_quant import Norm
-from orbitquant.runtime.families.architecture import Architecture, ExpertsSpec, LayerSpec, MlpSpec, ProjectionSpec
+from orbitquant.runtime.families.architecture import (
+    Architecture,
+    ExpertsSpec,
+    LayerSpec,
+    MlpSpec,
+    NgramTableSpec,
+    ProjectionSpec,
+)
 from orbitquant.runtime.network.experts import ExpertsLike
 from orbitquant.runtime.network.layer import Layer
-from orbitquant.runtime.network.mixers import MixTokens
+from orbitquant.runtime.network.mixers import MixTokens, PromptSpan
 from orbitquant.runtime.network.positions import PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader, ProjectionLike, joined_bias
+from orbitquant.runtime.network.streams import NgramInputs
 from orbitquant.runtime.network.workspace import Workspace
 
 
@@ -30,6 +39,7 @@ class CalibrationSequence:
     mixing: Callable[[Layer], MixTokens]
     own_inputs: Mapping[MlpSpec, Tensor] = field(default_factory=dict)  # By the part of a layer that takes each.
     first_position: int = 0
+    ngrams: Mapping[NgramTableSpec, Tensor] = field(default_factory=dict)  # Its embeddings in each table.
 
     def copy(self) -> "CalibrationSequence":
         return replace(self, residual=self.residual.clone(), mixing=copy.copy(self.mixing))
@@ -146,7 +156,7 @@ class FloatHead:
         """The logits [tokens, vocabulary] of the last layer's residual."""
         work = Workspace(len(residual), residual.device)
         logits = work.floats("logits", self._architecture.vocabulary)
-        for op in self._projection.ops(residual, logits, work):
+        for op in self._projection.ops(residual[:, : self._architecture.width], logits, work):
             op.reference()
         softcap = self._architecture.softcap
         return softcap * torch.tanh(logits / softcap) if softcap else logits
@@ -170,7 +180,19 @@ class FloatLayer(Layer):
         """Runs the sample through the layer, and yields each product just before it runs."""
         work = _FreshBuffers(len(sample.residual), sample.residual.device)
         own_input = sample.own_inputs[self.spec.own_input].clone() if self.spec.own_input else None
-        return _run_observed(self.ops(sample.residual, work, sample.mixing(self), own_input))
+        return _run_observed(
+            self.ops(sample.residual, work, sample.mixing(self), own_input, self._ngram_inputs(sample))
+        )
+
+    def _ngram_inputs(self, sample: CalibrationSequence) -> NgramInputs | None:
+        ngrams = self.spec.streams.ngrams if self.spec.streams else None
+        if ngrams is None:
+            return None
+        embeddings = sample.ngrams[ngrams.table]
+        rows = PromptSpan(0, 0).rows(range(len(embeddings))).to(embeddings.device)
+        states = States(rows, embeddings.new_zeros(1, ngrams.convolution.state_size), is_prompt=True)
+        # Its projection must get a gradient, which a constant input would not give it.
+        return NgramInputs(embeddings.clone().requires_grad_(sample.residual.requires_grad), states)
 
     def _load_projection(self, spec: ProjectionSpec, loader: Loader, bias: Tensor | None = None) -> ProjectionLike:
         return FloatProjection(spec, loader, bias)

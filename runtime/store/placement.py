@@ -14,7 +14,7 @@ from orbitquant.kernels.recurrent import MAX_KEY_SIZE
 from orbitquant.kernels.self_test import checked_backend
 from orbitquant.runtime.engine.budget import free_bytes
 from orbitquant.runtime.engine.footprint import weight_bytes
-from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, RecurrenceSpec
+from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, ConvolutionSpec, RecurrenceSpec
 from orbitquant.runtime.support.options import LoadOptions
 
 
@@ -53,6 +53,9 @@ def missing_kernels(architecture: Architecture, activations: ActivationFormat | 
         for keys, values in sorted(states)
         if keys % 16 or values % 16 or keys > MAX_KEY_SIZE
     ]
+    has_streams = any(layer.streams for layer in architecture.layers)
+    if architecture.width % 16 and (has_streams or any(isinstance(mixer, ConvolutionSpec) for mixer in mixers)):
+        causes.append(f"streams and convolutions have no kernel for a width of {architecture.width} (a multiple of 16)")
     if activations and activations.quantizer == "none":
         causes.append("no kernel multiplies quantized weights by unquantized activations")
     return causes

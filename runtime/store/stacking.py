@@ -58,6 +58,8 @@ def _groups(architecture: Architecture) -> Iterator[_Group]:
     for layer in architecture.stored_layers:
         yield _projection_group(layer.qkv)
         yield _projection_group(layer.out)
+        if layer.streams:
+            yield from map(_projection_group, layer.streams.projections)
         if layer.own_input:
             yield from map(_projection_group, layer.own_input.projections)
         if layer.mlp:

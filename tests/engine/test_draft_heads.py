@@ -23,7 +23,7 @@ from tests.engine.test_speculation import LONG, REQUESTS, outcome
 from tests.engine.tools import assert_no_page_leaks, drain, submit
 from tests.tiny_models import edited_copy, random_ids
 
-MTP_FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text"]
+MTP_FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen4_moe_text"]
 ASSISTED_FAMILIES = ["gemma4_text", "gemma4_text, E2B", "gemma4_unified_text"]
 FLOAT32 = dict(recipe="none", backend="torch", dtype="fp32", device="cpu")
 # With so few tokens to choose from, a random head's guesses often hold.
@@ -142,7 +142,7 @@ def test_an_assistant_reads_balanced_int8_keys_as_it_does_plain_ones(files, tmp_
     assert int8[0] == bf16[0] and relative_error(int8[2], bf16[2]) < 0.1
 
 
-@pytest.mark.parametrize("family, depth", [("qwen3_5_text", 1), ("qwen3_5_moe_text", 4), ("gemma4_text, E2B", 4)])
+@pytest.mark.parametrize("family, depth", [("qwen3_5_text", 1), ("qwen4_moe_text", 4), ("gemma4_text, E2B", 4)])
 @examples(max_examples=15)
 @given(requests=REQUESTS)
 def test_a_head_changes_no_token(loaded_once, only_the_head, device, family, depth, requests):

@@ -95,6 +95,8 @@ def outcome(result):
         ("phi3", {}, 4),
         ("qwen3_5_moe_text", dict(kv="int8"), 4),
         ("granitemoehybrid", {}, 1),
+        ("qwen4_moe_text", {}, 4),
+        ("lfm3", {}, 1),
     ],
 )
 @examples(max_examples=25)

@@ -52,6 +52,13 @@ def test_float32_logits_equal_transformers(tiny, family):
         ("qwen3_5_text", dict(attention_bias=True, linear_conv_kernel_dim=3)),
         ("qwen3_5_text", dict(layer_types=["linear_attention"] * 2)),
         ("granitemoehybrid", dict(num_local_experts=0, position_embedding_type="rope", mamba_proj_bias=True)),
+        ("qwen4_text", dict(hc_count=2, output_gate_type=None, tie_word_embeddings=True)),
+        (
+            "qwen4_moe_text",
+            dict(norm_topk_prob=False, ngram_size=4, ple_embed_dim=48, eos_token_id=[random_ids(24)[12]]),
+        ),
+        ("qwen4_moe_text", dict(layer_types=["linear_attention"] * 2, ple_layer_ids=[1, 2])),
+        ("lfm3", dict(use_sandwich_norm=False, use_attention_gate=False, conv_L_cache=3)),
         ("granitemoehybrid", dict(mamba_n_groups=2, mamba_conv_bias=False)),
     ],
 )

@@ -12,6 +12,8 @@ def check_draft(draft: ModelFolder, target: ModelFolder, missing_kernels: list[s
     """Refuses a draft model that makes songs, that would fall back to torch, or that was made for another model."""
     if draft.makes_songs:
         raise InputError(f"the draft model {draft.name} makes songs. Choose a text model.")
+    if draft.architecture.ngram_tables:
+        raise InputError(f"the draft model {draft.name} is too slow to help: it has n-gram embeddings. Choose another.")
     if missing_kernels:
         raise InputError(f"the draft model {draft.name} is too slow to help: {missing_kernels[0]}. Choose another.")
     if draft.architecture.is_assistant:
