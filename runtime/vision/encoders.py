@@ -59,6 +59,10 @@ class Encoder:
         self._replace_layers(modules, tensors, check)
         weights = {name: tensors.read(name).to(self._dtype, copy=True) for name in modules.state_dict()}
         modules.load_state_dict(weights, assign=True)
+        for layer in modules.modules():
+            if isinstance(layer, nn.Conv2d):
+                # Or the residual would lie channel by channel, and every norm would begin by transposing it.
+                layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
         return modules
 
     def _replace_layers(self, modules: nn.ModuleDict, tensors: TowerTensors, check: StopCheck) -> None:
