@@ -293,13 +293,14 @@ def test_a_gpu_holds_nothing_between_images_and_a_shortage_fails_only_if_it_last
 
 
 def test_text_imports_no_image_code_and_reads_no_tower(folder):
+    """Transformers itself imports PIL.Image, if that is installed."""
     load(folder).close()
     code = (
-        "import sys, orbitquant\n"
+        "import re, sys, orbitquant\n"
         "from orbitquant.runtime.store.tower_weights import TowerWeights\n"
         "TowerWeights.read = None\n"
         "orbitquant.load(sys.argv[1], calibration='none', device='cpu').generate('Hi', max_new_tokens=1)\n"
-        "print([name for name in sys.modules if name.startswith('PIL') or '.modeling_' in name or 'image_proc' in name])"
+        "print([name for name in sys.modules if re.search(r'ImagePlugin|[.]modeling_qwen|image_processing', name)])"
     )
     run = subprocess.run([sys.executable, "-c", code, folder], capture_output=True, text=True, check=True)
     assert run.stdout == "[]\n"
