@@ -127,14 +127,14 @@ class GpuEncoder(Encoder):
         super().__init__(folder, threads)
         self._device = backend.device
         self._dtype = backend.dtype
+        # On the model's stream, each copy would wait for its queued steps. And torch hands out the streams of one
+        # priority in turn, so an ordinary one could be the very stream on which a step is being captured.
+        self._stream = torch.cuda.Stream(self._device, priority=-1)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        # On the model's stream, each copy would wait for its queued steps. And torch hands out the streams of one
-        # priority in turn, so an ordinary one could be the very stream on which a step is being captured.
-        stream = torch.cuda.Stream(self._device, priority=-1)
         try:
-            with super().working(), torch.cuda.device(self._device), torch.cuda.stream(stream):
+            with super().working(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 yield
         finally:
             release_unused_memory(self._device)  # Torch would keep it for this stream alone.

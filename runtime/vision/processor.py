@@ -37,7 +37,7 @@ FAMILIES: dict[str, type[Family]] = {
     "smolvlm": SmolVlm,
 }
 _TRIAL_SIDE = 512
-_SET_UP_LOCK = fork_safe_lock()
+_SET_UP_LOCK = fork_safe_lock()  # A child that was forked during an import could never finish it.
 
 
 class ImageText(NamedTuple):
@@ -84,6 +84,7 @@ class ImageProcessor:
         """The text that Transformers' processor puts in a marker's place, with a span for each run of placeholders."""
         with _SET_UP_LOCK:
             family = self._family
+            arithmetic = self._arithmetic
         width, height = image.size
         try:
             layout = family.layout(width, height)
@@ -92,7 +93,7 @@ class ImageProcessor:
                 f"{image.place} has {width} by {height} pixels, a shape that this model cannot take "
                 f"({one_line(error)}). Crop or pad it."
             ) from None
-        digest = hashlib.sha256(self._arithmetic + image.digest).digest()
+        digest = hashlib.sha256(arithmetic + image.digest).digest()
         tower_input = TowerInput(image, digest, sum(layout.runs), family)
         spans = [
             EmbeddingSpan(0, length, digest, first_row, layout.grid, tower_input)
@@ -110,7 +111,7 @@ class ImageProcessor:
                 f"{self.placeholder_id} in the tokenizer. Give {self._folder.name} its own tokenizer."
             )
         try:
-            family.make_preprocessor()
+            _ = family.preprocessor
             family.layout(_TRIAL_SIDE, _TRIAL_SIDE)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise InputError(
