@@ -1,4 +1,4 @@
-"""Checks the CUDA kernels that no decode step of a small model reaches: a prompt's, a wide row's, and quantizing's."""
+"""Checks the CUDA kernels that the small step leaves out: a prompt's, a wide row's, the streams', and quantizing's."""
 
 from collections.abc import Iterator
 
@@ -15,6 +15,7 @@ from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, Convolve, Recur, Stat
 from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.kernels.self_test.attention import attention_ops
 from orbitquant.kernels.self_test.inputs import ORACLE, WIDTH, Inputs, differing
+from orbitquant.kernels.self_test.streams import stream_ops
 from orbitquant.kernels.trellis_search import chain_order
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import Rotation
@@ -38,7 +39,7 @@ class _Prompt(Inputs):
     def run(self) -> dict[str, Tensor]:
         self.results: dict[str, Tensor] = {}
         ops = [*self.routing(), *self.recurrence(), *self.wide_rows(), *self.error_feedback()]
-        self.backend.record([*ops, *attention_ops(self, self.results)])()
+        self.backend.record([*ops, *attention_ops(self, self.results), *stream_ops(self, self.results)])()
         return self.results
 
     def routing(self) -> Iterator[Op]:

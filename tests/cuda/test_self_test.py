@@ -1,10 +1,12 @@
 """The self-test must pass good kernels, catch bad ones, and survive whatever its child does."""
 
 import os
+import re
 import sys
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -21,13 +23,14 @@ from orbitquant.kernels.extensions import Unavailable
 from orbitquant.kernels.feedback_rounding import FeedbackRounding
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.op import TorchCall
-from orbitquant.kernels.recurrent import Convolve, Recur
+from orbitquant.kernels.recurrent import Convolve, GatedConvolve, Recur
 from orbitquant.kernels.rms_quant import RmsQuant
 from orbitquant.kernels.self_test import checked_backend, checks, kernel_failure
 from orbitquant.kernels.self_test.checks import Check
 from orbitquant.kernels.self_test.prompt import prompt_mismatch
 from orbitquant.kernels.self_test.step import step_mismatch
 from orbitquant.kernels.self_test.verdicts import FAILURE_KEPT_S, remembered_failure
+from orbitquant.kernels.streams import Inject
 from tests.emulator.backend import emulated_backend
 
 
@@ -112,6 +115,13 @@ def ops_of(check):
     return seen
 
 
+def test_every_native_op_is_checked():
+    readers = (Path(__file__).parents[2] / "csrc/read_ops.h").read_text()
+    checked = {getattr(op, "kernel", None) for op in ops_of(step_mismatch) + ops_of(prompt_mismatch)}
+    native = set(re.findall(r'kernel == "(\w+)"', readers))
+    assert "embed" in native and native <= checked
+
+
 @pytest.mark.parametrize(
     ("kind", "damage", "named"),
     [
@@ -119,6 +129,8 @@ def ops_of(check):
         (Route, lambda op: replace(op, logits=op.logits.roll(1, 0)), "sorted slots"),
         (Convolve, lambda op: replace(op, x=op.x.roll(1, 0)), "convolution states"),
         (Recur, lambda op: replace(op, strengths=None), "delta rule outputs"),
+        (Inject, lambda op: replace(op, gates=None), "streams in many rows"),
+        (GatedConvolve, lambda op: replace(op, silu=False), "gated convolutions in a few rows"),
         (FeedbackRounding, lambda op: TorchCall(int), "weights rounded to a codebook and weights rounded to a trellis"),
     ],
 )
