@@ -47,6 +47,12 @@ def embed(model, picture, partition=b""):
     return start(model, picture, partition).result(WAIT_S)
 
 
+def asking_about(model, picture):
+    """A job with a picture. Ids may not hold placeholders, so others stand in their places."""
+    ids, spans = prompt_of(model, picture, "?")
+    return seeing(model, [5] * len(ids), spans)
+
+
 class Gate:
     """Holds the tower's thread at the start of each image until it is opened, and records the images' places."""
 
@@ -88,7 +94,7 @@ def test_a_result_is_shared_and_kept_within_its_partition_and_a_bound(folder, ga
 
 def test_others_go_on_meanwhile_and_a_cancelled_requests_image_gives_way(folder, gate):
     model = load(folder)
-    jobs = [seeing(model, *prompt_of(model, image(seed=seed), "?")) for seed in (1, 2, 3)]
+    jobs = [asking_about(model, image(seed=seed)) for seed in (1, 2, 3)]
     for job in jobs:
         model.scheduler.submit(job)
     neighbour = submit(model, "Hi", max_new_tokens=5, ignore_eos=True)
@@ -183,7 +189,7 @@ def test_attention_in_pieces_equals_torchs_whole(monkeypatch):
 def test_a_faulty_tower_fails_the_request_with_an_image_and_no_other(folder, tmp_path, edit, error, words):
     model = load(edited_copy(folder, tmp_path / "model", tensors=edit), recipe="none")
     with pytest.raises(error, match=words):
-        model.scheduler.complete([seeing(model, *prompt_of(model, image(), "?"))])
+        model.scheduler.complete([asking_about(model, image())])
     assert len(model.generate("Hi", max_new_tokens=2, ignore_eos=True).token_ids) == 2
 
 
