@@ -17,7 +17,6 @@ from orbitquant.runtime.families.architecture import (
     ConvolutionSpec,
     DraftHeadSpec,
     HyperConnectionSpec,
-    IndexerSpec,
     LayerSpec,
     MlpSpec,
     NgramsSpec,
@@ -31,6 +30,7 @@ from orbitquant.runtime.families.architecture import (
     with_norms_adding_one,
 )
 from orbitquant.runtime.families.config import parse, refuse, whole_number
+from orbitquant.runtime.families.indexer import indexer_spec
 
 _MOST_STREAMS = 16
 _MOST_HASHES = 256
@@ -71,20 +71,10 @@ def _delta_net_layer(config: Any, index: int, attention: AttentionSpec) -> Layer
 
 
 def _indexed_layer(config: Any, index: int, attention: AttentionSpec) -> LayerSpec:
-    if config.indexer_n_heads is None:
-        refuse("indexer_n_heads", None, "but its attention needs an indexer")
-    size = config.indexer_head_dim
-    indexer = IndexerSpec(
-        heads=config.indexer_n_heads,
-        head_size=size,
-        block_size=config.indexer_compress_ratio,
-        budget=config.indexer_budget,
-        query_norm=llama.norm(config, index, "self_attn.indexer.q_layernorm", size),
-        key_norm=llama.norm(config, index, "self_attn.indexer.k_layernorm", size),
-    )
+    indexer = indexer_spec(config, index)
     layer = qwen3_5.attention_layer(config, index, replace(attention, indexer=indexer))
     name = f"model.layers.{index}.self_attn.indexer.index_qk_proj"
-    linear = Linear(name, (indexer.heads + 1) * size, config.hidden_size)
+    linear = Linear(name, (indexer.heads + 1) * indexer.head_size, config.hidden_size)
     if config.attention_bias:  # The indexer's projection would be the only one of its stack without a bias.
         refuse("attention_bias", True)
     return replace(layer, qkv=replace(layer.qkv, linears=(*layer.qkv.linears, linear)))
