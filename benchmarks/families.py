@@ -8,6 +8,7 @@ PAIRS = (
     "granite-1b-a400m:granite-active",
     "qwen3-30b-a3b-part:qwen3-active-part",
     "qwen3.5-4b-part:qwen3.5-dense-part",
+    "qwen4-35b-a3b-part:qwen4-active-part",
 )
 
 

@@ -1,11 +1,14 @@
 """Models to time: real ones by name, or random weights in a real model's shape, which need no network."""
 
 import argparse
+import math
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from orbitquant.formats.checkpoint import ACTIVATIONS, Checkpoint, Linear
@@ -38,6 +41,17 @@ _QWEN_PART = _QWEN | dict(
     num_hidden_layers=8, num_attention_heads=32, num_key_value_heads=4, head_dim=128, vocab_size=16384
 )
 _QWEN3_5_PART = _QWEN_PART | dict(hidden_size=2560, intermediate_size=9216, num_attention_heads=16, head_dim=256)
+# Qwen4-35B-A3B's own config was not to be had. These are Qwen3.5-35B-A3B's widths, and Qwen3.8-Flash-Next's settings.
+_QWEN4 = (
+    dict(model_type="qwen4_moe_text", hidden_size=2048, num_hidden_layers=40, vocab_size=248320, eos_token_id=2)
+    | dict(num_attention_heads=16, num_key_value_heads=2, head_dim=256, max_position_embeddings=262144)
+    | dict(rope_parameters=dict(rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25))
+    | dict(linear_num_key_heads=16, linear_num_value_heads=32, output_gate_type="sigmoid")
+    | dict(num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512, shared_expert_intermediate_size=512)
+    | dict(indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=128, indexer_budget=2048, indexer_compress_ratio=4)
+    | dict(hc_count=4, hc_lowrank=320, ple_layer_ids=[2])
+    | dict(ngram_vocab_size_base=20_000)  # A real table has a thousand times the rows, which all stay on disk.
+)
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": _LLAMA
     | dict(model_type="llama", num_hidden_layers=16, intermediate_size=8192, num_attention_heads=32, vocab_size=128256),
@@ -63,6 +77,9 @@ SHAPES: dict[str, dict[str, Any]] = {
     | dict(model_type="qwen3_5_text", linear_num_key_heads=16, linear_num_value_heads=32)
     | dict(num_hidden_layers=32, vocab_size=248320),
     "qwen3.5-dense-part": _QWEN3_5_PART | dict(num_attention_heads=24),
+    "qwen4-35b-a3b": _QWEN4,
+    "qwen4-35b-a3b-part": _QWEN4 | dict(num_hidden_layers=8, vocab_size=16384),
+    "qwen4-active-part": _QWEN_PART | dict(intermediate_size=9216, tie_word_embeddings=False),
     "tiny-mtp": _QWEN
     | dict(model_type="qwen3_5_text", num_hidden_layers=1, hidden_size=256, intermediate_size=128, vocab_size=4352)
     | dict(head_dim=32, layer_types=["full_attention"]),
@@ -74,7 +91,7 @@ class RandomCheckpoint(Checkpoint):
     """A checkpoint that draws each tensor as it is read, already in its recipe's format."""
 
     def __init__(self, architecture: Architecture, recipe: str, bits: float) -> None:
-        super().__init__(TensorFiles([]))
+        super().__init__(_random_ngram_tables(architecture))
         self.recipe = recipe
         self.activations = ACTIVATIONS[recipe]
         self._widths = choose_widths(architecture.layers, bits, costs={})
@@ -104,8 +121,28 @@ class RandomCheckpoint(Checkpoint):
         return super()._find_codebook(width, bits).on_small_levels(width)
 
     def tensor(self, name: str) -> Tensor:
+        if name in self.files:
+            return self.files[name]
         shape = self._shapes[name]
         return torch.ones(shape) if len(shape) == 1 else torch.randn(shape) * shape[-1] ** -0.5
+
+
+def _random_ngram_tables(architecture: Architecture) -> TensorFiles:
+    """The model's n-gram tables, in files that last as long as they are open."""
+    with tempfile.TemporaryDirectory() as folder:
+        paths = []
+        for table in architecture.ngram_tables:
+            hashes = (table.ngram_size - 1) * table.heads_per_ngram
+            rows_for_a_hash = table.rows // hashes
+            tensors = {
+                "layer_multipliers": torch.randint(1 << 40, (table.ngram_size,)) | 1,
+                "ngram_heads_vocab_sizes": torch.full((hashes,), rows_for_a_hash),
+                "ngram_heads_offsets": torch.arange(hashes) * rows_for_a_hash,
+                "ngram_embedding.weight": torch.randn(table.rows, table.width // hashes, dtype=torch.bfloat16),
+            }
+            paths.append(Path(folder, f"{table.name}.safetensors"))
+            save_file({f"{table.name}.{name}": tensor for name, tensor in tensors.items()}, paths[-1])
+        return TensorFiles(paths)
 
 
 def add_cases_flag(flags: argparse.ArgumentParser) -> None:
@@ -159,7 +196,26 @@ def step_bytes(model: TextModel, positions: int) -> int:
         head_bytes = coarse.matrix.nbytes + head.row_range(0, CANDIDATE_TILES * TILE_ROWS).nbytes
     states = model.scheduler.decoder.cache.states
     state_bytes = 2 * states.table[0].nbytes if states else 0  # A step reads them and writes them.
-    return network.layer_bytes(chosen_only=True) + head_bytes + cache_bytes(model, positions) + state_bytes
+    layer_bytes = network.layer_bytes(chosen_only=True) + _streams_vector_bytes(network.architecture)
+    return layer_bytes + head_bytes + _attended_bytes(model, positions) + state_bytes
+
+
+def _streams_vector_bytes(architecture: Architecture) -> int:
+    """The float32 norms and gate weights of hyper-connections. Their matrices count among the layers'."""
+    shapes = [shape for layer in architecture.layers if layer.streams for shape in layer.streams.shapes().values()]
+    return 4 * sum(map(math.prod, shapes))
+
+
+def _attended_bytes(model: TextModel, positions: int) -> int:
+    """What a step reads of the cache. Under an indexer, that is each block's key and only the chosen positions."""
+    total = cache_bytes(model, positions)
+    for pool in model.scheduler.decoder.cache.pools:
+        for mixer, cache in pool.caches.items():
+            if mixer.spec.indexer:
+                tensors = (cache.keys, cache.values, cache.key_scales, cache.value_scales)
+                page_bytes = sum(tensor[0].nbytes for tensor in tensors if tensor is not None)
+                total -= page_bytes * max(0, positions - mixer.spec.indexer.budget) // PAGE_POSITIONS
+    return total
 
 
 def cache_bytes(model: TextModel, positions: int) -> int:
