@@ -121,7 +121,7 @@ inline void read(py::handle source, KvAppend& to) {
 }
 inline void read(py::handle source, Attention& to) {
   READ(rows), READ(queries), READ(cache), READ(scale), READ(window), READ(key_bias), READ(rope), READ(layout);
-  READ(first_key), READ(last_keys), READ(out), READ(is_prompt), READ(reach);
+  READ(first_key), READ(last_keys), READ(sinks), READ(out), READ(is_prompt), READ(reach);
 }
 inline void read(py::handle source, Candidates& to) {
   READ(scoring), READ(x), READ(mean_row), READ(softcap), READ(count), READ(wanted_tiles);

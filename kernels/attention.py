@@ -43,6 +43,7 @@ class Attention(Op):
     first_key: int = 0  # No later row sees the positions before it. Only a step may set it.
     # Only a prompt may set this int32 [rows]: the last position that each row sees, from its own to the last row's.
     last_keys: Tensor | None = None
+    sinks: Tensor | None = None  # float32 [query heads]: for each, a score that joins the softmax without a value.
 
     def __post_init__(self) -> None:
         check_heads(self.rows, self.queries, self.cache, self.rope)
@@ -50,6 +51,9 @@ class Attention(Op):
         check_floats("out", self.out, (len(self.rows), self.queries.shape[1]), device)
         check_tensor("key_bias", self.key_bias, torch.float32, (self.cache.heads * self.cache.head_size,), device)
         check_tensor("last_keys", self.last_keys, torch.int32, (len(self.rows),), device)
+        check_tensor("sinks", self.sinks, torch.float32, (self.queries.shape[1] // self.cache.head_size,), device)
+        if self.sinks is not None and self.key_bias is not None and 2 * self.rope.pairs < self.cache.head_size:
+            raise ValueError("beside a sink, a key bias that RoPE does not wholly turn must be stored in the cache.")
         if self.first_key and self.is_prompt:
             raise ValueError("a prompt's attention sees all positions from 0 on.")
         if self.last_keys is not None and not self.is_prompt:
@@ -72,13 +76,22 @@ class Attention(Op):
             visible = self._visible(positions, length)[:, None, None]
             stored = cache.gather(sequences, 0, length)
             bias_scores = self._bias_scores(queries, rope_offsets, 0, length)
-            mixed = attend_in_integers(queries, stored, visible, self.scale, bias_scores)
+            mixed = attend_in_integers(queries, stored, visible, self.scale, bias_scores, self._sinks_for(rows=1))
         else:
             keys, values = self._keys_and_values(sequences, rope_offsets, 0, length, torch.float32)
             visible = self._visible(positions, length)[:, None]
             scores = (queries @ keys.mT * self.scale).masked_fill(~visible[:, :, None], -torch.inf)
-            mixed = scores.softmax(dim=-1) @ values.masked_fill(~visible[..., None], 0)
+            sinks = self._sinks_for(rows=1)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], dim=-1)
+            mixed = scores.softmax(dim=-1)[..., :length] @ values.masked_fill(~visible[..., None], 0)
         self.out.copy_(torch.where(active[:, None], mixed.flatten(1), 0.0))
+
+    def _sinks_for(self, rows: int) -> Tensor | None:
+        """The sink of each query that reads a cache head: [cache heads, group * rows, 1]."""
+        if self.sinks is None:
+            return None
+        return self.sinks.view(self.cache.heads, -1, 1, 1).expand(-1, -1, rows, -1).flatten(1, 2)
 
     def _visible(self, positions: Tensor, length: int) -> Tensor:
         """Which of the first `length` keys each row sees: bool [rows, length]."""
@@ -143,7 +156,8 @@ class PromptAttention(Attention):
             keys = keys.clone()
             values = values.clone()
         last_keys = None if self.last_keys is None else self.last_keys - begin
-        mixed = attend_causally(self._by_head(self.queries), keys, values, self.scale, self.window, last_keys)
+        queries = self._by_head(self.queries)
+        mixed = attend_causally(queries, keys, values, self.scale, self.window, last_keys, self.sinks)
         self.out.copy_(mixed.permute(2, 0, 1, 3).flatten(1))
 
     def _attend_in_integers(self) -> None:
@@ -169,6 +183,7 @@ class PromptAttention(Attention):
                 visible_keys(positions, begin, end, self.window, last_keys),
                 self.scale,
                 self._bias_scores(queries, self.rope_offset, begin, end),
+                self._sinks_for(rows),
             )
             self._by_head(self.out[block]).copy_(mixed[0].unflatten(1, (group, rows)))
 

@@ -28,12 +28,17 @@ class _Sums(NamedTuple):
 
 
 def attend_in_integers(
-    queries: Tensor, stored: list[Tensor], visible: Tensor, scale: float, bias_scores: Tensor | None
+    queries: Tensor,
+    stored: list[Tensor],
+    visible: Tensor,
+    scale: float,
+    bias_scores: Tensor | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """The attention of float32 queries [sequences, heads, queries, head_size], in their shape.
 
     `stored` is what `Cache.gather` gives for whole tiles, from the start of a segment. `visible` and `bias_scores`
-    broadcast against [sequences, heads, queries, positions].
+    broadcast against [sequences, heads, queries, positions]. `sinks` is [heads, queries, 1].
     """
     keys, values, key_scales, value_scales = stored
     log2_scale = float(np.float32(scale) * _LOG2_E)
@@ -49,7 +54,16 @@ def attend_in_integers(
     tile_count = tiles.mass.shape[-2]
     segments = _add_in_order(_in_groups(tiles, min(tile_count, _SEGMENT_TILES)))
     total = _add_in_order(segments)
-    return total.values * total.mass.reciprocal()
+    return total.values * (total.mass.reciprocal() if sinks is None else _factor_beside(sinks, total))
+
+
+def _factor_beside(sinks: Tensor, total: _Sums) -> Tensor:
+    """What the sums of values are multiplied by, if each query's sink takes its share."""
+    scores = sinks * float(_LOG2_E)
+    exponent = scores.ceil().clamp_min(_LOWEST_EXPONENT)
+    raised = torch.maximum(total.exponent, exponent)
+    earlier_factor = _exp2(total.exponent - raised)
+    return earlier_factor / _fma(_exp2(scores - exponent), _exp2(exponent - raised), total.mass * earlier_factor)
 
 
 def _sum_tiles(scores: Tensor, values: Tensor, value_scales: Tensor) -> _Sums:

@@ -12,6 +12,8 @@ GPU_SDPA_DTYPE = torch.bfloat16
 _SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 MASKED_ROWS = 512  # The most queries under one mask, which lets a sliding layer skip most of what it cannot see.
 MOST_MASK_ELEMENTS = 1 << 26
+_HEAD_SIZE_STEP = 8  # PyTorch's quick kernels take only multiples of it.
+_LARGEST_PRODUCT = 1e30  # An infinite sink would meet the other keys' zeros, and give NaN.
 
 
 def sdpa_dtype(device: torch.device, *, precise: bool) -> torch.dtype:
@@ -38,19 +40,26 @@ def visible_keys(positions: Tensor, begin: int, end: int, window: int, last_keys
 
 
 def attend_causally(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int, last_keys: Tensor | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    window: int,
+    last_keys: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """The attention of queries [heads, group, rows, head_size] that stand at the last positions of keys and values.
 
     Those are [heads, positions, head_size], and the first query sees the first of them. They may be overwritten.
-    `last_keys` [rows] lets queries see beyond their own position.
+    `last_keys` [rows] lets queries see beyond their own position. `sinks` is [heads * group].
     """
     rows = queries.shape[2]
     if window >= keys.shape[1]:  # Such a window hides nothing, and there are quicker kernels without one.
         window = 0
     spoilt_rows = _remove_non_finite(keys, values, rows, window)
     arguments = (queries.to(keys.dtype), keys[None], values[None], scale, window)
-    mixed = _attend(*arguments) if last_keys is None else _attend_under_masks(*arguments, last_keys)
+    is_plain = last_keys is None and sinks is None
+    mixed = _attend(*arguments) if is_plain else _attend_under_masks(*arguments, last_keys, sinks)
     return mixed.masked_fill(spoilt_rows[:, None, :, None], torch.nan)
 
 
@@ -93,10 +102,16 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window:
 
 
 def _attend_under_masks(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int, last_keys: Tensor | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    window: int,
+    last_keys: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends a block of rows at a time, under an explicit mask. A group's heads count as further rows."""
-    _, group, rows, _ = queries.shape
+    _, group, rows, head_size = queries.shape
     length = keys.shape[2]
     block_rows = min(MASKED_ROWS, max(1, MOST_MASK_ELEMENTS // (group * length)))
     blocks = []
@@ -107,14 +122,30 @@ def _attend_under_masks(
         end = length - rows + own.stop if last_keys is None else length
         own_last_keys = None if last_keys is None else last_keys[own].repeat(group)
         mask = visible_keys(positions[own].repeat(group), begin, end, window, own_last_keys)
-        block = queries[:, :, own].flatten(1, 2)[None]
-        mixed = sdpa(block, keys[:, :, begin:end], values[:, :, begin:end], scale, keys.dtype, attn_mask=mask)
-        blocks.append(mixed[0].unflatten(1, (group, -1)))
+        block, own_keys, own_values = queries[:, :, own], keys[:, :, begin:end], values[:, :, begin:end]
+        if sinks is not None:
+            block, own_keys, own_values = _with_sink_key(block, own_keys, own_values, sinks / scale)
+            mask = pad(mask, (0, 1), value=True)
+        mixed = sdpa(block.flatten(1, 2)[None], own_keys, own_values, scale, keys.dtype, attn_mask=mask)
+        blocks.append(mixed[0, :, :, :head_size].unflatten(1, (group, -1)))
     return torch.cat(blocks, dim=2)
 
 
+def _with_sink_key(queries: Tensor, keys: Tensor, values: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Appends a key whose value is zero, and whose product with each head's queries is its entry of `products`.
+
+    PyTorch's attention has no sinks. So the heads get a further element, which among the keys only this one uses.
+    """
+    heads, group, _, head_size = queries.shape
+    queries = pad(queries, (0, _HEAD_SIZE_STEP))
+    keys = pad(keys, (0, _HEAD_SIZE_STEP, 0, 1))
+    queries[..., head_size] = products.view(heads, group, 1).clamp(-_LARGEST_PRODUCT, _LARGEST_PRODUCT)
+    keys[:, :, -1, head_size].fill_(1)
+    return queries, keys, pad(values, (0, _HEAD_SIZE_STEP, 0, 1))
+
+
 def _has_flash_kernel(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
-    if not queries.is_cuda or queries.dtype == torch.float32 or queries.shape[-1] % 8:
+    if not queries.is_cuda or queries.dtype == torch.float32 or queries.shape[-1] % _HEAD_SIZE_STEP:
         return False
     # The last four are the mask, the dropout, is_causal and enable_gqa. It refuses a causal mask that is not square.
     arguments = torch.backends.cuda.SDPAParams(queries, keys, values, None, 0.0, False, True)

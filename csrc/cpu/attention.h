@@ -63,7 +63,9 @@ inline Totals* take_totals(int count, int size, Scratch& scratch) {
 inline void write_results(const Attention& op, const Batch& batch, int head, int block, const Totals& totals) {
   const int size = op.cache.head_size, group = op.group();
   const int first = batch.queries.begin + block * kBlockQueries;
-  const Reals factors = 1.0f / totals.denominator.mass;
+  Reals sinks = {};
+  for (int q = 0; op.sinks && q < kBlockQueries; ++q) sinks[q] = op.sinks[head * group + (first + q) % group];
+  const Reals factors = op.sinks ? totals.denominator.factor_beside(sinks) : 1.0f / totals.denominator.mass;
   for (int q = 0; q < std::min(kBlockQueries, batch.queries.end - first); ++q) {
     float* out = op.out[batch.rows[(first + q) / group]] + (head * group + (first + q) % group) * size;
     for (int j = 0; j < size; j += kLanes) store(out + j, load(totals.sums + q * size + j) * factors[q]);

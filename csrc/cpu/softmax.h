@@ -42,6 +42,14 @@ struct Denominator {
     mass = fma(other.mass, rescaling.own, mass * rescaling.earlier);
     return rescaling;
   }
+
+  // What the sums of values are multiplied by, if a sink with this score takes its share.
+  INLINE Reals factor_beside(Reals sinks) const {
+    const Reals scores = sinks * kLog2E, own_exponent = max(ceil(scores), splat(kLowestExponent));
+    Denominator total = *this;
+    const Rescaling rescaling = total.add({own_exponent, exp2(scores - own_exponent)});
+    return rescaling.earlier / total.mass;
+  }
 };
 
 // A block's totals over some positions.

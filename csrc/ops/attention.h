@@ -88,7 +88,8 @@ constexpr float kExponentRounder = 0x1.8p23f + 127;
 struct Exp2Terms {
   static constexpr float k4 = 0.009582853f, k3 = 0.055906426f, k2 = 0.24024099f, k1 = 0.6931242f, k0 = 1.0f;
 };
-// That of a sum without terms. It is finite, so that two of them differ by zero and not by NaN.
+constexpr float kLog2E = 1.44269504f;
+// The exponent of a sum without terms. It is finite, so that two of them differ by zero and not by NaN.
 constexpr float kLowestExponent = -0x1.fffffep127f;
 
 // One query per row and head over positions (position - window, position]; window 0 means all.
@@ -111,6 +112,9 @@ constexpr float kLowestExponent = -0x1.fffffep127f;
 //
 // The result is Sums * (1 / Mass). A tile in which the query sees nothing changes no total, and may be skipped.
 //
+// A sink is a score without a value. It is added last, as a tile with only s = sink * kLog2E and no sums, and the
+// result is then Sums * (earlier / Mass).
+//
 // A large key bias would swamp an INT8 key, so keys are stored without it and its share of the
 // score, q . rope(bias, p), is added here. That is one more dot product, of the RoPE table's row
 // with bias_factor(); lanes that do not turn add the same to every score. It can be a thousand times the rest, so
@@ -125,6 +129,7 @@ struct Attention {
   // Optional [rows], only in a prompt: the last position that each row sees, from its own to the last row's.
   const int32_t* last_keys;
   const float* key_bias;  // Optional [cache.heads * head_size].
+  const float* sinks;     // Optional [query heads].
   Rope rope;
   Floats out;
   // Only CUDA, whose planner cannot read the rows, needs these three.
@@ -138,7 +143,7 @@ struct Attention {
     return first < position ? first : position;
   }
   ORBITQUANT_SHARED int last_visible(int row) const { return last_keys ? last_keys[row] : rows[row].position; }
-  ORBITQUANT_SHARED float log2_scale() const { return scale * 1.44269504f; }
+  ORBITQUANT_SHARED float log2_scale() const { return scale * kLog2E; }
   ORBITQUANT_SHARED float integer_scale() const { return log2_scale() / float(cache.rotation_block()); }
 
   // Entry j of (q_a b_a + q_b b_b | q_b b_a - q_a b_b), for a query that reads this cache head.

@@ -36,6 +36,7 @@ struct alignas(16) ChunkShared {
   uint32_t cache_indices[kLongestChunk];
   PerHead<kHeads> strand_masses[kChunkThreads / 2];
   PerHead<kHeads> warp_peaks[kChunkWarps];
+  PerHead<kHeads> sink_masses;
   BlockReducer reducer;
 
   __device__ float peak(int head) const {

@@ -81,12 +81,20 @@ __device__ inline void append_within(const KvAppend& op, int sequence, int head,
   }
 }
 
+// What a head's sink, if it has one, adds to a mass that is counted from `peak`.
+__device__ inline float sink_mass(const Attention& op, int head, float peak) {
+  return op.sinks ? expf(op.sinks[head] - peak) : 0;
+}
+
 template <int kHeads>
-__device__ void merge_chunks(ChunkShared<kHeads>& block, Partials partials, int heads, int chunks, float* out) {
+__device__ void merge_chunks(ChunkShared<kHeads>& block, const Attention& op, HeadBatch<kHeads> batch,
+                             Partials partials, int chunks, float* out) {
+  const int heads = batch.count;
   if (const int head = warp_index(); head < heads) {
     float peak = -INFINITY;
     for (int chunk = lane_index(); chunk < chunks; chunk += kWarp) peak = fmaxf(peak, partials.peak(head, chunk));
     peak = reduce_lanes(peak, Max{});
+    if (lane_index() == 0) block.sink_masses.of[head] = sink_mass(op, batch.first + head, peak);
     for (int chunk = lane_index(); chunk < chunks; chunk += kWarp) {
       block.merge_terms[head][chunk] = {expf(partials.peak(head, chunk) - peak), partials.mass(head, chunk)};
     }
@@ -100,7 +108,7 @@ __device__ void merge_chunks(ChunkShared<kHeads>& block, Partials partials, int 
       const auto [weight, mass] = block.merge_terms[head][chunk];
       totals = {fmaf(weight, sum, totals.sum), fmaf(weight, mass, totals.mass)};
     });
-    out[at] = totals.sum / totals.mass;
+    out[at] = totals.sum / (totals.mass + block.sink_masses.of[head]);
   }
 }
 
@@ -151,8 +159,8 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   for (int at = thread_index(); at < batch.count * head_size; at += kChunkThreads) {
     const int head = at / head_size, j = at % head_size;
     const Totals totals = add_up_strands(block, head_size, head, j);
-    if (chunks.count == 1) {
-      out[at] = totals.sum / totals.mass;  // Merging one chunk would multiply by exp(0).
+    if (chunks.count == 1) {  // Merging one chunk would multiply by exp(0).
+      out[at] = totals.sum / (totals.mass + sink_mass(op, batch.first + head, block.peak(head)));
       continue;
     }
     partials.sums(head, chunk)[j] = totals.sum;
@@ -160,7 +168,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   }
   uint32_t* arrivals = static_cast<uint32_t*>(context.zeroed) + own_row() * gridDim.x + blockIdx.x;
   if (chunks.count > 1 && block.reducer.is_last_to_arrive(arrivals, chunks.count)) {
-    merge_chunks(block, partials, batch.count, chunks.count, out);
+    merge_chunks(block, op, batch, partials, chunks.count, out);
   }
 }
 

@@ -46,6 +46,17 @@ struct alignas(8) Denominator {
     mass = rescaling.add(mass, other.mass);
     return {rescaling.earlier, step * rescaling.own};
   }
+
+  // What a query's sums of values are multiplied by, once all its positions have been added.
+  __device__ float final_factor(const Attention& op, int head) const {
+    Denominator total = *this;
+    float earlier = 1;
+    if (op.sinks) {
+      const float score = op.sinks[head] * kLog2E, own_exponent = fmaxf(ceilf(score), kLowestExponent);
+      earlier = total.add({own_exponent, exp2_by_series(score - own_exponent)}).earlier;
+    }
+    return earlier / total.mass;
+  }
 };
 
 __device__ inline float4 scaled(float4 sums, float factor) {

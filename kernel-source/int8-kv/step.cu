@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   float total = 0;
   for_each_loaded<16>(0, 1, visible.end_segment() - visible.first_segment(), load,
                       [&](int, Term term) { total = denominator.add(term.denominator).add(total, term.sum); });
-  op.out[row][head * op.cache.head_size + j] = total * (1 / denominator.mass);
+  op.out[row][head * op.cache.head_size + j] = total * denominator.final_factor(op, head);
 }
 
 Int8AttentionArgs int8_attention_args(const Attention& op, const KvAppend* fused, int most_queries) {

@@ -31,7 +31,7 @@ class SegmentWriter {
       : denominator_(denominator) {
     if (!args.partials_per_query) {
       sums_ = reinterpret_cast<float4*>(args.op.out[query.row] + query.head * args.op.cache.head_size);
-      factor_ = 1 / denominator.mass;
+      factor_ = denominator.final_factor(args.op, query.head);
     } else if (query.visible.meets(segment * kSegmentPositions, kSegmentPositions)) {
       partial_ = Partial::find(args, context, query.row, query.head, segment - query.visible.first_segment());
       sums_ = partial_->sums();

@@ -33,7 +33,10 @@ __global__ void __launch_bounds__(kWalkThreads, walking_blocks(kElements))
           [&](int half, int chunk, float4& sums) { sums = rescalings[half].add(outs[half][chunk], sums); });
     }
     const bool is_last = segment == end - 1;
-    const float factors[2] = {is_last ? 1 / totals[0].mass : 1, is_last ? 1 / totals[1].mass : 1};
+    const auto factor = [&](int half) {
+      return is_last ? totals[half].final_factor(args.op, table.queries[walk.slot(half)].head) : 1;
+    };
+    const float factors[2] = {factor(0), factor(1)};
     walk.for_each_sum([&](int half, int chunk, float4 sums) { outs[half][chunk] = scaled(sums, factors[half]); });
   }
 }

@@ -12,6 +12,7 @@ from orbitquant.kernels.op import Op
 from orbitquant.kernels.self_test.inputs import Inputs
 
 _GROUP = 2
+_SINK = 5  # Such a score draws about as much attention as all the keys do.
 
 
 class _Case(NamedTuple):
@@ -23,17 +24,18 @@ class _Case(NamedTuple):
     rows: int  # Up to 8 go through a step's kernel.
     window: int = 0
     is_biased: bool = False
+    has_sinks: bool = False
     layout: AttentionSchedule = AttentionSchedule.ORDERED
 
 
 _CASES = (
     _Case(torch.int8, 64, 0, 20, is_biased=True),
     _Case(torch.int8, 128, 500, 20, window=100),
-    _Case(torch.int8, 256, 50, 20),
-    _Case(torch.int8, 128, 510, 4, window=100),
+    _Case(torch.int8, 256, 50, 20, has_sinks=True),
+    _Case(torch.int8, 128, 510, 4, window=100, has_sinks=True),
     _Case(torch.int8, 128, 510, 4, window=100, layout=AttentionSchedule.SUBWARP),
     _Case(torch.bfloat16, 128, 50, 20),
-    _Case(torch.bfloat16, 128, 50, 65, window=30),
+    _Case(torch.bfloat16, 128, 50, 65, window=30, has_sinks=True),
 )
 
 
@@ -58,6 +60,7 @@ def attention_ops(inputs: Inputs, results: dict[str, Tensor]) -> Iterator[Op]:
             window=case.window,
             key_bias=bias,
             layout=case.layout,
+            sinks=_SINK + inputs.normal(_GROUP) if case.has_sinks else None,
             sequence=0,
             first_position=case.first_position,
             rope_offset=0,

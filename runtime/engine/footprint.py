@@ -203,8 +203,9 @@ class Footprint:
             one_copy = 2 * keys * shape.kv_heads * shape.head_size * (_FLOAT_BYTES if is_wide else 2)
             group = shape.heads // shape.kv_heads
             mask = min(min(rows, MASKED_ROWS) * group * keys, MOST_MASK_ELEMENTS) * (1 + _FLOAT_BYTES)
-            has_flash_kernel = not (is_wide or shape.window or shape.head_size > _LARGEST_FLASH_HEAD)
-            peak = max(peak, 2 * one_copy + (0 if has_flash_kernel else mask))
+            has_flash_kernel = not (is_wide or shape.window or shape.has_sinks or shape.head_size > _LARGEST_FLASH_HEAD)
+            copies = 3 if shape.has_sinks else 2  # The sink joins a further copy, as one more key.
+            peak = max(peak, copies * one_copy + (0 if has_flash_kernel else mask))
         return peak
 
     def _pool(self, window: int, attentions: list[AttentionSpec]) -> PoolFootprint:
@@ -227,10 +228,12 @@ class _AttentionShape:
     head_size: int
     window: int
     has_key_bias: bool
+    has_sinks: bool
 
     @classmethod
     def of(cls, spec: AttentionSpec, qkv: ProjectionSpec) -> "_AttentionShape":
-        return cls(spec.heads, spec.kv_heads, spec.head_size, spec.window, any(each.bias for each in qkv.linears))
+        has_key_bias = any(each.bias for each in qkv.linears)
+        return cls(spec.heads, spec.kv_heads, spec.head_size, spec.window, has_key_bias, spec.sinks is not None)
 
 
 def _state_bytes(layer: LayerSpec) -> int:

@@ -83,9 +83,13 @@ class AttentionMixer:
             int8_key_norm = key_norm / self._key_divisors.flatten()
             self._int8_norms = _QueryKeyNorms(_times_factors(query_norm, self._key_divisors), int8_key_norm)
 
+        self._sinks = loader.vector(spec.sinks) if spec.sinks else None
+
         # Attention adds the key bias itself, to keep it out of the cache, unless a key norm has to come after it.
+        # It drops what RoPE does not turn, since that shifts all scores alike. But it would not shift a sink.
         self._key_bias = None
-        if qkv_bias is not None and spec.query_norm is None:
+        shift_matters = spec.sinks is not None and 2 * self.rope.pairs < spec.head_size
+        if qkv_bias is not None and spec.query_norm is None and not shift_matters:
             keys_begin = spec.heads * spec.head_size
             key_part = qkv_bias[keys_begin : keys_begin + spec.kv_heads * spec.head_size]
             # Without RoPE, a key bias adds the same amount to all of a query's scores, which softmax ignores.
@@ -182,11 +186,12 @@ class AttentionMixer:
             return PromptAttention(
                 *arguments,
                 last_keys=mode.last_keys if self.spec.two_way_spans else None,
+                sinks=self._sinks,
                 sequence=mode.sequence,
                 first_position=mode.first_position,
                 rope_offset=mode.rope_offset,
             )
-        return Attention(*arguments, layout=mode, first_key=self.spec.first_key)
+        return Attention(*arguments, layout=mode, first_key=self.spec.first_key, sinks=self._sinks)
 
 
 class RecurrentMixer:

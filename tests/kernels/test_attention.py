@@ -108,7 +108,7 @@ def in_steps(build, rows):
         [op], outputs = build(backend)
         parts = zip(op.rows.split(rows), op.queries.split(rows), op.out.split(rows), strict=True)
         steps = [
-            Attention(some, queries, op.cache, op.rope, op.scale, out, op.window, op.key_bias)
+            Attention(some, queries, op.cache, op.rope, op.scale, out, op.window, op.key_bias, sinks=op.sinks)
             for some, queries, out in parts
         ]
         return steps, outputs
