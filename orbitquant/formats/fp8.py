@@ -124,6 +124,8 @@ class Fp8Files(TensorFiles):
         names = {location.stored_name: name for name, location in self._locations.items()}
         fp8_names = [stored for stored, name in names.items() if _is_fp8(self._locations[name])]
         for stored in fp8_names:
+            if ".ngram_embedding." in stored:  # ngram_rows.py reads such a table, whose shards share one scale.
+                continue
             for suffix in _SCALE_SUFFIXES:
                 if stored + suffix in names:
                     self._scales[stored] = self._locations.pop(names[stored + suffix])

@@ -17,6 +17,7 @@ STORED_RECIPES = ("w4a8", "w4a4", "w8")
 _CHECKSUMMED_KEYS = ("format_version", "makes", "recipe", "stacks")
 _CHECKING_THREADS = 4
 _TOWER_SHARD = re.compile(r"tower-\d{5}\.safetensors")
+_NGRAM_FILE = re.compile(r"ngrams-\d{5}\.safetensors")
 
 
 class DamagedCheckpoint(InputError):
@@ -56,12 +57,13 @@ def write_manifest(folder: Path, description: dict[str, Any]) -> None:
 def check_files(folder: Path, listed: dict[str, str]) -> list[str]:
     """Raises DamagedCheckpoint if a listed file is missing or a weight file has changed. Returns other changed files.
 
-    The vision tower's shards are left unread, since text does not need them.
+    The vision tower's shards are left unread, since text does not need them. So are n-gram tables, each of whose rows
+    is checked when it is read.
     """
     for path in files_within(folder, listed):
         if not path.is_file():
             raise DamagedCheckpoint(f"{path} is missing. Copy or quantize the model again.")
-    listed = {name: digest for name, digest in listed.items() if not is_tower_shard(name)}
+    listed = {name: digest for name, digest in listed.items() if not (is_tower_shard(name) or is_ngram_file(name))}
     paths = files_within(folder, listed)
     try:
         with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
@@ -81,6 +83,10 @@ def is_weight_file(name: str) -> bool:
 
 def is_tower_shard(name: str) -> bool:
     return _TOWER_SHARD.fullmatch(name) is not None
+
+
+def is_ngram_file(name: str) -> bool:
+    return _NGRAM_FILE.fullmatch(name) is not None
 
 
 def _checksum(manifest: dict[str, Any]) -> str:

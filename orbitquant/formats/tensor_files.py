@@ -131,6 +131,12 @@ class _OpenFile:
         tensor: Tensor = safe_open(self.lasting_path, "pt").get_tensor(name)
         return tensor
 
+    def place_of(self, name: str) -> tuple[int, int]:
+        """The file's descriptor, and the offset at which a tensor begins. Ask anew before each read."""
+        self._check_not_overwritten()
+        data_start, entries = self._header
+        return self._descriptor, data_start + entries[name]["data_offsets"][0]
+
     def words_in_place(self, name: str) -> Tensor:
         self._check_not_overwritten()
         key = (self._opened.st_dev, self._opened.st_ino)

@@ -12,7 +12,7 @@ from orbitquant.runtime.store.companions import find_companions
 from orbitquant.runtime.store.folder import PACKED_VAE
 from orbitquant.runtime.store.repository import check_utf8
 
-_SHARD = re.compile(r"(weights|tower)-\d{5}\.safetensors")
+_SHARD = re.compile(r"(weights|tower|ngrams)-\d{5}\.safetensors")
 
 
 def check_output(target: Path, *, overwrite: bool) -> None:
