@@ -23,6 +23,7 @@ from orbitquant.method.weights import Basis, Weight
 from orbitquant.runtime.families import describe
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.load import load_text_model
+from orbitquant.runtime.network.ngram_table import hash_count
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.widths import choose_widths
 from orbitquant.runtime.store.folder import ModelFolder
@@ -121,8 +122,6 @@ class RandomCheckpoint(Checkpoint):
         return super()._find_codebook(width, bits).on_small_levels(width)
 
     def tensor(self, name: str) -> Tensor:
-        if name in self.files:
-            return self.files[name]
         shape = self._shapes[name]
         return torch.ones(shape) if len(shape) == 1 else torch.randn(shape) * shape[-1] ** -0.5
 
@@ -132,7 +131,7 @@ def _random_ngram_tables(architecture: Architecture) -> TensorFiles:
     with tempfile.TemporaryDirectory() as folder:
         paths = []
         for table in architecture.ngram_tables:
-            hashes = (table.ngram_size - 1) * table.heads_per_ngram
+            hashes = hash_count(table)
             rows_for_a_hash = table.rows // hashes
             tensors = {
                 "layer_multipliers": torch.randint(1 << 40, (table.ngram_size,)) | 1,

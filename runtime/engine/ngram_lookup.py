@@ -1,6 +1,9 @@
-"""Brings the embeddings of rows' n-grams from their tables on the host to the device."""
+"""Brings the embeddings of rows' n-grams from their tables on disk to the device."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -8,10 +11,18 @@ from torch import Tensor
 
 from orbitquant.kernels.graph import upload
 from orbitquant.runtime.engine.sequence import PagedSequence
+from orbitquant.runtime.engine.sizes import PREFILL_CHUNKS
 from orbitquant.runtime.engine.step import Row
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.ngram_table import latest_tokens
+
+
+class _ReadAhead(NamedTuple):
+    """The embeddings of a sequence's next positions, which a thread is reading."""
+
+    positions: range
+    embeddings: Future[dict[Layer, Tensor]]
 
 
 class NgramLookup:
@@ -24,15 +35,23 @@ class NgramLookup:
             layer: torch.zeros(step_rows, table.spec.width, device=self._device)
             for layer, table in self._tables.items()
         }
+        self._ahead: WeakKeyDictionary[PagedSequence, _ReadAhead] = WeakKeyDictionary()
 
     def of_chunk(self, sequence: PagedSequence, end: int) -> dict[Layer, Tensor]:
-        """The embeddings of a sequence's uncached positions before `end`, which are all fetched together."""
+        """The embeddings of a sequence's uncached positions before `end`, which are all fetched together.
+
+        Those of its next chunk are then read while this one computes.
+        """
+        if not self._tables:
+            return {}
         count = end - sequence.length
-        embeddings = {}
-        for layer, table in self._tables.items():
-            ngrams = latest_tokens(sequence.tokens[:end], count, table.spec.ngram_size)
-            embeddings[layer] = table.embeddings(ngrams).to(self._device)
-        return embeddings
+        ahead = self._ahead.pop(sequence, None)
+        if ahead and ahead.positions.start == sequence.length and end <= ahead.positions.stop:
+            embeddings = ahead.embeddings.result()
+        else:
+            embeddings = self._read(sequence.tokens[:end], count)
+        self._read_ahead(sequence, end)
+        return {layer: rows[:count].to(self._device) for layer, rows in embeddings.items()}
 
     def of_step(self, rows: slice) -> dict[Layer, Tensor]:
         """The buffers from which a recorded step reads those of its rows."""
@@ -50,3 +69,20 @@ class NgramLookup:
                 recent[row.sequence].append(row.token)
                 ngrams.append(latest_tokens(recent[row.sequence], 1, size))
             upload(self._of_steps[layer][first : first + len(rows)], table.embeddings(np.concatenate(ngrams)).numpy())
+
+    def _read_ahead(self, sequence: PagedSequence, begin: int) -> None:
+        """Starts to read a chunk of the prompt. Only that is sure to keep its tokens."""
+        positions = range(begin, min(begin + PREFILL_CHUNKS[self._device.type], len(sequence.prompt)))
+        if not positions:
+            return
+        reader = ThreadPoolExecutor(1, "n-grams")  # A thread that outlived its chunk would be missing after a fork.
+        embeddings = reader.submit(self._read, sequence.tokens[: positions.stop], len(positions))
+        reader.shutdown(wait=False)
+        self._ahead[sequence] = _ReadAhead(positions, embeddings)
+
+    def _read(self, tokens: list[int], count: int) -> dict[Layer, Tensor]:
+        """The embeddings of the last `count` of these tokens, on the host."""
+        return {
+            layer: table.embeddings(latest_tokens(tokens, count, table.spec.ngram_size))
+            for layer, table in self._tables.items()
+        }

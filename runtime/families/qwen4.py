@@ -60,8 +60,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
         draft_head=_mtp_head(config, attention),
         prefixes=model.prefixes | {"hyper_connection_mixer.": "model.hyper_connection_mixer."},
     )
-    model = qwen3_5.with_usable_mtp_layer(with_norms_adding_one(model), config)
-    return replace(model, ignored_tensors=rf"{model.ignored_tensors}|.*\.ple_embedding\..*")
+    return qwen3_5.with_usable_mtp_layer(with_norms_adding_one(model), config)
 
 
 def _delta_net_layer(config: Any, index: int, attention: AttentionSpec) -> LayerSpec:

@@ -19,6 +19,7 @@ from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.calibration import Calibration
 from orbitquant.runtime.quantize.methods import METHODS
 from orbitquant.runtime.quantize.nearest import NearestRounding
+from orbitquant.runtime.quantize.ngram_tables import write_ngram_tables
 from orbitquant.runtime.quantize.rough_copy import RoughRounding, text_of_rough_copy
 from orbitquant.runtime.quantize.samples import BUDGETS, split_text
 from orbitquant.runtime.quantize.widths import choose_widths
@@ -76,7 +77,9 @@ class QuantizeJob:
                 shutil.copyfile(path, folder / name)
             restore_image_configs(folder, source.image_configs)
             source.check_unchanged()
-            writer = CheckpointWriter(folder, self._weight_file_mode(folder))
+            file_mode = self._weight_file_mode(folder)
+            writer = CheckpointWriter(folder, file_mode)
+            write_ngram_tables(source, folder, file_mode, writer)  # A damaged one then fails before the slow work.
             write_weights(writer, source.architecture, self.weights())
             for name in source.architecture.shapes():
                 writer.add_tensor(name, source.checkpoint.tensor(name))

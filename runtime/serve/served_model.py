@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from orbitquant.errors import InputError
+from orbitquant.formats.manifest import is_ngram_file
 from orbitquant.kernels.graph import release_unused_memory
 from orbitquant.runtime.embed.model import EmbeddingModel
 from orbitquant.runtime.embed.texts import embedding_max_length
@@ -154,4 +155,5 @@ def _memory_need(folder: ModelFolder, options: LoadOptions) -> MemoryNeed:
 
 
 def _file_bytes(folder: ModelFolder) -> int:
-    return sum(path.stat().st_size for path in folder.checkpoint.files.paths)
+    """The size of the weight files that are loaded. An n-gram table stays on disk."""
+    return sum(path.stat().st_size for path in folder.checkpoint.files.paths if not is_ngram_file(path.name))

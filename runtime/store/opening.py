@@ -27,6 +27,7 @@ from orbitquant.formats.quantized_format import QuantizedCheckpoint, open_quanti
 from orbitquant.formats.tensor_files import TensorFiles, transformers_files
 from orbitquant.formats.upstream import RELEASE_MANIFEST, UpstreamCheckpoint, open_release
 from orbitquant.runtime.families.architecture import MTP_PREFIX, Architecture, ExpertsSpec
+from orbitquant.runtime.network.ngram_table import NgramTable
 from orbitquant.runtime.store.companions import IMAGE_CONFIGS, companion_names, find_companions
 from orbitquant.runtime.store.descriptions import remembered_description
 from orbitquant.runtime.store.embedder_files import read_embedder
@@ -264,6 +265,7 @@ def _check_tensors(architecture: Architecture, checkpoint: Checkpoint) -> None:
     if checkpoint.is_quantized(coarse_head):
         used.update(checkpoint.require(coarse_head))
     used |= {files.require(name, shape) for name, shape in architecture.shapes().items()}
+    used |= {name for table in architecture.ngram_tables for name in NgramTable(table, checkpoint).tensor_names}
     reads_head = not re.fullmatch(architecture.ignored_tensors, "lm_head.weight")
     if architecture.tied and reads_head and "lm_head.weight" in files:
         if not torch.equal(files["lm_head.weight"], checkpoint.weight(architecture.embedding).data):

@@ -24,7 +24,7 @@ from orbitquant.runtime.store.catalog import size_bytes
 from orbitquant.runtime.store.disk_space import Shortage, Write, disk_shortage
 from orbitquant.runtime.store.placement import Placement, check_expanded_size, missing_kernels, place
 from orbitquant.runtime.store.repository import Repository
-from orbitquant.runtime.store.sizes import count_weights, largest_layer_weights, stored_bytes
+from orbitquant.runtime.store.sizes import count_weights, largest_layer_weights, ngram_table_bytes, stored_bytes
 from orbitquant.runtime.support.options import DEFAULT_RECIPE, LoadOptions, default_bits
 from orbitquant.runtime.support.progress import Pace, note, readable_size
 
@@ -148,7 +148,8 @@ class Needs:
     def _result_bytes(self, plan: Plan) -> int:
         if plan.recipe == "none":
             return 0
-        return stored_bytes(self._architecture, plan.recipe, plan.mean_bits) + self._tower_bytes
+        weights = stored_bytes(self._architecture, plan.recipe, plan.mean_bits)
+        return weights + self._tower_bytes + ngram_table_bytes(self._architecture)
 
     def _memory_bytes(self, plan: Plan) -> dict[torch.device, int]:
         """The peak on each device. The stages follow one another, and each frees what it has held."""

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable
 
 from orbitquant.formats.checkpoint import Linear
+from orbitquant.formats.ngram_rows import record_bytes
 from orbitquant.formats.tiling import padded_columns
 from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.network.ngram_table import hash_count
 
 _GROUPED_INT8_BITS = 8.5  # With a bfloat16 scale for every 32 weights.
 _ROW_BYTES = 4  # The mean for a row's scale and its place in a stack.
@@ -13,9 +15,10 @@ _COLUMN_BYTES = 2  # A channel scale.
 
 
 def stored_bytes(architecture: Architecture, recipe: str, bits: float, *, coarse_head: bool = True) -> int:
-    """The size of a quantized model's weights without any tower, if the layers of a 4-bit recipe have this mean width.
+    """The size of a quantized model's weights, if the layers of a 4-bit recipe have this mean width.
 
-    `coarse_head` says whether to count the head's 4-bit copy, which is always stored but not always loaded.
+    It leaves out any tower and n-gram table. `coarse_head` says whether to count the head's 4-bit copy, which is always
+    stored but not always loaded.
     """
     tables = architecture.tables
     layers = [linear for linear in architecture.linears() if linear not in tables]
@@ -24,6 +27,11 @@ def stored_bytes(architecture: Architecture, recipe: str, bits: float, *, coarse
     if coarse_head and recipe != "w4a4":
         total += _matrix_bytes(architecture.head.linears, 4)
     return total + 2 * sum(map(math.prod, architecture.shapes().values()))
+
+
+def ngram_table_bytes(architecture: Architecture) -> int:
+    """The size of a quantized model's n-gram tables, which take room only on disk."""
+    return sum(table.rows * record_bytes(table.width // hash_count(table)) for table in architecture.ngram_tables)
 
 
 def largest_layer_weights(architecture: Architecture) -> int:

@@ -32,7 +32,8 @@ def open_source(folder: ModelFolder, against: str | None) -> ModelFolder:
     ours = folder.architecture
     theirs = source.architecture if ours.draft_head else source.architecture.without_draft_head()
     own_linears = {linear for linear in ours.linears() if linear.name != "lm_head"}  # The source's may be tied.
-    if ours.shapes() != theirs.shapes() or not own_linears <= set(theirs.linears()):
+    has_same_shapes = ours.shapes() == theirs.shapes() and ours.ngram_tables == theirs.ngram_tables
+    if not has_same_shapes or not own_linears <= set(theirs.linears()):
         raise InputError(f"{source.name} has other tensors than {folder.name}. Name the true source with --against.")
     return source
 

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from orbitquant.formats.checkpoint import coarse_copy_of
 from orbitquant.method.weights import Weight
+from orbitquant.runtime.network.ngram_table import NgramTable
 from orbitquant.runtime.store.folder import ModelFolder
+from orbitquant.runtime.support.progress import progress
 
 _CHUNK_ROWS = 4096
 _TINY = 1e-30
@@ -29,8 +31,22 @@ def tensor_errors(folder: ModelFolder, source: ModelFolder) -> Iterator[tuple[st
             yield copy.name, _matrix_error(coarse, original, folder.checkpoint.tensor(f"{copy.name}.mean_row"))
     for name in folder.architecture.shapes():
         yield name, _error(folder.checkpoint.tensor(name), source.checkpoint.tensor(name))
+    for spec in folder.architecture.ngram_tables:
+        yield from _ngram_table_errors(NgramTable(spec, folder.checkpoint), NgramTable(spec, source.checkpoint))
     if folder.has_tower:
         yield from _tower_errors(folder, source)
+
+
+def _ngram_table_errors(table: NgramTable, source: NgramTable) -> Iterator[tuple[str, float]]:
+    """Any change to a hash leads to other rows. The rows' error is their worst piece's, since the whole would hide it."""
+    for name, tensor in table.hash_tensors.items():
+        yield name, 0.0 if torch.equal(tensor, source.hash_tensors[name]) else math.inf
+    worst = 0.0
+    with progress("Comparing the n-gram table", table.spec.rows) as advance:
+        for piece, wanted in zip(table.rows.pieces(), source.rows.pieces(), strict=True):
+            worst = max(worst, _error(piece, wanted))
+            advance(len(piece))
+    yield table.module, worst
 
 
 def _tower_errors(folder: ModelFolder, source: ModelFolder) -> Iterator[tuple[str, float]]:
