@@ -8,6 +8,7 @@ from typing import Any
 
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.kernels.matmul import Activation
+from orbitquant.kernels.matrix import MAX_WIDTH
 from orbitquant.kernels.op import round_up
 from orbitquant.runtime.families import llama, qwen3_5
 from orbitquant.runtime.families.architecture import (
@@ -38,9 +39,7 @@ _MOST_ROWS_FOR_A_HASH = 1 << 31
 
 
 def describe(settings: dict[str, Any]) -> Architecture:
-    # We keep the state in float32, whatever type is asked for.
-    config = parse({key: value for key, value in settings.items() if key != "mamba_ssm_dtype"})
-    whole_number(config, "hc_count", 2, _MOST_STREAMS)
+    config = _parse(settings)
     attention = qwen3_5.gated_attention(config)
     layers = []
     for index, layer_type in enumerate(config.layer_types):
@@ -60,7 +59,32 @@ def describe(settings: dict[str, Any]) -> Architecture:
         draft_head=_mtp_head(config, attention),
         prefixes=model.prefixes | {"hyper_connection_mixer.": "model.hyper_connection_mixer."},
     )
-    return qwen3_5.with_usable_mtp_layer(with_norms_adding_one(model), config)
+    model = qwen3_5.with_usable_mtp_layer(with_norms_adding_one(model), config)
+    return model if _has_usual_mtp_layer(config) else model.without_draft_head()
+
+
+def _parse(settings: dict[str, Any]) -> Any:
+    if settings.get("per_layer_config"):
+        refuse("per_layer_config", settings["per_layer_config"], "but all layers must have the same settings")
+    if settings.get("is_causal") is False:
+        refuse("is_causal", False, "but attention is always causal here")
+    unsupported = ["mlp_only_layers"]
+    if settings["model_type"] == "qwen4_text":  # Transformers has no n-gram embeddings in the type without experts.
+        unsupported.append("ple_layer_ids")
+    # We keep the state in float32, whatever type is asked for.
+    config = parse({key: value for key, value in settings.items() if key != "mamba_ssm_dtype"}, unsupported=unsupported)
+    whole_number(config, "hc_count", 2, _MOST_STREAMS)
+    whole_number(config, "hc_lowrank", 1, MAX_WIDTH)
+    return config
+
+
+def _has_usual_mtp_layer(config: Any) -> bool:
+    """Whether any MTP layer has indexed attention and follows the last layer. Another kind is left unread."""
+    nested = getattr(config, "mtp", None) or {}
+    if getattr(config, "num_mtp_layers", None) == 0 or nested.get("mtp_use_hidden_state_from_layer") is not None:
+        return False
+    layer_types = getattr(config, "mtp_layer_types", None) or nested.get("layer_types") or ["indexed_attention"]
+    return layer_types[0] in ("indexed_attention", "full_attention")
 
 
 def _delta_net_layer(config: Any, index: int, attention: AttentionSpec) -> LayerSpec:
@@ -118,7 +142,7 @@ def _with_streams(config: Any, layer: LayerSpec, streams: StreamsSpec) -> LayerS
 
 
 def _ngrams(config: Any, index: int) -> NgramsSpec | None:
-    layer_numbers = config.ple_layer_ids if hasattr(type(config), "ple_layer_ids") else []  # They count from 1.
+    layer_numbers = getattr(config, "ple_layer_ids", None) or []  # They count from 1.
     if index + 1 not in layer_numbers:
         return None
     name = f"model.layers.{index}.ple"
@@ -143,13 +167,14 @@ def _ngram_table(config: Any, name: str, earlier_tables: int) -> NgramTableSpec:
     hashes = (ngram_size - 1) * whole_number(config, "heads_per_ngram", 1, _MOST_HASHES // (ngram_size - 1))
     least_rows = whole_number(config, "ngram_vocab_size_base", 2, _MOST_ROWS_FOR_A_HASH)
     rows = sum(islice(_primes_from(least_rows), earlier_tables * hashes, (earlier_tables + 1) * hashes))
+    row_step = whole_number(config, "make_ngram_vocab_size_divisible_by", 1, _MOST_ROWS_FOR_A_HASH)
     end_ids = config.eos_token_id
     return NgramTableSpec(
         name,
         ngram_size,
         config.heads_per_ngram,
         width=config.ple_embed_dim,
-        rows=round_up(rows, config.make_ngram_vocab_size_divisible_by),
+        rows=round_up(rows, row_step),
         end_id=end_ids[0] if isinstance(end_ids, list) else end_ids,
     )
 

@@ -34,6 +34,9 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_moe": Qwen,
     "qwen3_vl": Qwen,
     "qwen3_vl_moe": Qwen,
+    "qwen4": Qwen,
+    "qwen4_exp": Qwen,
+    "qwen4_moe": Qwen,
     "smolvlm": SmolVlm,
 }
 _TRIAL_SIDE = 512

@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3.5: an image keeps its size, and each token stands for a square of patches."""
+"""Qwen3-VL, Qwen3.5 and Qwen4: an image keeps its size, and each token stands for a square of patches."""
 
 from typing import Any
 

@@ -112,7 +112,7 @@ def save_byte_level(folder, merges, splitter, *, class_name, config, size=0):
     return described
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_text", "qwen4_moe"])
 def test_qwen_3_5_keeps_a_letter_with_its_combining_mark(tmp_path, model_type):
     merges = [("q", "Ì"), ("qÌ", "ģ")]  # The bytes of U+0301.
     save_byte_level(tmp_path, merges, r"\p{L}+", class_name="Qwen2Tokenizer", config={"model_type": model_type})

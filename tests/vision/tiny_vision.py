@@ -71,6 +71,9 @@ SEEING = {
     "qwen3_vl_moe": _qwen(_text("qwen3_moe", **_QWEN3_VL), deepstack_visual_indexes=[1]),
     "qwen3_5": _qwen(_text("qwen3_5_text", rope_parameters=_QWEN3_5_ROPE)),
     "qwen3_5_moe": _qwen(_text("qwen3_5_moe_text", rope_parameters=_QWEN3_5_ROPE)),
+    "qwen4": _qwen(_text("qwen4_text", rope_parameters=_QWEN3_5_ROPE)),
+    "qwen4_exp": _qwen(_text("qwen4_moe_text", rope_parameters=_QWEN3_5_ROPE)),
+    "qwen4_moe": _qwen(_text("qwen4_moe_text", rope_parameters=_QWEN3_5_ROPE)),
     "gemma3": Seeing(
         _text("gemma3_text"),
         _ENCODER | dict(image_size=32, vision_use_head=False),

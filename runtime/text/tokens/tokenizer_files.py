@@ -104,7 +104,7 @@ def _choose_loader(folder: Path, files: Mapping[str, Path]) -> _Loader:
     """
     tokenizer = _load(folder, "AutoTokenizer", mistral_format=False)
     class_name = type(tokenizer).__name__
-    if _model_type(files).startswith("qwen3_5") and class_name in ("Qwen2Tokenizer", "Qwen3_5Tokenizer"):
+    if _model_type(files).startswith(("qwen3_5", "qwen4")) and class_name in ("Qwen2Tokenizer", "Qwen3_5Tokenizer"):
         # These folders name Qwen2's class, which splits a letter from its combining marks.
         return _Loader(class_name="Qwen3_5Tokenizer", fix_mistral_regex=False)
 
