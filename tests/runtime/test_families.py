@@ -248,6 +248,7 @@ def test_every_real_config_has_native_kernels_but_that_of_gpt_oss(shared):
     "family, changes",
     [
         ("qwen3_5_moe_text", {}),
+        ("qwen4_moe_text", {}),
         ("granitemoehybrid", {}),
         ("gemma4_text, E2B", {}),
         ("gemma4_text, experts", {}),

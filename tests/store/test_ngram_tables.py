@@ -235,7 +235,7 @@ def test_verify_compares_the_rows_and_the_hashes(source, model, tmp_path):
 
 def test_a_prompts_later_chunks_are_read_ahead_and_all_rows_are_asked_for_first(source, model, monkeypatch):
     ids = random_ids(300, seed=1)
-    expected = model.logits(ids)
+    expected = model.logits(ids, prefill=300)
     monkeypatch.setitem(PREFILL_CHUNKS, "cpu", 128)
     chunked = orbitquant.load(source, **QUICKLY)
     [table] = chunked.network.ngram_tables.values()
@@ -248,7 +248,7 @@ def test_a_prompts_later_chunks_are_read_ahead_and_all_rows_are_asked_for_first(
     monkeypatch.setattr(os, "posix_fadvise", noting("ask", os.posix_fadvise))
     monkeypatch.setattr(stored, "_gather", noting("read", stored._gather))
     monkeypatch.setattr(stored, "scattered", noting("chunk", stored.scattered))
-    assert torch.equal(chunked.logits(ids), expected)
+    assert torch.equal(chunked.logits(ids, prefill=300), expected)
     assert [thread.startswith("n-grams") for event, thread in events if event == "chunk"] == [False, True, True]
     assert [event for event, _ in events].index("read") > 256
 
