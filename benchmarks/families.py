@@ -7,6 +7,7 @@ from orbitquant.runtime.support.options import LoadOptions
 PAIRS = (
     "granite-1b-a400m:granite-active",
     "qwen3-30b-a3b-part:qwen3-active-part",
+    "gpt-oss-20b-part:gpt-oss-active-part",
     "qwen3.5-4b-part:qwen3.5-dense-part",
     "qwen4-35b-a3b-part:qwen4-active-part",
 )

@@ -19,7 +19,7 @@ from orbitquant.kernels.candidates import CANDIDATE_TILES
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import Rotation
 from orbitquant.method.trellis import TRELLISES
-from orbitquant.method.weights import Basis, Weight
+from orbitquant.method.weights import GROUP_COLUMNS, Basis, Weight
 from orbitquant.runtime.families import describe
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.load import load_text_model
@@ -53,6 +53,9 @@ _QWEN4 = (
     | dict(hc_count=4, hc_lowrank=320, ple_layer_ids=[2])
     | dict(ngram_vocab_size_base=20_000)  # A real table has a thousand times the rows, which all stay on disk.
 )
+_GPT_OSS_PART = dict(hidden_size=2880, num_hidden_layers=4, vocab_size=16384, max_position_embeddings=131072) | dict(
+    num_attention_heads=64, num_key_value_heads=8, head_dim=64, attention_bias=True
+)
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": _LLAMA
     | dict(model_type="llama", num_hidden_layers=16, intermediate_size=8192, num_attention_heads=32, vocab_size=128256),
@@ -72,6 +75,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-30b-a3b-part": _QWEN_PART
     | dict(model_type="qwen3_moe", num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
     "qwen3-active-part": _QWEN_PART,
+    "gpt-oss-20b-part": _GPT_OSS_PART
+    | dict(model_type="gpt_oss", num_local_experts=32, num_experts_per_tok=4, intermediate_size=2880)
+    | dict(quantization_config=dict(quant_method="mxfp4")),
+    "gpt-oss-active-part": _GPT_OSS_PART | dict(model_type="llama", intermediate_size=4 * 2880),
     "qwen3.5-4b-part": _QWEN3_5_PART
     | dict(model_type="qwen3_5_text", linear_num_key_heads=16, linear_num_value_heads=32),
     "qwen3.5-4b": _QWEN3_5_PART
@@ -110,6 +117,9 @@ class RandomCheckpoint(Checkpoint):
             return Weight.dense(levels.bfloat16().mul_(width**-0.5 / 74))
         if linear in self._tables:
             return Weight(levels, width, torch.full((rows,), width**-0.5 / 74), None, self.bases[width])
+        if linear.mxfp4:
+            exponents = torch.full((rows, width // GROUP_COLUMNS), 127 + round(math.log2(width**-0.5 / 6)))
+            return Weight.mxfp4(levels.view(torch.uint8)[:, : width // 2], exponents.byte())
         bits = self._widths.get(linear, 4)
         if bits in TRELLISES and self.recipe == "w4a8":
             trellis = TRELLISES[bits]

@@ -50,7 +50,9 @@ inline void read(py::handle source, int8_t (&codebook)[16]) {
 inline void read(py::handle source, Matrix& to) {
   READ(data), READ(scales), READ(group_scales), READ(format), READ(rows), READ(columns), READ(codebook);
 }
-inline void read(py::handle source, Activations& to) { READ(values), READ(scales), READ(rows), READ(columns); }
+inline void read(py::handle source, Activations& to) {
+  READ(values), READ(scales), READ(rows), READ(columns), READ(group_scales);
+}
 inline void read(py::handle source, Mixing& to) {
   READ(order), READ(multiplier), READ(shift), READ(block), READ(block_scale), READ(permutes);
 }
@@ -86,8 +88,11 @@ inline void read(py::handle source, Matmul& to) {
   READ(wanted_tiles), READ(out);
 }
 inline void read(py::handle source, Route& to) { READ(logits), READ(among_chosen), READ(expert_scales), READ(routing); }
+inline void read(py::handle source, ClampedGate& to) {
+  if (!source.is_none()) READ(limit), READ(alpha);
+}
 inline void read(py::handle source, ExpertMatmul& to) {
-  READ(routing);
+  READ(routing), READ(clamp);
   read(source.attr("first_expert"), to.product.weight);
   read(source.attr("x"), to.product.x), read(source.attr("out"), to.product.out);
   read(source.attr("activation"), to.product.activation), read(source.attr("gated"), to.product.gated);

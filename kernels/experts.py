@@ -8,7 +8,7 @@ from torch import Tensor
 
 from orbitquant.formats.layouts import TILE_ROWS
 from orbitquant.kernels.limits import MAX_DECODE_ROWS
-from orbitquant.kernels.matmul import Activation, Matmul, activated
+from orbitquant.kernels.matmul import Activation, ClampedGate, Matmul, activated
 from orbitquant.kernels.matrix import Matrix
 from orbitquant.kernels.op import Op, check_floats, check_tensor
 from orbitquant.kernels.rms_quant import Activations
@@ -108,14 +108,19 @@ class ExpertMatmul(Op):
     out: Tensor
     activation: Activation = Activation.NONE
     gated: bool = False
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # float32, with an element for each of the weight's padded rows
+    clamp: ClampedGate | None = None  # For a gated product without an activation.
 
     def __post_init__(self) -> None:
         slots = len(self.routing.slots)
         if self.x.rows not in (self.routing.rows, slots) or self.weight.tiles % self.routing.experts:
             raise ValueError(f"{self.x.rows} rows and {self.weight.tiles} tiles do not fit the routing.")
         check_floats("out", self.out, (slots, self.out.shape[-1]), self.weight.device)
-        self._product(0, self.x, self.out[: self.x.rows])  # Making a Matmul checks the remaining arguments.
+        check_tensor("bias", self.bias, torch.float32, (self.weight.tiles * TILE_ROWS,), self.weight.device)
+        if self.clamp and (not self.gated or self.activation is not Activation.NONE or self.clamp.limit <= 0):
+            raise ValueError("a clamped gate needs a positive limit, and a gated product without an activation.")
+        # Making a Matmul checks the remaining arguments.
+        Matmul(self.x, self.first_expert, self.out[: self.x.rows], gated=self.gated)
 
     @property
     def first_expert(self) -> Matrix:
@@ -129,11 +134,11 @@ class ExpertMatmul(Op):
             self._multiply_without_waiting(slots_per_input)
             return
         for expert, slots in self.routing.slots_by_expert():
-            input_rows = slots // slots_per_input
-            inputs = Activations(x.values[input_rows], x.scales[input_rows], x.columns)
-            results = self.out.new_empty(len(slots), self.out.shape[1])
-            self._product(expert, inputs, results).reference()
-            self.out[slots] = results
+            matrix = self._matrix(expert)
+            bias = None if self.bias is None else self.bias.view(self.routing.experts, -1)[expert]
+            y = self.out.new_empty(len(slots), matrix.rows)
+            Matmul(x.select(slots // slots_per_input), matrix, y, bias).reference()
+            self.out[slots] = self._activated(y)
 
     def _multiply_without_waiting(self, slots_per_input: int) -> None:
         """Copies out a matrix for each slot, since under graph capture the host cannot read the choices."""
@@ -141,18 +146,20 @@ class ExpertMatmul(Op):
         choices = self.routing.choices.flatten().long()
         levels = self.weight.levels().unflatten(0, (self.routing.experts, -1))[choices]
         input_rows = torch.arange(len(choices), device=choices.device) // slots_per_input
-        sums = (levels @ x.values[input_rows, : x.columns, None].to(levels.dtype))[..., 0].float()
+        sums = (levels @ x.levels(levels.dtype)[input_rows, :, None])[..., 0].float()
         y = sums * (x.scales[input_rows, None] * self.weight.scales.view(self.routing.experts, -1)[choices])
-        self.out.copy_(activated(y, self.activation, self.gated)[:, : self.out.shape[1]])
+        if self.bias is not None:
+            y += self.bias.view(self.routing.experts, -1)[choices]
+        self.out.copy_(self._activated(y))
+
+    def _activated(self, y: Tensor) -> Tensor:
+        return activated(y, self.activation, self.gated, self.clamp)[:, : self.out.shape[1]]
 
     def _matrix(self, expert: int) -> Matrix:
         padded_rows = self.weight.tiles // self.routing.experts * TILE_ROWS
         rows = padded_rows if self.gated else self.out.shape[1]
         begin = expert * padded_rows
         return self.weight.row_range(begin, begin + rows)
-
-    def _product(self, expert: int, x: Activations, out: Tensor) -> Matmul:
-        return Matmul(x, self._matrix(expert), out, activation=self.activation, gated=self.gated)
 
 
 @dataclass(frozen=True, eq=False)

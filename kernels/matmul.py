@@ -31,6 +31,18 @@ class Activation(IntEnum):
         return functional.gelu(x, approximate="tanh" if self is Activation.GELU_TANH else "none")
 
 
+@dataclass(frozen=True)
+class ClampedGate:
+    """gpt-oss's gate, which takes the place of activation(gate) * up. Calling it applies it in torch."""
+
+    limit: float
+    alpha: float
+
+    def __call__(self, gates: Tensor, ups: Tensor) -> Tensor:
+        gates = gates.clamp_max(self.limit)
+        return gates * torch.sigmoid(gates * self.alpha) * (ups.clamp(-self.limit, self.limit) + 1)
+
+
 class Combine(IntEnum):
     """How a product's results meet what its output holds."""
 
@@ -57,14 +69,15 @@ def gated_row_order(width: int) -> Tensor:
     return torch.cat([gates, gates + width], dim=1).flatten()
 
 
-def activated(y: Tensor, activation: Activation, gated: bool) -> Tensor:
+def activated(y: Tensor, activation: Activation, gated: bool, clamp: ClampedGate | None = None) -> Tensor:
     """Activates y [M, N]. If it is `gated`, and so in `gated_row_order`, the result is activation(gate) * up."""
     if not gated:
         return activation(y)
     tiles = y.reshape(len(y), -1, 2, _HALF_TILE)
     gates = tiles[:, :, 0]
     ups = tiles[:, :, 1]
-    return (activation(gates) * ups).flatten(1)
+    results = clamp(gates, ups) if clamp else activation(gates) * ups
+    return results.flatten(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +108,8 @@ class Matmul(Op):
             )
         if weight.layout and x.is_float != (weight.format is Format.BF16):
             raise ValueError(f"native kernels do not multiply {x.values.dtype} rows by {weight.format.name} weights.")
+        if weight.layout and (x.group_scales is not None) != (weight.format is Format.MXFP4):
+            raise ValueError("native kernels take rows with group scales for MXFP4 weights, and for no others.")
         if self.gated and self.wanted_tiles is not None:
             raise ValueError("a gated product computes all its tiles; it takes no wanted_tiles.")
         columns = self.out.shape[-1]
@@ -107,7 +122,7 @@ class Matmul(Op):
 
     def reference(self) -> None:
         levels = self.weight.levels().float() if self.precise else self.weight.levels()
-        sums = self.x.values[:, : self.x.columns].to(levels.dtype) @ levels.T
+        sums = self.x.levels(levels.dtype) @ levels.T
         y = sums.float().mul_(self.x.scales[:, None] * self.weight.scales)
         if self.bias is not None:
             y += self.bias

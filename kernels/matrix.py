@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from orbitquant.formats.layouts import TILE_ROWS, Layout
 from orbitquant.formats.tiling import pad_to_tiles, padded_columns, tile_codes
 from orbitquant.kernels.op import round_up
+from orbitquant.method.mxfp4 import FP4, powers_of_two
 from orbitquant.method.packing import look_up, unpack
 from orbitquant.method.trellis import Trellis
 from orbitquant.method.weights import GROUP_COLUMNS, Weight, spread_scales
@@ -28,12 +29,17 @@ class Format(IntEnum):
     CODEBOOK5 = 4  # A nibble that picks one of 16 magnitudes, and a sign bit.
     TRELLIS4 = 5  # A nibble that picks one of 16 entries, and is added to the level eight columns later.
     TRELLIS3 = 6  # The same with even nibbles.
+    MXFP4 = (
+        7  # A nibble that picks one of FP4's values, with a power of two for every 32 columns. Only experts have it.
+    )
 
     @classmethod
     def of(cls, weight: Weight) -> "Format":
         """The format that a weight runs in. Codes of more than 5 bits run as their INT8 surrogates."""
         if weight.is_dense:
             return cls.BF16
+        if weight.is_mxfp4:
+            return cls.MXFP4
         if weight.grouped:
             return cls.INT8_GROUPS
         if weight.codebook is None or weight.codebook.bits > 5:
@@ -67,6 +73,7 @@ _BITS = {
     Format.TRELLIS3: 3,
     Format.TRELLIS4: 4,
     Format.CODEBOOK4: 4,
+    Format.MXFP4: 4,
     Format.CODEBOOK5: 5,
     Format.INT8: 8,
     Format.INT8_GROUPS: 8,
@@ -80,7 +87,8 @@ class Matrix:
 
     data: Tensor  # With a layout, int32 [tiles, words]. Without, the levels themselves [padded rows, K].
     scales: Tensor  # float32 [padded rows]
-    group_scales: Tensor | None  # bfloat16 [tiles, padded K / 32, 16]
+    # bfloat16 [tiles, padded K / 32, 16], or for MXFP4 int16 [tiles, padded K / 64, 16] with two exponents in each
+    group_scales: Tensor | None
     format: Format
     rows: int
     columns: int
@@ -101,9 +109,11 @@ class Matrix:
         """The matrix whose codes are int32 [tiles, words] in a layout. Its scales and codebook are the outline's."""
         format = Format.of(outline)
         group_scales = None
-        if format is Format.INT8_GROUPS:
+        if outline.grouped:
             assert outline.scales is not None
             groups = pad_to_tiles(outline.scales, padded_columns(outline.columns) // GROUP_COLUMNS)
+            if format is Format.MXFP4:
+                groups = groups.view(torch.int16)
             group_scales = groups.unflatten(0, (-1, TILE_ROWS)).transpose(1, 2).contiguous().to(data.device)
         codebook: tuple[int, ...] = ()
         if outline.codebook and format.has_codebook:
@@ -120,7 +130,7 @@ class Matrix:
         weight = weight.to(device)
         format = Format.of(weight)
         scales = _row_scales(weight, format)
-        if format is Format.INT8_GROUPS or (exact and weight.codebook):
+        if weight.grouped or (exact and weight.codebook):
             levels = weight.dequantize()
             scales = torch.ones_like(scales)
         elif weight.codebook and format.has_codebook:
@@ -164,7 +174,10 @@ class Matrix:
             levels = torch.where(negative, -levels, levels)
         levels = levels[:, : self.columns]
         if self.group_scales is not None:
-            levels = levels * spread_scales(self.group_scales.transpose(1, 2).flatten(0, 1), self.columns)
+            group_scales = self.group_scales.transpose(1, 2).flatten(0, 1)
+            if self.format is Format.MXFP4:
+                group_scales = powers_of_two(group_scales.flatten().view(torch.uint8)).view(len(levels), -1)
+            levels = levels * spread_scales(group_scales, self.columns)
         return levels.to(torch.bfloat16 if self.data.is_cuda else torch.float32)
 
     def row_range(self, begin: int, end: int) -> "Matrix":
@@ -191,6 +204,8 @@ def _row_scales(weight: Weight, format: Format) -> Tensor:
     """The float32 scales [N] that go with the format's levels, which for a codebook are its INT8 surrogates."""
     if format in (Format.BF16, Format.INT8_GROUPS):
         return torch.ones(weight.rows, device=weight.data.device)
+    if format is Format.MXFP4:
+        return torch.full((weight.rows,), FP4.level_scale, device=weight.data.device)
     assert weight.scales is not None
     if weight.codebook is None:
         return weight.scales.float()

@@ -5,11 +5,13 @@ from enum import IntEnum
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from orbitquant.formats.layouts import TILE_COLUMNS
 from orbitquant.kernels.op import Op, absmax_int8, check_aligned, check_floats, check_tensor, round_up
 from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import Rotation, butterflies
+from orbitquant.method.weights import GROUP_COLUMNS, spread_scales
 
 
 class Norm(IntEnum):
@@ -26,6 +28,7 @@ class Quantizer(IntEnum):
     NONE = 0
     ABSMAX = 1
     CODEBOOK = 2
+    ABSMAX_GROUPS = 3  # As INT8, with a peak for every 32 columns.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,7 @@ class Activations:
     values: Tensor  # [M, padded K]: int8, or float32 for BF16 weights
     scales: Tensor  # float32 [M]
     columns: int
+    group_scales: Tensor | None = None  # For MXFP4 weights, float32 [M, padded K / 32]: a factor for each 32 values.
 
     @classmethod
     def empty(cls, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> "Activations":
@@ -47,6 +51,11 @@ class Activations:
         check_tensor("values", self.values, torch.float32 if self.is_float else torch.int8, shape, device)
         check_tensor("scales", self.scales, torch.float32, (self.rows,), device)
         check_aligned("values", self.values)
+        if self.group_scales is not None:
+            groups = (self.rows, shape[1] // GROUP_COLUMNS)
+            check_tensor("values with group scales", self.values, torch.int8, shape, device)
+            check_tensor("group_scales", self.group_scales, torch.float32, groups, device)
+            check_aligned("group_scales", self.group_scales)
 
     @property
     def rows(self) -> int:
@@ -56,9 +65,21 @@ class Activations:
     def is_float(self) -> bool:
         return self.values.is_floating_point()
 
+    def select(self, rows: Tensor) -> "Activations":
+        """A copy of these rows."""
+        group_scales = None if self.group_scales is None else self.group_scales[rows]
+        return Activations(self.values[rows], self.scales[rows], self.columns, group_scales)
+
+    def levels(self, dtype: torch.dtype) -> Tensor:
+        """The values [M, K] with any group scales applied."""
+        values = self.values[:, : self.columns]
+        if self.group_scales is not None:
+            values = values * spread_scales(self.group_scales, self.columns)
+        return values.to(dtype)
+
     def dequantize(self) -> Tensor:
         """The rows as float32 [M, K]."""
-        return self.values[:, : self.columns] * self.scales[:, None]
+        return self.levels(torch.float32) * self.scales[:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +183,8 @@ class RmsQuant(Op):
     def quantizer(self) -> Quantizer:
         if self.codebook:
             return Quantizer.CODEBOOK
+        if self.out.group_scales is not None:
+            return Quantizer.ABSMAX_GROUPS
         return Quantizer.NONE if self.out.is_float else Quantizer.ABSMAX
 
     def reference(self) -> None:
@@ -181,6 +204,12 @@ class RmsQuant(Op):
         elif self.out.is_float:
             values = butterflies(z, mixing.block) * mixing.block_scale
             scale = norm_factor
+        elif self.out.group_scales is not None:
+            padded = pad(butterflies(z, mixing.block), (0, -mixing.width % TILE_COLUMNS))
+            groups, steps = absmax_int8(padded.unflatten(1, (-1, GROUP_COLUMNS)))
+            self.out.group_scales.copy_(steps)
+            values = groups.flatten(1)[:, : mixing.width]
+            scale = mixing.block_scale * norm_factor
         else:
             values, step = absmax_int8(butterflies(z, mixing.block))
             scale = step[:, None] * mixing.block_scale * norm_factor

@@ -78,6 +78,14 @@ def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def apply_gate(gates: tl.tensor, partners: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr) -> tl.tensor:
+    """A ClampedGate. Its two numbers must be float32 values."""
+    gates = tl.where(gates > LIMIT, LIMIT, gates)
+    partners = tl.where(partners > LIMIT, LIMIT, tl.where(partners < -LIMIT, -LIMIT, partners))
+    return gates * _sigmoid(gates * ALPHA) * (partners + 1.0)
+
+
+@triton.jit
 def soft_cap(y: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """Returns CAP * tanh(y / CAP). The cap must be a float32 value: Python's quotient then rounds to float32's."""
     power, fraction = _decay_parts(tl.abs(y) * (2 / CAP))

@@ -20,7 +20,7 @@ from orbitquant.formats.layouts import TILE_COLUMNS, TILE_ROWS
 from orbitquant.kernels.experts import MAX_EXPERTS, ExpertMatmul
 from orbitquant.kernels.matmul import Combine, Matmul
 from orbitquant.kernels.matrix import Format
-from orbitquant.kernels.triton_activations import activate, soft_cap
+from orbitquant.kernels.triton_activations import activate, apply_gate, soft_cap
 from orbitquant.kernels.triton_codes import load_trellis_codes, look_up, look_up_signed, look_up_trellis
 from orbitquant.method.weights import GROUP_COLUMNS
 
@@ -46,6 +46,7 @@ _CODEBOOK5 = tl.constexpr(Format.CODEBOOK5.value)
 _TRELLIS4 = tl.constexpr(Format.TRELLIS4.value)
 _TRELLIS3 = tl.constexpr(Format.TRELLIS3.value)
 _INT8_GROUPS = tl.constexpr(Format.INT8_GROUPS.value)
+_MXFP4 = tl.constexpr(Format.MXFP4.value)
 _MAX_EXPERTS = tl.constexpr(MAX_EXPERTS)
 _STORE = tl.constexpr(Combine.STORE.value)
 _ADD = tl.constexpr(Combine.ADD.value)
@@ -130,6 +131,33 @@ def _sum_trellis_products(
 
 
 @triton.jit
+def _sum_mxfp4_products(
+    tokens: tl.tensor,
+    token_groups: tl.tensor,
+    levels: tl.tensor,
+    exponents: tl.tensor,
+    table: tl.tuple,
+    row: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
+    """The same for MXFP4, a group of 32 columns at a time. `token_groups` points at each token's first group scale."""
+    STEP_BYTES: tl.constexpr = _TILE_ROWS * _TILE_COLUMNS // 2  # A step of the layout has two groups.
+    first_step = (row // _TILE_ROWS).to(tl.int64) * (width // _TILE_COLUMNS)
+    first_byte = first_step * STEP_BYTES + row % 8 * 64 + row % _TILE_ROWS // 8 * 8
+    weights = levels + (first_byte[:, None] + _byte_offsets(_GROUP_COLUMNS // 2)[None, :])
+    pairs = exponents + (first_step * _TILE_ROWS + row % _TILE_ROWS)
+    inputs = tokens[None, :] + tl.arange(0, _GROUP_COLUMNS)[:, None]
+    totals = tl.full((BLOCK, tokens.shape[0]), 0, tl.float32)
+    for group in range(width // _GROUP_COLUMNS):
+        left = look_up(tl.load(weights + (group // 2 * STEP_BYTES + group % 2 * 32)), table)
+        sums = tl.dot(left, tl.load(inputs + group * _GROUP_COLUMNS), out_dtype=tl.int32)
+        pair = tl.load(pairs + group // 2 * _TILE_ROWS).to(tl.int32)
+        powers = ((pair << (23 - group % 2 * 8)) & 0x7F800000).to(tl.float32, bitcast=True)
+        totals = tl.fma(sums.to(tl.float32), powers[:, None] * tl.load(token_groups + group)[None, :], totals)
+    return totals
+
+
+@triton.jit
 def _add_like_atomic(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The GEMV adds to its output with an atomic instruction, which flushes subnormal inputs and results."""
     return tl.inline_asm_elementwise(FLUSHING_ADD_PTX, "=r,r,r", [a, b], tl.float32, True, 1)
@@ -146,6 +174,8 @@ def _finish(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     COMBINE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
 ) -> None:
     """Activates and writes y [weight rows, tokens], a few tokens at a time: all at once would not fit in registers.
 
@@ -155,14 +185,17 @@ def _finish(
     TOKENS: tl.constexpr = y.shape[1]
     if TOKENS > _TOKENS_PER_STORE:
         earlier, later = y.reshape(BLOCK, 2, TOKENS // 2).permute(0, 2, 1).split()
-        _finish(earlier, out, first, end, slots, SOFTCAP, ACTIVATION, GATED, COMBINE)
-        _finish(later, out, first + TOKENS // 2, end, slots, SOFTCAP, ACTIVATION, GATED, COMBINE)
+        _finish(earlier, out, first, end, slots, SOFTCAP, ACTIVATION, GATED, COMBINE, LIMIT, ALPHA)
+        _finish(later, out, first + TOKENS // 2, end, slots, SOFTCAP, ACTIVATION, GATED, COMBINE, LIMIT, ALPHA)
     else:
         if SOFTCAP > 0:
             y = soft_cap(y, SOFTCAP)
         if GATED:
             gates, partners = y.reshape(BLOCK // _TILE_ROWS, 2, _TILE_ROWS // 2, TOKENS).permute(0, 2, 3, 1).split()
-            y = (activate(gates, ACTIVATION) * partners).reshape(BLOCK // 2, TOKENS)
+            if LIMIT > 0:
+                y = apply_gate(gates, partners, LIMIT, ALPHA).reshape(BLOCK // 2, TOKENS)
+            else:
+                y = (activate(gates, ACTIVATION) * partners).reshape(BLOCK // 2, TOKENS)
         else:
             y = activate(y, ACTIVATION)
 
@@ -204,11 +237,14 @@ def _find_slots(
         *("token_count", "width_in_tiles", "tiles", "run_steps", "out_columns", "out_stride"),
         *("group_count", "slots_per_input", "table0", "table1", "table2", "table3"),
     ],
-    do_not_specialize_on_alignment=["token_scales", "row_scales", "group_scales", "bias", "out", "groups", "slots"],
+    do_not_specialize_on_alignment=[
+        *("token_scales", "token_group_scales", "row_scales", "group_scales", "bias", "out", "groups", "slots"),
+    ],
 )
 def gemm(
     values: tl.tensor,
     token_scales: tl.tensor,
+    token_group_scales: tl.tensor,
     levels: tl.tensor,
     row_scales: tl.tensor,
     group_scales: tl.tensor,
@@ -234,6 +270,8 @@ def gemm(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     COMBINE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
 ) -> None:
     """Multiplies tokens by a matrix, or with a Routing's `groups` and `slots`, each slot by its expert's `tiles`."""
     # Blocks that share weights are neighbours in the grid. Past an edge they read the last row or token again.
@@ -256,12 +294,15 @@ def gemm(
         y = _sum_trellis_products(tokens, levels, table, row, width, 4)
     elif FORMAT == _TRELLIS3:
         y = _sum_trellis_products(tokens, levels, table, row, width, 3)
+    elif FORMAT == _MXFP4:
+        token_groups = token_group_scales + token.to(tl.int64) * (width // _GROUP_COLUMNS)
+        y = _sum_mxfp4_products(tokens, token_groups, levels, group_scales, table, row, width)
     else:
         y = _sum_products(tokens, levels, group_scales, table, row, width, run_steps, FORMAT)
     y *= tl.load(token_scales + token)[None, :] * tl.load(row_scales + row)[:, None]
     if bias is not None:
         y += tl.load(bias + row)[:, None]
-    _finish(y, (out, out_columns, out_stride), first, end, slots, SOFTCAP, ACTIVATION, GATED, COMBINE)
+    _finish(y, (out, out_columns, out_stride), first, end, slots, SOFTCAP, ACTIVATION, GATED, COMBINE, LIMIT, ALPHA)
 
 
 def arguments(op: Matmul | ExpertMatmul, team_size: int) -> dict[str, Any]:
@@ -279,9 +320,11 @@ def arguments(op: Matmul | ExpertMatmul, team_size: int) -> dict[str, Any]:
     common = {
         "values": x.values,
         "token_scales": x.scales,
+        "token_group_scales": x.group_scales,
         "levels": weight.data.view(x.values.dtype),
         "row_scales": weight.scales,
         "group_scales": weight.group_scales,
+        "bias": op.bias,
         "out": op.out,
         "token_count": len(op.out),
         "width_in_tiles": width // TILE_COLUMNS,
@@ -296,7 +339,6 @@ def arguments(op: Matmul | ExpertMatmul, team_size: int) -> dict[str, Any]:
     }
     if isinstance(op, ExpertMatmul):
         return common | {
-            "bias": None,
             "groups": op.routing.groups,
             "slots": op.routing.slots,
             "tiles": weight.tiles // op.routing.experts,
@@ -305,17 +347,20 @@ def arguments(op: Matmul | ExpertMatmul, team_size: int) -> dict[str, Any]:
             "TOKENS": _FEW_TOKENS,
             "SOFTCAP": 0.0,
             "COMBINE": Combine.STORE.value,
+            "LIMIT": float(np.float32(op.clamp.limit)) if op.clamp else 0.0,
+            "ALPHA": float(np.float32(op.clamp.alpha)) if op.clamp else 0.0,
         }
     return common | {
-        "bias": op.bias,
         "groups": None,
         "slots": None,
         "tiles": weight.tiles,
         "group_count": 0,
         "slots_per_input": 1,
-        "TOKENS": _FEW_TOKENS if weight.format is Format.INT8_GROUPS else BLOCK.value,
+        "TOKENS": _FEW_TOKENS if weight.group_scales is not None else BLOCK.value,
         "SOFTCAP": float(np.float32(op.softcap)),
         "COMBINE": op.combine.value,
+        "LIMIT": 0.0,
+        "ALPHA": 0.0,
     }
 
 

@@ -1,11 +1,13 @@
 """Random two-layer models built by Transformers, with weights so large that any mistake moves the logits."""
 
 import json
+import math
 import shutil
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
 
 from benchmarks.folders import BOS, EOS, byte_tokenizer
 
@@ -24,6 +26,10 @@ LONGROPE = dict(
     partial_rotary_factor=0.75,
     short_factor=[1 + i / 8 for i in range(12)],
     long_factor=[2.0 + i for i in range(12)],
+)
+MXFP4 = dict(
+    quant_method="mxfp4",
+    modules_to_not_convert=["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"],
 )
 _YARN = dict(rope_type="yarn", rope_theta=1e4, factor=256.0, mscale=1.0, mscale_all_dim=1.0)
 _SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
@@ -95,6 +101,18 @@ del FAMILIES["qwen4_moe_text"]["intermediate_size"]
 FAMILIES["lfm3"] = _COMMON | dict(
     head_dim=16, sliding_window=8, num_hidden_layers=3, layer_types=["conv", *_SLIDING_THEN_FULL]
 )
+FAMILIES["gpt_oss"] = _COMMON | dict(
+    head_dim=16,
+    intermediate_size=96,
+    num_local_experts=6,
+    num_experts_per_tok=2,
+    sliding_window=8,
+    swiglu_limit=2.0,  # So that many values are clamped.
+    rope_parameters=dict(
+        rope_type="yarn", rope_theta=1.5e5, factor=32.0, original_max_position_embeddings=64, truncate=False
+    ),
+)
+FAMILIES["gpt_oss, MXFP4"] = FAMILIES["gpt_oss"]
 FAMILIES["gemma4_text, E2B"] = FAMILIES["gemma4_text"] | dict(
     num_hidden_layers=5,
     layer_types=["sliding_attention", *_SLIDING_THEN_FULL * 2],
@@ -125,13 +143,34 @@ def build(folder, family, *, spread=0.2, tokenizer=False, **changes):
     settings = FAMILIES[family] | dict(bos_token_id=BOS, eos_token_id=EOS, pad_token_id=None) | changes
     config = AutoConfig.for_model(family.partition(",")[0], **json.loads(json.dumps(settings)))
     randomize(AutoModelForCausalLM.from_config(config), spread).save_pretrained(folder)
+    if family.endswith("MXFP4"):
+        _put_experts_in_mxfp4(Path(folder), spread)
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return folder
 
 
+def _put_experts_in_mxfp4(folder, spread):
+    """Replaces gpt-oss's experts by random codes and scales, under the names and in the shapes of the published ones."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    exponent = 127 + round(math.log2(spread / 3))
+    for name in [name for name in sorted(tensors) if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        groups = (experts, outputs, inputs // 32)
+        tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), generator=generator).byte()
+        tensors[f"{name}_scales"] = torch.randint(exponent - 2, exponent + 2, groups, generator=generator).byte()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | dict(quantization_config=MXFP4)))
+
+
 def reference_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    options = dict(dtype=torch.float32, attn_implementation="eager")
+    if json.loads(Path(folder, "config.json").read_text()).get("quantization_config") == MXFP4:
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+        return AutoModelForCausalLM.from_pretrained(folder, **options).float()
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 @torch.no_grad()

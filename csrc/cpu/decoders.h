@@ -16,6 +16,7 @@ constexpr int step_lines(Format format) {
   switch (format) {
     case Format::trellis3: return 3;
     case Format::trellis4:
+    case Format::mxfp4:
     case Format::codebook4: return 4;
     case Format::codebook5: return 5;
     case Format::bf16: return 16;

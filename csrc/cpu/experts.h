@@ -52,7 +52,13 @@ inline void run(const Route& op, Team& team) {
 inline Matmul product_of(const ExpertMatmul& op, int expert) {
   Matmul product = op.product;
   product.weight.data = tile_data(product.weight, expert * op.tiles_per_expert());
-  product.weight.scales += expert * op.tiles_per_expert() * kTileRows;
+  const int64_t first_row = expert * op.tiles_per_expert() * kTileRows;
+  product.weight.scales += first_row;
+  if (product.bias) product.bias += first_row;
+  if (product.weight.group_scales) {
+    const int groups_in_an_element = product.weight.format == Format::mxfp4 ? 2 : 1;
+    product.weight.group_scales += first_row * count_steps(product.weight) / groups_in_an_element;
+  }
   return product;
 }
 
@@ -70,18 +76,17 @@ void multiply_experts(const ExpertMatmul& op, Product product, int groups, Worke
   for_each_claimed(worker, [&](int item) {
     const ExpertGroup group = routing.groups[item / panels];
     const Matmul own = product_of(op, group.expert);
-    if constexpr (std::is_same_v<Product, GroupProduct>) {
-      const int64_t per_tile = kTileRows * round_up(own.x.columns, kTileColumns) / kGroupColumns;
-      product.group_scales = own.weight.group_scales + group.expert * tiles * per_tile;
-    }
+    if constexpr (requires { product.group_scales; }) product.group_scales = own.weight.group_scales;
     Span remaining = {item % panels * kPanelTiles, tiles};
     Panel panel = take_panel(own, remaining);
+    if (own.bias) prefetch(own.bias + panel.first_output(0), panel.count * kTileRows);
     if (remaining.begin == tiles && item / panels + 1 < groups) {
       panel.ahead = tile_data(op.product.weight, routing.groups[item / panels + 1].expert * tiles);
     }
     multiply_panel(product, panel, {group.begin, group.begin + group.count}, spare,
                    [&](int i, const Reals(&sums)[kStrips]) {
-                     finish(own, panel, own.x.scales[op.input_of(routing.slots[i])], routing.slots[i], sums);
+                     const int slot = routing.slots[i];
+                     finish(own, panel, own.x.scales[op.input_of(slot)], slot, sums, op.clamp);
                    });
   });
 }

@@ -107,6 +107,47 @@ struct GroupProduct {
   }
 };
 
+// MXFP4's levels span only 24, so no run of words can overflow, and its operands have no spills.
+template <typename Decoder>
+struct Mxfp4Product {
+  static constexpr int kMostRows = kBlockRows;
+  static constexpr bool kDecodesPrompts = Decoder::kDecodesPrompts;
+  Decoder decode;
+  const uint16_t* group_scales;
+  const Operand* operands;
+
+  Mxfp4Product<NoDecoder> without_decoder() const { return {{}, group_scales, operands}; }
+
+  template <int kRows>
+  [[gnu::noinline]] void sum(const Panel& panel, int first_row, Reals (*out)[kStrips]) const {
+    const Operand* x = operands + first_row;
+    const int64_t tile_scales = panel.steps / 2 * kTileRows;
+    const uint16_t* exponents[kStrips];
+    UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+      const int output = panel.first_output(strip);
+      exponents[strip] = group_scales + output / kTileRows * tile_scales + output % kTileRows;
+    }
+    const uint16_t* next_panels = exponents[0] + kPanelTiles * tile_scales;
+
+    Reals totals[kRows][kStrips] = {};
+    Decoder fresh = decode;
+    for (int group = 0; group < panel.steps; ++group) {
+      __builtin_prefetch(next_panels + group * kPanelOutputs / 2, 0, 2);
+      Ints sums[kRows][kStrips] = {};
+      accumulate<kLongRun>(panel, fresh, x, group, sums);
+      UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+        const Ints pair = widen(exponents[strip] + group / 2 * kTileRows);
+        const auto scale = Reals(Words(pair) << (group % 2 ? 15 : 23) & 0x7F800000);
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          const Reals sum = to_reals(sums[row][strip] - x[row].offset_sums[group]);
+          totals[row][strip] = fma(sum, scale * x[row].group_scales[group], totals[row][strip]);
+        }
+      }
+    }
+    std::memcpy(out, totals, sizeof totals);
+  }
+};
+
 struct FloatProduct {
   static constexpr int kMostRows = kBlockRows;
   static constexpr bool kDecodesPrompts = false;
@@ -140,6 +181,14 @@ INLINE Reals activate(Reals y, Activation activation) {
   return y;
 }
 
+// Comparisons are false for NaN, which therefore passes through.
+INLINE Reals apply_gate(ClampedGate clamp, Reals gate, Reals partner) {
+  const Reals limit = splat(clamp.limit);
+  gate = gate > limit ? limit : gate;
+  partner = partner > limit ? limit : partner < -limit ? -limit : partner;
+  return gate * sigmoid(gate * clamp.alpha) * (partner + 1.0f);
+}
+
 template <typename Value>
 INLINE void combine(float* out, Value y, Combine how) {
   store(out, how == Combine::store ? y : how == Combine::add ? load<Value>(out) + y : load<Value>(out) * y);
@@ -153,7 +202,8 @@ INLINE void write_columns(const Matmul& op, int row, int column, Reals y, int co
   for (int i = 0; i < count; ++i) combine(out + i, y[i], op.combine);
 }
 
-INLINE void finish(const Matmul& op, const Panel& panel, float x_scale, int row, const Reals (&sums)[kStrips]) {
+INLINE void finish(const Matmul& op, const Panel& panel, float x_scale, int row, const Reals (&sums)[kStrips],
+                   ClampedGate clamp = {}) {
   Reals y[kStrips];
   UNROLL for (int strip = 0; strip < kStrips; ++strip) {
     const int n = panel.first_output(strip);
@@ -169,7 +219,8 @@ INLINE void finish(const Matmul& op, const Panel& panel, float x_scale, int row,
   constexpr int kHalf = kTileRows / 2;
   if constexpr (kLanes == kTileRows) unzip_halves(y[0], y[1], kEachLane);
   UNROLL for (int strip = 0; strip < kStrips / 2; ++strip) {
-    const Reals result = activate(y[strip], op.activation) * y[strip + kStrips / 2];
+    const Reals gate = y[strip], partner = y[strip + kStrips / 2];
+    const Reals result = clamp.limit > 0 ? apply_gate(clamp, gate, partner) : activate(gate, op.activation) * partner;
     write_columns(op, row, panel.tiles[0] * kHalf + strip * kLanes, result, std::min(kLanes, panel.count * kHalf));
   }
 }
@@ -273,6 +324,10 @@ INLINE void with_product(const Activations& x, const Matrix& weight, Scratch& sc
   }
   const Operand* operands = prepare_operands(x, weight, scratch);
   if (weight.format == Format::int8_groups) return use(GroupProduct{weight.group_scales, operands});
+  if (weight.format == Format::mxfp4) {
+    using Decoder = CodebookDecoder<Format::codebook4>;
+    return use(Mxfp4Product<Decoder>{Decoder(weight), weight.group_scales, operands});
+  }
   if (weight.format == Format::int8) return use(IntegerProduct<ByteDecoder>{{}, operands});
   if (weight.format == Format::trellis4) return use_trellis_product<Format::trellis4>(weight, operands, use);
   if (weight.format == Format::trellis3) return use_trellis_product<Format::trellis3>(weight, operands, use);

@@ -19,6 +19,7 @@ struct Operand {
   const int32_t* words;  // For a codebook, each two hold the even then the odd of 8 columns, as the nibbles do.
   std::span<const Spill> spills;
   const int32_t* offset_sums;  // What the weights' offset adds: in all, or to each group of 32 columns.
+  const float* group_scales;   // Only for mxfp4.
 };
 
 // Decoded weights are level + offset, at most `largest`. ARM's product is signed, and needs no offset.
@@ -88,7 +89,7 @@ inline const Operand* prepare_operands(const Activations& x, const Matrix& weigh
   const WeightRange range = weight_range(weight);
   const auto limit = int16_t(INT16_MAX / range.largest);
   const int width = round_up(x.columns, kTileColumns), word_count = width / 4;
-  const int sum_count = weight.format == Format::int8_groups ? width / kGroupColumns : 1;
+  const int sum_count = weight.group_scales ? width / kGroupColumns : 1;
 
   Operand* operands = scratch.take<Operand>(x.rows);
   int32_t* words = scratch.take<int32_t>(size_t(x.rows) * word_count);
@@ -107,11 +108,12 @@ inline const Operand* prepare_operands(const Activations& x, const Matrix& weigh
       else if (kDotSaturates) spills = spill_from_words(words, word, limit, spills);
     }
     sums[0] = range.offset * sum_lanes(total);
-    for (int group = 0; weight.format == Format::int8_groups && group < sum_count; ++group) {
+    for (int group = 0; weight.group_scales && group < sum_count; ++group) {
       const int8_t* begin = values + group * kGroupColumns;
       sums[group] = range.offset * std::accumulate(begin, begin + kGroupColumns, 0);
     }
-    operands[row] = {words, {first_spill, spills}, sums};
+    const float* group_scales = x.group_scales ? x.group_scales + int64_t{row} * sum_count : nullptr;
+    operands[row] = {words, {first_spill, spills}, sums, group_scales};
   }
   return operands;
 }

@@ -86,6 +86,12 @@ inline void quantize_rows(const RmsQuant& op, Worker& worker) {
     if (op.quantizer == Quantizer::absmax) {
       const float step = quantize_absmax(z, padded, static_cast<int8_t*>(op.out.values) + first);
       op.out.scales[row] = step * mixing.block_scale * rho;
+    } else if (op.quantizer == Quantizer::absmax_groups) {
+      int8_t* levels = static_cast<int8_t*>(op.out.values) + first;
+      for (int j = 0; j < padded; j += kGroupColumns) {
+        op.out.group_scales[(first + j) / kGroupColumns] = quantize_absmax(z + j, kGroupColumns, levels + j);
+      }
+      op.out.scales[row] = mixing.block_scale * rho;
     } else {
       float* values = static_cast<float*>(op.out.values) + first;
       for (int j = 0; j < padded; ++j) values[j] = z[j] * mixing.block_scale;

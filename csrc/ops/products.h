@@ -5,7 +5,7 @@
 
 namespace orbitquant {
 
-enum class Format : int32_t { codebook4, int8, int8_groups, bf16, codebook5, trellis4, trellis3 };
+enum class Format : int32_t { codebook4, int8, int8_groups, bf16, codebook5, trellis4, trellis3, mxfp4 };
 
 // level[n, k] = codebook[nibble[n, k]] + nibble[n, k - kTrellisLag], where a nibble before the first counts as 0.
 // The nibbles of trellis3 are even, and four words of them are stored in three. See orbitquant/method/trellis.py.
@@ -17,15 +17,18 @@ constexpr int kTrellisSubsets = 4, kSubsetSize = 4;
 
 // A weight of these formats has a nibble, which picks one of 16 levels. With codebook5 it has a sign bit as well.
 ORBITQUANT_SHARED constexpr bool has_codebook(Format format) {
-  return format == Format::codebook4 || format == Format::codebook5 || is_trellis(format);
+  return format == Format::codebook4 || format == Format::codebook5 || format == Format::mxfp4 || is_trellis(format);
 }
 
 // weight[n, k] = scales[n] * level[n, k], times group_scales[n / 16, k / 32, n % 16] if present.
 // The levels lie tile by tile, in the back end's own order (orbitquant/formats/layouts.py).
+//
+// With mxfp4, the levels are twice the values of FP4, and a group's scale is a float32 of which only the exponent's
+// byte is stored. group_scales[n / 16, k / 64, n % 16] holds two such bytes, the earlier group's in its lower half.
 struct Matrix {
   const void* data;
   const float* scales;           // [round_up(rows, 16)]
-  const uint16_t* group_scales;  // BF16; only for int8_groups
+  const uint16_t* group_scales;  // BF16 for int8_groups, and pairs of exponents for mxfp4
   Format format;
   int32_t rows, columns;  // Before padding.
   // The level of each nibble: in -127..127 for codebook4, and in 1..127 for codebook5. A trellis's levels lie around 0
@@ -38,6 +41,9 @@ struct Activations {
   void* values;   // [rows, round_up(columns, 64)]: int8 in -127..127, or float32 for BF16 weights
   float* scales;  // [rows]; NaN or infinite if the row held such a value
   int32_t rows, columns;
+  // Only for mxfp4 weights: [rows, round_up(columns, 64) / 32], a further factor for each group of 32 columns. Those
+  // weights cannot be rotated, so this is what keeps an outlier from coarsening the whole row.
+  float* group_scales = nullptr;
 };
 
 // A per-channel multiplier and the RPBH rotation: z[j] = u[order[j]] * multiplier[j] + shift[j],
@@ -63,7 +69,7 @@ struct Embed {
 };
 
 enum class Norm : int32_t { none, rms, layer };
-enum class Quantizer : int32_t { none, absmax, codebook };
+enum class Quantizer : int32_t { none, absmax, codebook, absmax_groups };
 
 // Norm, mixing and quantization in one pass. Under Norm::rms, u = x and the factor
 // rho = (mean(x^2) + eps)^(-1/2) goes into the row's scale. Under Norm::layer,
@@ -74,6 +80,7 @@ enum class Quantizer : int32_t { none, absmax, codebook };
 //             scale = peak / 127 * block_scale * rho
 //   codebook  z is first divided by |z| + quantizer_eps / rho; values = levels[the number of
 //             boundaries below v * block_scale]; scale = |z| * rho * level_scale
+//   absmax_groups  as absmax, with a peak for each 32 columns; group_scales = peak / 127; scale = block_scale * rho
 //
 // Sums that can move an integer (LayerNorm's, and the codebook quantizer's) are taken in float64
 // and rounded to float32 at the end, so that their order does not show.
@@ -147,12 +154,22 @@ struct Route {
   Routing routing;
 };
 
+// gpt-oss's gate. With g = min(gate, limit), the result is g * sigmoid(alpha * g) * (clamp(partner, -limit, limit) +
+// 1).
+struct ClampedGate {
+  float limit, alpha;  // The limit is 0 if the gate is of the usual kind.
+};
+
 // A Matmul in which each slot has its own expert's matrix. An expert's weights are read once for all its slots.
+//
+// With mxfp4 weights, each group of 32 columns has an INT32 sum. Every back end takes the groups in their order, by
+// total = fma(float(sum), the weight's group scale * x's group scale, total). A GPU has that format only for experts.
 struct ExpertMatmul {
-  // Its weight is the first expert's, and the others follow in memory. It has no bias, and stores a row
+  // Its weight is the first expert's, and the others follow in memory, as do their biases. It stores a row
   // for each slot. Its input has a row for each slot too, or else one for each of the routing's rows.
   Matmul product;
   Routing routing;
+  ClampedGate clamp;  // Takes the place of a gated product's activation.
 
   ORBITQUANT_SHARED int input_of(int slot) const {
     return product.x.rows == routing.rows ? slot / routing.chosen : slot;

@@ -68,6 +68,13 @@ __device__ inline float activate(Activation activation, float y) {
   return y * sigmoid(activation == Activation::silu ? y : y * fmaf(y * y, 0.07135481f, 1.5957692f));
 }
 
+// Comparisons are false for NaN, which therefore passes through.
+__device__ inline float apply_gate(ClampedGate clamp, float gate, float partner) {
+  gate = gate > clamp.limit ? clamp.limit : gate;
+  partner = partner > clamp.limit ? clamp.limit : partner < -clamp.limit ? -clamp.limit : partner;
+  return gate * sigmoid(gate * clamp.alpha) * (partner + 1);
+}
+
 // cap * tanh(y / cap), or y if the cap is 0.
 __device__ inline float soft_cap(float y, float cap) {
   if (cap <= 0) return y;

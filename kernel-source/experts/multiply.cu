@@ -16,6 +16,30 @@ struct ExpertArgs {
   int steps;  // Of a tile.
 };
 
+// The slots that a warp takes through its tile at once. A lane multiplies BF16 weights by all tokens, which must then
+// lie in one table. So those go one at a time.
+ORBITQUANT_SHARED constexpr int slots_at_once(Format format) {
+  return format == Format::bf16 ? 1 : format == Format::mxfp4 ? Product<Format::mxfp4>::kTokens : kMaxDecodeRows;
+}
+
+// What this lane reads of the inputs of `count` slots, as a table of one row.
+template <Format kFormat>
+__device__ Activations own_input(const ExpertMatmul& op, const int32_t* slots, int count) {
+  const Activations& x = op.product.x;
+  const auto first_column = [&](int token) {
+    return int64_t{op.input_of(slots[min(token, count - 1)])} * padded_columns(x.columns);
+  };
+  char* values = static_cast<char*>(x.values);
+  if constexpr (kFormat == Format::mxfp4) {
+    values += first_column(Product<kFormat>::token_in(lane_index() / 8));
+    const int64_t first_group = first_column(Product<kFormat>::token_in(lane_index() % 4)) / kGroupColumns;
+    return {values, nullptr, 1, x.columns, x.group_scales + first_group};
+  } else {
+    constexpr int kValueBytes = kFormat == Format::bf16 ? 4 : 1;
+    return {values + first_column(lane_index() / 4) * kValueBytes, nullptr, 1, x.columns};
+  }
+}
+
 // `tile` counts through all experts. `x` is this lane's own token, as a table of one row.
 template <Format kFormat>
 __device__ auto multiply_steps(const ExpertArgs& args, int tile, const Activations& x) {
@@ -34,7 +58,7 @@ __device__ auto multiply_steps(const ExpertArgs& args, int tile, const Activatio
       // A step past the end reads the last one again, and multiplies it by zeros.
       const int64_t step = origin + min(first + i, args.steps - 1);
       steps[i] = load_step<kFormat>(static_cast<const uint4*>(weight.data) + step * kStride + lane_index());
-      if constexpr (kFormat == Format::int8_groups) {
+      if constexpr (kFormat == Format::int8_groups || kFormat == Format::mxfp4) {
         const uint16_t* scales = weight.group_scales + step * kTileRows + lane_index() / 4;
         steps[i].upper_scale = __ldg(scales), steps[i].lower_scale = __ldg(scales + 8);
       }
@@ -51,8 +75,7 @@ __device__ auto multiply_steps(const ExpertArgs& args, int tile, const Activatio
 template <Format kFormat>
 __global__ void __launch_bounds__(kExpertWarps* kWarp)
     multiply_experts(const __grid_constant__ ExpertArgs args, Context context) {
-  // A lane multiplies BF16 weights by all tokens, which must then lie in one table. So they go one at a time.
-  constexpr int kTokens = kFormat == Format::bf16 ? 1 : kMaxDecodeRows, kValueBytes = kFormat == Format::bf16 ? 4 : 1;
+  constexpr int kTokens = slots_at_once(kFormat);
   const KernelScope scope(context);
   wait_for_previous_kernel();
   const ExpertMatmul& op = args.op;
@@ -63,16 +86,18 @@ __global__ void __launch_bounds__(kExpertWarps* kWarp)
 
   const int tile = group.expert * op.tiles_per_expert() + own_tile, tile_bytes = args.steps * step_bytes(kFormat);
   prefetch_range(static_cast<const char*>(product.weight.data) + int64_t{tile} * tile_bytes, tile_bytes);
+  if constexpr (kFormat == Format::mxfp4) {
+    const int tile_scales = args.steps * kTileRows;
+    prefetch_range(product.weight.group_scales + int64_t{tile} * tile_scales, tile_scales * sizeof(uint16_t));
+  }
   const RowPair scales = read_pair(product.weight.scales, tile);
 #pragma unroll 1
   for (int done = 0; done < group.count; done += kTokens) {
     const int32_t* slots = op.routing.slots + group.begin + done;
     const int count = min(kTokens, group.count - done);
-    const int64_t input = op.input_of(slots[min(lane_index() / 4, count - 1)]);
-    char* values = static_cast<char*>(product.x.values) + input * padded_columns(product.x.columns) * kValueBytes;
-    const auto sums = multiply_steps<kFormat>(args, tile, {values, nullptr, 1, product.x.columns});
+    const auto sums = multiply_steps<kFormat>(args, tile, own_input<kFormat>(op, slots, count));
     const auto find = [&](int i) { return Token{product.x.scales[op.input_of(slots[i])], product.out[slots[i]]}; };
-    write_tile(product, own_tile, sums, scales, count, find);
+    write_tile(product, own_tile, sums, scales, count, find, {tile - own_tile, op.clamp});
   }
 }
 
@@ -87,6 +112,7 @@ auto choose_kernel(Format format) {
     case Format::int8: return multiply_experts<Format::int8>;
     case Format::int8_groups: return multiply_experts<Format::int8_groups>;
     case Format::bf16: return multiply_experts<Format::bf16>;
+    case Format::mxfp4: return multiply_experts<Format::mxfp4>;
   }
   throw std::invalid_argument("the weight's format is unknown");
 }
@@ -97,6 +123,7 @@ void plan_expert_matmul(Plan& plan, const ExpertMatmul& op) {
   const Matrix& weight = op.product.weight;
   require_aligned(weight.data, "the weight");
   require_aligned(op.product.x.values, "the activations");
+  if (weight.format == Format::mxfp4) require_aligned(weight.group_scales, "the weight's scales");
   const Shape shape{dim3(ceil_div(op.tiles_per_expert(), kExpertWarps), op.routing.group_count), kExpertWarps * kWarp,
                     0};
   const ExpertArgs args{op, Codebook(weight.codebook), steps_per_tile(weight)};

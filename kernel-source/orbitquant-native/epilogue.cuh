@@ -28,10 +28,18 @@ struct Token {
   float* out;
 };
 
+// What only an expert's product has.
+struct ExpertEpilogue {
+  int first_tile;  // Of the expert, among all experts' biases.
+  ClampedGate clamp;
+};
+
 // `find(i)` gives Token i, for i < count.
 template <typename Sum, typename Find>
-__device__ void write_tile(const Matmul& op, int tile, Fragment<Sum> sums, RowPair scales, int count, Find find) {
-  const RowPair bias = op.bias ? read_pair(op.bias, tile) : RowPair{-0.0f, -0.0f};  // Adding -0 changes no bit.
+__device__ void write_tile(const Matmul& op, int tile, Fragment<Sum> sums, RowPair scales, int count, Find find,
+                           ExpertEpilogue expert = {}) {
+  // Adding -0 changes no bit.
+  const RowPair bias = op.bias ? read_pair(op.bias, expert.first_tile + tile) : RowPair{-0.0f, -0.0f};
   const int column = (op.gated ? 8 : kTileRows) * tile + lane_index() / 4;
 #pragma unroll 1
   for (int i = 0; i < 2; ++i) {
@@ -41,10 +49,12 @@ __device__ void write_tile(const Matmul& op, int tile, Fragment<Sum> sums, RowPa
     const auto finish = [&](Sum sum, float scale, float offset) {
       return soft_cap(float(sum) * (token.scale * scale) + offset, op.softcap);
     };
-    const float upper = activate(op.activation, finish(i ? sums.at[1] : sums.at[0], scales.upper, bias.upper));
+    const float plain_upper = finish(i ? sums.at[1] : sums.at[0], scales.upper, bias.upper);
+    const float upper = expert.clamp.limit > 0 ? plain_upper : activate(op.activation, plain_upper);
     const float lower = finish(i ? sums.at[3] : sums.at[2], scales.lower, bias.lower);
     float* out = token.out + column;
-    if (column < op.out.columns) combine(op.combine, out, op.gated ? upper * lower : upper);
+    const float gated = expert.clamp.limit > 0 ? apply_gate(expert.clamp, upper, lower) : upper * lower;
+    if (column < op.out.columns) combine(op.combine, out, op.gated ? gated : upper);
     if (!op.gated && column + 8 < op.out.columns) combine(op.combine, out + 8, activate(op.activation, lower));
   }
 }

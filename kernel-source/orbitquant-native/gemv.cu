@@ -204,6 +204,7 @@ auto choose_kernel(Format format) {
     case Format::int8: return gemv<Format::int8, kFused>;
     case Format::int8_groups: return gemv<Format::int8_groups, kFused>;
     case Format::bf16: return gemv<Format::bf16, kFused>;
+    case Format::mxfp4: throw std::invalid_argument("the CUDA kernels take MXFP4 weights only as experts");
   }
   throw std::invalid_argument("the weight's format is unknown");
 }
@@ -218,7 +219,7 @@ int gemv_team_size(int tiles, int steps) {
 
 // A block would take several rows one after another, where a launch of their own takes them side by side.
 bool gemv_can_absorb(const RmsQuant& op) {
-  return op.out.rows == 1 && !needs_float64(op) && fused_shared_bytes(op) <= kSharedLimit;
+  return op.out.rows == 1 && !op.out.group_scales && !needs_float64(op) && fused_shared_bytes(op) <= kSharedLimit;
 }
 
 void plan_gemv(Plan& plan, const Matmul& op, const RmsQuant* fused) {

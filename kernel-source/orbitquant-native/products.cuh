@@ -70,7 +70,7 @@ class Codebook {
 // bits of the others' nibbles.
 struct Step {
   uint4 levels;
-  uint16_t upper_scale, lower_scale;  // Only for int8_groups.
+  uint16_t upper_scale, lower_scale;  // Only for int8_groups and mxfp4.
   uint32_t signs;                     // Only for codebook5.
 };
 
@@ -232,6 +232,64 @@ struct Product<Format::int8_groups> {
     }
   }
   __device__ Fragment<float> result() const { return sums; }
+};
+
+// A step has two groups of 32 columns: lanes t = 0 and 1 hold the first, and the others the second. So a token takes
+// two of the tensor cores' eight columns, each with zeros for one group, and a product serves only four tokens. Lane t
+// then gets both sums of the pair of columns t.
+template <>
+struct Product<Format::mxfp4> {
+  static constexpr int kTokens = kMaxDecodeRows / 2;
+
+  // The token in a pair of columns. A Fragment has tokens 2t and 2t + 1 in lane t, which one shuffle then achieves.
+  __device__ static int token_in(int pair) { return pair % 2 * 2 + pair / 2; }
+
+  struct Input {
+    uint4 values;
+    float2 scales;
+  };
+
+  // Its `x` has the values of the token in the pair g / 2, and the group scales of that in the pair t.
+  class Reader : TokenReader<uint4> {
+   public:
+    __device__ explicit Reader(const Activations& x)
+        : TokenReader(x), scales_(reinterpret_cast<const float2*>(x.group_scales)) {}
+
+    __device__ void skip(int steps) {
+      TokenReader::skip(steps);
+      scales_ += steps;
+    }
+
+    __device__ Input read(int step, bool exists) const {
+      const bool is_own_group = lane_index() / 4 % 2 == lane_index() % 4 / 2;
+      return {TokenReader::read(step, exists && is_own_group), exists ? scales_[step] : float2{}};
+    }
+
+   private:
+    const float2* scales_;
+  };
+
+  float upper = 0, lower = 0;
+
+  __device__ void add(const Codebook& codebook, Step step, Input token) {
+    // Sums that start at the bits of 1.5 * 2^23 are floats as they are, and their difference is exact.
+    constexpr int32_t kStart = 0x4B400000;
+    Product<Format::codebook4> parts{{kStart, kStart, kStart, kStart}, {kStart, kStart, kStart, kStart}};
+    parts.add(codebook, step, token.values);
+    const auto sum = [&](int i) {
+      return __uint_as_float(parts.added.at[i]) - __uint_as_float(parts.subtracted.at[i]);
+    };
+    const auto power = [](uint32_t bits) { return __uint_as_float(bits & 0x7F800000); };
+    const uint32_t upper_pair = step.upper_scale, lower_pair = step.lower_scale;
+    upper = fmaf(sum(0), power(upper_pair << 23) * token.scales.x, upper);
+    upper = fmaf(sum(1), power(upper_pair << 15) * token.scales.y, upper);
+    lower = fmaf(sum(2), power(lower_pair << 23) * token.scales.x, lower);
+    lower = fmaf(sum(3), power(lower_pair << 15) * token.scales.y, lower);
+  }
+
+  __device__ Fragment<float> result() const {
+    return {upper, __shfl_xor_sync(kAllLanes, upper, 2), lower, __shfl_xor_sync(kAllLanes, lower, 2)};
+  }
 };
 
 // Float32 tokens would lose bits in a tensor core, so here each lane multiplies its own weights by all tokens.

@@ -22,7 +22,8 @@ __device__ inline void prefetch_mixing(const RmsQuant& op) {
   if (warp_index() == 1 && mixing.permutes) prefetch_lines(mixing.order, op.out.columns * sizeof(int32_t));
 }
 
-template <bool kHasFloat64>
+// A GEMV's prologue is not kStandsAlone. It has neither float64 nor group scales.
+template <bool kStandsAlone>
 class RowQuantizer {
  public:
   __device__ RowQuantizer(const RmsQuant& op, RowBuffer z, BlockReducer& reducer)
@@ -35,13 +36,15 @@ class RowQuantizer {
     const float* x = op_.x[row];
     const float squares = mix_in(x);
     float scale;
-    if (kHasFloat64 && op_.quantizer == Quantizer::codebook) {
+    if (kStandsAlone && op_.quantizer == Quantizer::codebook) {
       scale = to_codebook(x, static_cast<int8_t*>(values));
     } else {
       const Summary total = summarize({squares, z_.rotate(op_.mixing.block)});
       const float rho = op_.norm == Norm::rms ? inverse_deviation(total.squares / width_, op_.eps) : 1;
-      scale = rho * (op_.quantizer == Quantizer::absmax ? to_absmax(total.peak_bits, static_cast<uint32_t*>(values))
-                                                        : to_floats(static_cast<float*>(values)));
+      auto* words = static_cast<uint32_t*>(values);
+      if (op_.quantizer == Quantizer::absmax) scale = rho * to_absmax(total.peak_bits, words);
+      else if (kStandsAlone && op_.quantizer == Quantizer::absmax_groups) scale = rho * to_groups(row, words);
+      else scale = rho * to_floats(static_cast<float*>(values));
     }
     __syncthreads();
     return scale;
@@ -76,7 +79,7 @@ class RowQuantizer {
 
   // Completes z, and returns this thread's share of the sum of x^2.
   __device__ float mix_in(const float* x) const {
-    const bool centers = kHasFloat64 && op_.norm == Norm::layer;
+    const bool centers = kStandsAlone && op_.norm == Norm::layer;
     const Standardizer standardize = centers ? layer_norm(x, width_, op_.eps, reducer_) : Standardizer{};
     float squares = 0;
     const auto use = [&](int quad, float4 inputs) {
@@ -134,6 +137,22 @@ class RowQuantizer {
       words[quad] = permute_bytes(pair(v.x, v.y), pair(v.z, v.w), 0x5410);
     }
     return grid.scale() * op_.mixing.block_scale;
+  }
+
+  // Eight neighbouring lanes hold a group. A warp's lanes past the end of the row only take part in the shuffles.
+  __device__ float to_groups(int row, uint32_t* words) const {
+    constexpr int kGroupQuads = kGroupColumns / 4;
+    float* scales = op_.out.group_scales + int64_t{row} * (z_.quads() / kGroupQuads);
+#pragma unroll 1
+    for (int quad = thread_index(); quad - lane_index() < z_.quads(); quad += kRowThreads) {
+      const auto [a, b, c, d] = quad < z_.quads() ? z_.quad(quad) : float4{};
+      const uint32_t peak = max(max(magnitude_bits(a), magnitude_bits(b)), max(magnitude_bits(c), magnitude_bits(d)));
+      const AbsmaxGrid grid(reduce_lanes(peak, Max{}, kGroupQuads));
+      if (quad >= z_.quads()) continue;
+      words[quad] = pack_low_bytes(grid.level(a), grid.level(b), grid.level(c), grid.level(d));
+      if (quad % kGroupQuads == 0) scales[quad / kGroupQuads] = grid.scale();
+    }
+    return op_.mixing.block_scale;
   }
 
   __device__ float to_codebook(const float* x, int8_t* values) const {

@@ -1,5 +1,6 @@
 """What the checks share: random inputs, the torch ops that they are held to, and the comparison."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -51,6 +52,10 @@ class Inputs:
                 trellis = TRELLISES[format.bits]
                 codes = levels.view(torch.uint8)[:, : columns // 2]
                 weight = Weight(codes, columns, torch.full((rows,), 0.4 * columns**-0.5 / trellis.deviation), trellis)
+            case Format.MXFP4:
+                typical = 127 + round(math.log2(columns**-0.5 / 6))
+                exponents = torch.randint(typical - 1, typical + 2, scales.shape, generator=self.generator)
+                weight = Weight.mxfp4(levels.view(torch.uint8)[:, : columns // 2], exponents.byte())
             case Format.INT8:
                 weight = Weight(levels, columns, scales[:, 0])
             case Format.INT8_GROUPS:
@@ -63,10 +68,11 @@ class Inputs:
         """Standard normal values, on the back end's device."""
         return torch.randn(shape, generator=self.generator).to(self.device)
 
-    def int8_rows(self, count: int) -> Activations:
-        """A product's quantized input [count, WIDTH]."""
+    def int8_rows(self, count: int, format: Format = Format.INT8) -> Activations:
+        """The quantized input [count, WIDTH] of a product with weights of this format."""
         values, scales = absmax_int8(torch.randn(count, WIDTH, generator=self.generator))
-        return Activations(values.to(self.device), scales.to(self.device), WIDTH)
+        group_scales = self.normal(count, WIDTH // GROUP_COLUMNS).abs() if format is Format.MXFP4 else None
+        return Activations(values.to(self.device), scales.to(self.device), WIDTH, group_scales)
 
     def prompt_rows(self, first_position: int, count: int) -> Tensor:
         """ROW records for consecutive positions of sequence 0."""

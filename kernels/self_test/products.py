@@ -6,11 +6,11 @@ import torch
 
 from orbitquant.kernels.cuda import CudaBackend
 from orbitquant.kernels.experts import ExpertMatmul, Route, Routing
-from orbitquant.kernels.matmul import Activation, Combine, Matmul
+from orbitquant.kernels.matmul import Activation, ClampedGate, Combine, Matmul
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.self_test.inputs import ORACLE, WIDTH, Inputs
 
-_FORMATS = [format for format in Format if format is not Format.BF16]
+_FORMATS = [format for format in Format if format not in (Format.BF16, Format.MXFP4)]
 # Each fills one block and part of another.
 _ROWS = 150
 _COLUMNS = 168
@@ -32,7 +32,7 @@ def gemm_mismatch(backend: CudaBackend) -> str | None:
 
 def grouped_gemm_mismatch(backend: CudaBackend) -> str | None:
     """The same for experts. Each kernel takes a while to compile, so the formats take turns as up and down matrices."""
-    for format, gated in zip(_FORMATS, cycle((True, False))):
+    for format, gated in [*zip(_FORMATS, cycle((True, False))), (Format.MXFP4, True), (Format.MXFP4, False)]:
         op = _Products(backend).grouped(format, gated)
         expected = _Products(ORACLE).grouped(format, gated)
         if not _agrees(backend, op, expected):
@@ -58,18 +58,24 @@ class _Products(Inputs):
         return Matmul(x, self.matrix(format, _COLUMNS, WIDTH), out, combine=Combine.ADD)
 
     def grouped(self, format: Format, gated: bool) -> ExpertMatmul:
-        """An up matrix, which is gated and has an input for each row, or a down matrix, with one for each slot."""
+        """An up matrix, which is gated and has an input for each row, or a down matrix, with one for each slot.
+
+        Those in MXFP4 have gpt-oss's biases and gate.
+        """
         slots = _ROWS * _CHOSEN
         if gated:
-            x = self.int8_rows(_ROWS)
+            x = self.int8_rows(_ROWS, format)
             out = self.normal(slots, _EXPERT_ROWS // 2)
             activation = Activation.SILU
         else:
-            x = self.int8_rows(slots)
+            x = self.int8_rows(slots, format)
             out = self.normal(slots, _EXPERT_ROWS)
             activation = Activation.NONE
         weight = self.matrix(format, _EXPERTS * _EXPERT_ROWS, WIDTH)
-        return ExpertMatmul(x, weight, self._routing(), out, activation, gated)
+        if format is not Format.MXFP4:
+            return ExpertMatmul(x, weight, self._routing(), out, activation, gated)
+        clamp = ClampedGate(limit=1.0, alpha=1.702) if gated else None
+        return ExpertMatmul(x, weight, self._routing(), out, gated=gated, bias=self.normal(weight.rows), clamp=clamp)
 
     def _routing(self) -> Routing:
         logits = torch.randn(_ROWS, _EXPERTS, generator=self.generator)

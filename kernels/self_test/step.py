@@ -1,6 +1,7 @@
 """Checks a small decode step, which is captured and replayed as a model's is."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from orbitquant.kernels.experts import Blend, ExpertMatmul, Route, Routing
 from orbitquant.kernels.graph import record_replay
 from orbitquant.kernels.kv_append import KvAppend
 from orbitquant.kernels.limits import MAX_BIASES
-from orbitquant.kernels.matmul import Activation, Combine, Matmul
+from orbitquant.kernels.matmul import Activation, ClampedGate, Combine, Matmul
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.op import ROW, Op
 from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS, Convolve, Delay, Gate, Recur, States
@@ -24,8 +25,10 @@ from orbitquant.kernels.rms_quant import Activations, Mixing, Norm, Normalize, R
 from orbitquant.kernels.scoring import SAMPLER, Scoring, Status, mask_words
 from orbitquant.kernels.self_test.inputs import ORACLE, WIDTH, Inputs, differing
 from orbitquant.method.rotation import Rotation
+from orbitquant.method.weights import GROUP_COLUMNS
 
 _STEPS = 3
+_CHOSEN = 2
 _HEAD_SIZE = 64
 _VOCABULARY = 2560
 _POSITIONS = (300, 5)  # Over a BF16 cache, the first row's attention spans two chunks, and the second's spans one.
@@ -58,6 +61,7 @@ class _Step(Inputs):
         self.large_products = []
         if count == 1:
             self.large_products = [self.normal(count, rows) for rows, _ in _LARGE_PRODUCTS]
+        self.mxfp4_outputs = self.normal(count * _CHOSEN, WIDTH)
         self.recurrent_outputs = self.normal(count, WIDTH)
         self.wanted_tiles = torch.zeros(count, self.scoring.tiles, dtype=torch.uint8, device=self.device)
 
@@ -109,6 +113,7 @@ class _Step(Inputs):
             "drawn tokens": self.scoring.history,
             "positions": self.rows,
             "hidden states": self.residual,
+            "outputs of MXFP4 experts": self.mxfp4_outputs,
             "recurrent outputs": self.recurrent_outputs,
             "logits": self.logits * self.wanted_tiles.repeat_interleave(TILE_ROWS, dim=1),
         }
@@ -180,13 +185,23 @@ class _Step(Inputs):
     def experts(self) -> Iterator[Op]:
         """Yields a mixture of experts. The router has logits of its own, so that no rounding can change a choice."""
         experts = 4
-        routing = Routing.empty(self.count, 2, experts, self.device)
+        routing = Routing.empty(self.count, _CHOSEN, experts, self.device)
         results = self.normal(len(routing.slots), WIDTH)
         yield Route(self.normal(self.count, experts), True, self.normal(experts), routing)
         quantized = self.quantize(self.residual, torch.int8)
         yield quantized
         yield ExpertMatmul(quantized.out, self.matrix(Format.TRELLIS4, experts * WIDTH, WIDTH), routing, results)
         yield Blend(results, routing, self.residual, accumulate=True)
+        yield from self.mxfp4_experts(routing)
+
+    def mxfp4_experts(self, routing: Routing) -> Iterator[Op]:
+        """Yields the up projection of gpt-oss's experts, with its biases and its clamped gate."""
+        quantized = self.quantize(self.residual, torch.int8)
+        x = replace(quantized.out, group_scales=self.normal(self.count, WIDTH // GROUP_COLUMNS))
+        weight = self.matrix(Format.MXFP4, routing.experts * 2 * WIDTH, WIDTH)
+        bias = self.normal(weight.rows) / 2
+        yield replace(quantized, out=x)
+        yield ExpertMatmul(x, weight, routing, self.mxfp4_outputs, gated=True, bias=bias, clamp=ClampedGate(1.0, 1.702))
 
     def recurrence(self) -> Iterator[Op]:
         """Yields a gated DeltaNet mixer and a delay, and keeps their states in `self.states`."""

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from orbitquant.formats.mxfp4 import Mxfp4Part
 from orbitquant.formats.tensor_files import TensorFiles
 from orbitquant.method.codebook import Codebook
+from orbitquant.method.mxfp4 import expand
 from orbitquant.method.weights import Weight
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -22,6 +24,7 @@ class Linear:
     inputs: int
     bias: bool = False
     transposed: bool = False  # The source stores [inputs, outputs].
+    mxfp4: Mxfp4Part | None = None  # Where the source has it in MXFP4. Quantizing then keeps it as it is.
 
 
 def coarse_copy_of(head: Linear) -> Linear:
@@ -81,11 +84,17 @@ class Checkpoint:
 
     def require(self, linear: Linear) -> list[str]:
         """Checks the types and shapes of the tensors that hold a module's weight, and returns their names."""
+        if linear.mxfp4:
+            return linear.mxfp4.require(self.files, linear.outputs, linear.inputs)
         shape = (linear.inputs, linear.outputs) if linear.transposed else (linear.outputs, linear.inputs)
         return [self.files.require(f"{linear.name}.weight", shape)]
 
     def weight(self, linear: Linear) -> Weight:
         """Reads a module's weight as [outputs, inputs]."""
+        if linear.mxfp4:
+            stored = linear.mxfp4.read(self.files)
+            assert stored.scales is not None
+            return Weight.dense(expand(stored.data, stored.scales))
         matrix = self.files[f"{linear.name}.weight"]
         return Weight.dense(matrix.T if linear.transposed else matrix)
 
@@ -122,7 +131,7 @@ class FloatCheckpoint(Checkpoint):
     """A checkpoint whose matrices are just the tensors of its files, so that they can be read in pieces."""
 
     def row_chunks(self, linear: Linear) -> Iterator[Tensor]:
-        if linear.transposed:
+        if linear.transposed or linear.mxfp4:
             yield from super().row_chunks(linear)
             return
         chunk_rows = _CHUNK_ELEMENTS // linear.inputs

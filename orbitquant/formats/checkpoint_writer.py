@@ -99,14 +99,17 @@ class CheckpointWriter:
         name = linear.name
         width = linear.inputs
         self.module_bytes[name] = weight.data.nbytes
-        if weight.scales is None or weight.basis is None:
+        if weight.is_dense:
             self.add_tensor(f"{name}.weight", weight.data.T if linear.transposed else weight.data)
             return
 
+        assert weight.scales is not None
         self.add_tensor(f"{name}.scales", weight.scales)
         if isinstance(weight.codebook, Trellis):
             self.module_bytes[name] = weight.data.nbytes * weight.codebook.bits // 4
         self.module_bytes[name] += weight.scales.nbytes
+        if weight.basis is None:  # MXFP4 is not rotated, and its values are fixed.
+            return
         if weight.basis.channel_scales is not None:
             channel_scales = weight.basis.channel_scales.bfloat16()
             self.add_tensor(f"{name}.channel_scales", channel_scales)
@@ -148,6 +151,8 @@ def _encoding_of(weight: Weight) -> Encoding:
     """The name that a manifest has for a quantized weight's codes."""
     if weight.codebook is None:
         return Encoding.INT8_GROUPS if weight.grouped else Encoding.INT8
+    if weight.is_mxfp4:
+        return Encoding.MXFP4
     if weight.codebook is COARSE_CODEBOOK:
         return Encoding.CENTERED4
     if isinstance(weight.codebook, Trellis):

@@ -253,7 +253,8 @@ class MergedCheckpoint(Checkpoint):
         adapter = self._adapter
         wanted = self._experts.place(linears)
         for linear in linears:
-            wanted |= self._shapes_for(linear)
+            if not linear.mxfp4:  # The sum would need a second rounding.
+                wanted |= self._shapes_for(linear)
         for name, shape in shapes.items():
             if len(shape) == 2 and name.endswith(".weight"):  # A matrix that is never quantized, such as a router.
                 wanted |= self._shapes_for(Linear(name.removesuffix(".weight"), shape[0], shape[1]))

@@ -57,6 +57,9 @@ class QuantizedCheckpoint(Checkpoint, ABC):
         files = self.files
         width = linear.inputs
         encoding = self._encoding(linear)
+        if encoding is Encoding.MXFP4:
+            exponents = files.require(f"{linear.name}.scales", (linear.outputs, width // GROUP_COLUMNS), ("U8",))
+            return [*self._require_codes(linear), exponents]
         names = [
             *self._require_codes(linear),
             files.require(f"rotation.{width}.permutation", (width,), ("I32",)),
@@ -89,6 +92,8 @@ class QuantizedCheckpoint(Checkpoint, ABC):
     def _weight_with(self, linear: Linear, codes: Tensor) -> Weight:
         codebook: Codebook | Trellis | None = None
         match self._encoding(linear):
+            case Encoding.MXFP4:
+                return Weight.mxfp4(codes, self.files[f"{linear.name}.scales"])
             case Encoding.TRELLIS3 | Encoding.TRELLIS4 as encoding:
                 codebook = self._trellis(encoding)
             case Encoding.CODEBOOK4:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import mmap
 import os
 import weakref
@@ -27,6 +28,7 @@ _TORCH_TYPES = {
     "F64": torch.float64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "U8": torch.uint8,
 }
 _LFS_POINTER = b"version https://git-lfs"
 # The files that weights run from in place, by device and inode. A mapping lasts as long as any of its tensors.
@@ -101,7 +103,7 @@ class _OpenFile:
         return tensor
 
     def read_rows(self, name: str, matrix: int, rows: range) -> Tensor:
-        """Reads some rows of one matrix of floats.
+        """Reads some rows of one matrix.
 
         The library would read the whole tensor, or map the whole file, which Linux refuses if it exceeds the memory.
         """
@@ -218,10 +220,13 @@ class TensorFiles:
         if name not in self and other_name in self:
             self._locations[name] = self._locations.pop(other_name)
 
-    def split(self, name: str, parts: Sequence[Sequence[str]], shape: tuple[int, int], *, transposed: bool) -> None:
+    def split(
+        self, name: str, parts: Sequence[Sequence[str]], shape: tuple[int, int], *, transposed: bool, interleaved: bool
+    ) -> None:
         """Replaces a stack of matrices by its parts. `parts[i]` names the runs of rows, of this shape, of matrix i.
 
-        `transposed` says that the stack holds each matrix's transpose.
+        `transposed` says that the stack holds each matrix's transpose. With `interleaved`, the parts of such a
+        stack take turns among its columns.
         """
         rows, columns = shape
         matrix_shape = (len(parts[0]) * rows, columns)
@@ -233,6 +238,8 @@ class TensorFiles:
                     folder = self.paths[0].parent
                     raise InputError(f"{folder} holds both {name} and {part_name}. Remove one of them.")
                 run_rows = range(run * rows, (run + 1) * rows)
+                if interleaved:
+                    run_rows = range(run, len(part_names) * rows, len(part_names))
                 if transposed:
                     self._locations[part_name] = whole._replace(part=Part(matrix, range(columns)), columns=run_rows)
                 else:
@@ -281,12 +288,19 @@ class TensorFiles:
         whole = location.part or Part(0, range(location.stored_header.shape[0]))
         return self._read(location._replace(part=Part(whole.matrix, whole.rows[rows])))
 
+    def item(self, name: str, index: int) -> Tensor:
+        """Reads only tensor[index], of a tensor that is stored whole and has at least three axes."""
+        location = self._locations[name]
+        shape = location.stored_header.shape[1:]
+        rows = math.prod(shape[:-1])
+        return location._replace(part=Part(0, range(index * rows, (index + 1) * rows))).read().view(shape)
+
     def __getitem__(self, name: str) -> Tensor:
         location = self._locations[name]
         tensor = self._read(location)
         if location.columns is None:
             return tensor
-        return tensor[:, location.columns.start : location.columns.stop].T.contiguous()
+        return tensor[:, location.columns.start : location.columns.stop : location.columns.step].T.contiguous()
 
     def _read(self, location: Location) -> Tensor:
         return location.read()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from orbitquant.method.codebook import Codebook
+from orbitquant.method.mxfp4 import FP4, expand
 from orbitquant.method.packing import pack, unpack
 from orbitquant.method.rotation import Rotation, hadamard_products
 from orbitquant.method.trellis import Trellis
@@ -24,6 +25,7 @@ class Encoding(StrEnum):
     CENTERED4 = "centered4"
     INT8 = "int8"
     INT8_GROUPS = "int8_groups"
+    MXFP4 = "mxfp4"
 
     @property
     def bits(self) -> int:
@@ -73,6 +75,7 @@ class Weight:
     a codebook    uint8 indices into it. Up to 4 bits, two share a byte, and above 5 each has its own. A codebook of
                   5 bits is symmetric: a row holds a nibble for each magnitude, and then a bit for each sign
     a trellis     its nibbles, two to a byte, also at 3 bits
+    FP4           MXFP4's nibbles, two to a byte. The scales are uint8 exponents, one per 32 columns
     scales alone  the int8 levels themselves, with a scale per row or per 32 columns
     neither       the unquantized weights
 
@@ -81,7 +84,7 @@ class Weight:
 
     data: Tensor
     columns: int
-    scales: Tensor | None = None  # [N], or bfloat16 [N, ceil(K / 32)]
+    scales: Tensor | None = None  # [N], or [N, ceil(K / 32)]
     codebook: Codebook | Trellis | None = None
     basis: Basis | None = None
     grouped: bool = False  # Whether there is a scale for every 32 columns.
@@ -93,6 +96,11 @@ class Weight:
     @classmethod
     def dense(cls, matrix: Tensor) -> "Weight":
         return cls(matrix, matrix.shape[1])
+
+    @classmethod
+    def mxfp4(cls, codes: Tensor, exponents: Tensor) -> "Weight":
+        """The weight of packed codes [N, K / 2], or of none for an outline, and of exponents [N, K / 32]."""
+        return cls(codes, exponents.shape[1] * GROUP_COLUMNS, exponents, FP4, grouped=True)
 
     @classmethod
     def coded(cls, codes: Tensor, scales: Tensor, codebook: Codebook | Trellis, basis: Basis | None = None) -> "Weight":
@@ -124,6 +132,10 @@ class Weight:
     def is_int8(self) -> bool:
         return not self.is_dense and self.codebook is None
 
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.codebook is FP4
+
     def nibbles(self) -> Tensor:
         """The packed codes, or at 5 bits their magnitudes."""
         return self.data[:, : (self.columns + 1) // 2]
@@ -150,6 +162,8 @@ class Weight:
 
     def times(self, factors: Tensor) -> "Weight":
         """Multiplies each row by its factor. Scales per group stay bfloat16, so they are rounded again."""
+        if self.is_mxfp4:
+            raise ValueError("the scales of MXFP4 are powers of two, and take no factors.")
         factors = factors.to(self.data.device)
         if self.scales is None:
             return replace(self, data=(self.data * factors[:, None]).to(self.data.dtype))
@@ -165,6 +179,8 @@ class Weight:
         """The weights as float32 [N, K], still in the rotated basis."""
         if self.scales is None:
             return self.data.float()
+        if self.is_mxfp4:
+            return expand(self.data, self.scales).float()
         if self.codebook is not None:
             return self.codebook.decode(self.codes()).mul_(self.scales.float()[:, None])
         return self.data * spread_scales(self.scales, self.columns)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from orbitquant.formats.checkpoint import Linear
-from orbitquant.kernels.matmul import Activation
+from orbitquant.formats.mxfp4 import Mxfp4Part  # noqa: F401 - A remembered description finds its types here.
+from orbitquant.kernels.matmul import Activation, ClampedGate
 from orbitquant.kernels.rms_quant import Norm
 
 Spec = TypeVar("Spec")
@@ -56,6 +57,11 @@ class ProjectionSpec:
         first_outputs = self.linears[0].outputs
         queries, gates = rows[:first_outputs].view(-1, 2, self.alternating).unbind(1)
         return torch.cat([gates.flatten(), queries.flatten(), rows[first_outputs:]])
+
+    @property
+    def is_mxfp4(self) -> bool:
+        """Whether the source has its matrices in MXFP4, so that they are never rounded."""
+        return self.linears[0].mxfp4 is not None
 
     @property
     def inputs(self) -> int:
@@ -207,6 +213,9 @@ class ExpertsSpec:
     # The tensors [experts, outputs, inputs] that a source may have instead: of the gate and up matrices, and the down.
     fused: tuple[str, str]
     may_be_transposed: bool = False  # Some sources have both of those as [experts, inputs, outputs].
+    interleaved: bool = False  # They always are transposed, and the first has gate and up columns in turn.
+    biases: tuple[str, str] | None = None  # The tensors [experts, outputs] of those two, with their order of outputs.
+    clamp: ClampedGate | None = None  # Takes the place of the MLPs' activation.
     among_chosen: bool = True  # The softmax that weighs the experts covers only the chosen ones.
     router_scale: float = 1.0
     router_bias: str | None = None  # A tensor [experts].
@@ -218,6 +227,10 @@ class ExpertsSpec:
     def shapes(self) -> Shapes:
         width = self.mlps[0].up.inputs
         shapes: Shapes = {self.router: (len(self.mlps), width)}
+        if self.biases:
+            up_bias, down_bias = self.biases
+            shapes[up_bias] = (len(self.mlps), 2 * self.mlps[0].up.outputs)
+            shapes[down_bias] = (len(self.mlps), width)
         if self.router_bias:
             shapes[self.router_bias] = (len(self.mlps),)
         if self.expert_scales:

@@ -17,7 +17,7 @@ from orbitquant.kernels.matrix import Matrix
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.rms_quant import ActivationCodebook, Activations, Mixing, Norm, Normalize, RmsQuant
 from orbitquant.method.rotation import Rotation
-from orbitquant.method.weights import Weight
+from orbitquant.method.weights import GROUP_COLUMNS, Weight
 from orbitquant.method.weights import stack as concatenate
 from orbitquant.runtime.families.architecture import NormSpec, ProjectionSpec
 from orbitquant.runtime.network.stacks import projection_stacks
@@ -109,8 +109,11 @@ class InputQuantizer:
 
         self._codebook = None
         self._dtype = torch.int8
+        self._has_group_scales = False
         if weight.is_dense or activations.quantizer == "none":
             self._dtype = torch.float32
+        elif weight.is_mxfp4:
+            self._has_group_scales = True
         elif weight.codebook and activations.quantizer == "codebook":
             codebook = loader.checkpoint.codebook(weight.columns, activations.bits)
             self._codebook = ActivationCodebook.of(codebook, activations.eps, device, exact=loader.backend.exact)
@@ -118,7 +121,10 @@ class InputQuantizer:
 
     def output(self, work: Workspace) -> Activations:
         """The buffer that `ops` fills."""
-        return work.activations(self._mixing.width, self._dtype)
+        rows = work.activations(self._mixing.width, self._dtype)
+        if not self._has_group_scales:
+            return rows
+        return replace(rows, group_scales=work.floats("group scales", rows.values.shape[1] // GROUP_COLUMNS))
 
     def ops(self, x: Tensor, work: Workspace) -> Iterator[Op]:
         """Yields the ops that prepare x [rows, K] for a product."""

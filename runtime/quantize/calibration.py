@@ -12,8 +12,9 @@ from orbitquant.kernels.backend import TorchBackend
 from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.recurrent import States
 from orbitquant.method.rounding import channel_scales
-from orbitquant.method.weights import Weight
+from orbitquant.method.weights import Basis, Weight
 from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
+from orbitquant.runtime.network.experts import folds_channel_scales
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import AttentionMixer, MixTokens, PromptSpan
 from orbitquant.runtime.network.network import Embedding, LayerInputs
@@ -88,6 +89,12 @@ class Calibration:
         self._uses_feedback = nearest.recipe != "w8"  # It gains nothing at 8 bits.
         self._sensitivity = Sensitivity()  # Until it is measured, all tokens count alike.
         self._outliers: list[Projections] = []
+        self._without_channel_scales = {
+            mlp.down
+            for layer in architecture.layers
+            if layer.experts and not folds_channel_scales(layer.experts)
+            for mlp in layer.experts.mlps
+        }
         self.loader = Loader(nearest.source, TorchBackend(nearest.device, torch.float32), ACTIVATIONS["none"])
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> list[CalibrationSequence]:
@@ -184,6 +191,8 @@ class Calibration:
     def _round(self, layer: FloatLayer, products: Sequence[Product]) -> Weights:
         """Quantizes the projection that these products of a layer share."""
         projection = products[0].projection.spec
+        if projection.is_mxfp4:
+            return {linear: self._nearest.weight(linear) for linear in projection.linears}
         is_expert = projection not in layer.projections
         is_outlier = self._nearest.widths.get(projection.linears[0]) == OUTLIER_BITS
         if self._uses_feedback and not is_outlier and (self._method.thorough or not is_expert):
@@ -214,9 +223,13 @@ class Calibration:
             head, _energies(normalized(each.residual[:, : head.inputs], norm) for each in samples)
         )
 
+    def _basis(self, projection: ProjectionSpec, scales: Tensor) -> Basis:
+        """A projection's basis, with these channel scales if it can have any."""
+        return self._nearest.basis(projection.inputs, None if projection in self._without_channel_scales else scales)
+
     def _round_scaled(self, projection: ProjectionSpec, energies: Tensor) -> Weights:
         """Rounds a projection to nearest, with the channel scales that suit these input energies."""
-        basis = self._nearest.basis(projection.inputs, channel_scales(energies))
+        basis = self._basis(projection, channel_scales(energies))
         return {linear: self._nearest.weight(linear, basis) for linear in projection.linears}
 
     def _round_with_feedback(self, products: Sequence[Product], *, is_expert: bool) -> Weights:
@@ -241,7 +254,7 @@ class Calibration:
             least_pull = spec.inputs / (spec.inputs + 4 * tokens)
             feedback = replace(feedback, pull=max(feedback.pull, least_pull))
 
-        basis = self._nearest.basis(spec.inputs, channel_scales(scale_energies, _FEEDBACK_SCALE_POWER))
+        basis = self._basis(spec, channel_scales(scale_energies, _FEEDBACK_SCALE_POWER))
         codebook = self._nearest.codebook_of(spec.linears[0])
         matrix = torch.cat([self._nearest.matrix(linear) for linear in spec.linears]).float()
         stacked = round_with_feedback(matrix, inputs, energies, basis, codebook, feedback, self._nearest.backend)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from orbitquant.kernels.experts import Routing
 from orbitquant.kernels.host import release_freed_memory
-from orbitquant.kernels.matmul import Combine
+from orbitquant.kernels.matmul import ClampedGate, Combine
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.recurrent import States
 from orbitquant.kernels.rms_quant import Norm
@@ -22,7 +22,7 @@ from orbitquant.runtime.families.architecture import (
     NgramTableSpec,
     ProjectionSpec,
 )
-from orbitquant.runtime.network.experts import ExpertsLike
+from orbitquant.runtime.network.experts import ExpertsLike, load_biases
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import MixTokens, PromptSpan
 from orbitquant.runtime.network.positions import PositionTables
@@ -102,6 +102,7 @@ class Product(Op):
     combine: Combine
     outputs: Tensor | None = None  # The values before the activation, kept only for their gradient.
     pooled_energies: Tensor | None = None  # For an expert's up projection: of the channels of all the sample's tokens.
+    clamp: ClampedGate | None = None
 
     def reference(self) -> None:
         spec = self.projection.spec
@@ -115,7 +116,7 @@ class Product(Op):
             y = y[:, spec.row_order()] * spec.scale
         if spec.gated:
             gate, up = y.tensor_split([spec.outputs], dim=1)
-            y = spec.activation(gate) * up
+            y = self.clamp(gate, up) if self.clamp else spec.activation(gate) * up
         else:
             y = spec.activation(y)
         self.combine.apply(self.out, y)
@@ -125,8 +126,13 @@ class FloatExperts:
     """A layer's experts, each with unquantized projections of its own."""
 
     def __init__(self, spec: ExpertsSpec, loader: Loader) -> None:
+        self._clamp = spec.clamp
         self._ups = [FloatProjection(mlp.up, loader) for mlp in spec.mlps]
         self._downs = [FloatProjection(mlp.down, loader) for mlp in spec.mlps]
+        if spec.biases:
+            up_biases, down_biases = load_biases(spec, loader)
+            for projection, bias in zip([*self._ups, *self._downs], [*up_biases, *down_biases], strict=True):
+                projection.bias = bias
 
     def ops(self, x: Tensor, routing: Routing, out: Tensor, work: Workspace) -> Iterator[Op]:
         """Yields two products for every expert, even for one that no token has chosen."""
@@ -139,7 +145,8 @@ class FloatExperts:
         for up, down, slots in zip(self._ups, self._downs, slots_by_expert, strict=True):
             inner = x.new_empty(len(slots), up.spec.outputs)
             result = x.new_empty(len(slots), down.spec.outputs)
-            yield Product(up, inputs[slots // routing.chosen], inner, Combine.STORE, pooled_energies=energies)
+            own_inputs = inputs[slots // routing.chosen]
+            yield Product(up, own_inputs, inner, Combine.STORE, pooled_energies=energies, clamp=self._clamp)
             yield Product(down, inner, result, Combine.STORE)
             results.append(result)
         out[torch.cat(slots_by_expert)] = torch.cat(results)

@@ -73,7 +73,9 @@ class NearestRounding(Checkpoint):
         return Weight(levels, linear.inputs, scales, basis=basis)
 
     def weight(self, linear: Linear, basis: Basis | None = None) -> Weight:
-        """Rounds a module's matrix, by default without channel scales."""
+        """Rounds a module's matrix, by default without channel scales. One in MXFP4 is kept as it is."""
+        if linear.mxfp4:
+            return linear.mxfp4.read(self.files).to(self.device)
         basis = basis or self.basis(linear.inputs)
         if linear in self._tables:
             return self._table(linear, basis)

@@ -84,7 +84,7 @@ def _backpropagate(
     with torch.enable_grad():
         layer_input.requires_grad_()
         sample = replace(sample, residual=layer_input.clone())
-        products = list(layer.products(sample))
+        products = [product for product in layer.products(sample) if not product.projection.spec.is_mxfp4]
         outputs = [product.outputs for product in products if product.outputs is not None]
         input_gradient, *gradients = torch.autograd.grad(sample.residual, [layer_input, *outputs], output_gradient)
     for product, gradient in zip(products, gradients, strict=True):

@@ -45,13 +45,17 @@ def choose_widths(
 
 
 def stacks_of(layer: LayerSpec) -> Iterator[Projections]:
-    """The projections that run as one matrix. Each stack has one width, so that mixing widths adds no launch."""
+    """The projections that run as one matrix. Each stack has one width, so that mixing widths adds no launch.
+
+    Experts in MXFP4 are left out, since they are never rounded.
+    """
     of_experts: set[ProjectionSpec] = set()
     if layer.experts:
         ups = tuple(mlp.up for mlp in layer.experts.mlps)
         downs = tuple(mlp.down for mlp in layer.experts.mlps)
-        yield ups
-        yield downs
+        if not ups[0].is_mxfp4:
+            yield ups
+            yield downs
         of_experts = {*ups, *downs}
     for projection in layer.projections:
         if projection not in of_experts:

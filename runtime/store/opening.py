@@ -176,11 +176,14 @@ def _split_fused_experts(files: TensorFiles, architecture: Architecture) -> None
                 continue
             parts = [[f"{linear.name}.weight" for linear in projection.linears] for projection in projections]
             first = projections[0].linears[0]
-            files.split(fused_name, parts, (first.outputs, first.inputs), transposed=transposed)
+            shape = (first.outputs, first.inputs)
+            files.split(fused_name, parts, shape, transposed=transposed, interleaved=experts.interleaved)
 
 
 def _are_transposed(files: TensorFiles, experts: ExpertsSpec) -> bool:
     """Whether a layer's stacks are [experts, inputs, outputs]. One of the two may be square, but never both."""
+    if experts.interleaved:
+        return True
     if not experts.may_be_transposed or not all(name in files for name in experts.fused):
         return False
     up = experts.mlps[0].up.linears[0]

@@ -1,4 +1,7 @@
-"""Judges a model that another program has quantized, before any weights are downloaded. Only FP8 is a source."""
+"""Judges a model that another program has quantized, before any weights are downloaded.
+
+The only sources among them are FP8, and gpt-oss's MXFP4.
+"""
 
 from typing import Any
 
@@ -34,13 +37,15 @@ def check_not_gguf(base: Repository) -> None:
 
 
 def fp8_blocks_or_refusal(base: Repository, settings: dict[str, Any]) -> set[Block]:
-    """The blocks that share a scale in a model's FP8 matrices. Any other quantization is refused."""
+    """The blocks that share a scale in a model's FP8 matrices, and none for gpt-oss's MXFP4. All else is refused."""
     quantization = quantization_config(settings)
     blocks = scale_blocks(quantization)
     if blocks:
         return blocks
 
     method = quantization.get("quant_method")
+    if method == "mxfp4" and settings.get("model_type") == "gpt_oss":  # Its description says where the codes lie.
+        return set()
     cause = f"{base.name} is quantized with {method!r}" if method else f"{base.name} is quantized by another program"
     original = base.original()
     if original is None and settings.get("_name_or_path") != base.name:

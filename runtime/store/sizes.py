@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.formats.ngram_rows import record_bytes
 from orbitquant.formats.tiling import padded_columns
+from orbitquant.method.mxfp4 import MXFP4_BITS
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.network.ngram_table import hash_count
 
@@ -49,6 +50,7 @@ def count_weights(linears: Iterable[Linear]) -> int:
 def _matrix_bytes(linears: Iterable[Linear], bits: float) -> int:
     total = 0.0
     for linear in linears:
-        total += linear.outputs * (padded_columns(linear.inputs) * bits / 8 + _ROW_BYTES)
+        own_bits = MXFP4_BITS if linear.mxfp4 else bits
+        total += linear.outputs * (padded_columns(linear.inputs) * own_bits / 8 + _ROW_BYTES)
         total += linear.inputs * _COLUMN_BYTES
     return int(total)

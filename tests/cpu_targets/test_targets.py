@@ -19,6 +19,7 @@ CASES = {
     "qwen3_5_moe_text": dict(kv="int8", full_head=False),
     "qwen2": dict(kv="bf16", recipe="w8"),
     "granitemoehybrid": dict(kv="int8", recipe="w4a4"),
+    "gpt_oss, MXFP4": dict(kv="int8"),
     "phi": dict(kv="bf16", recipe="none"),
 }
 # One worker takes all of a target's cases, so that the other does not wait while it is compiled.

@@ -10,6 +10,7 @@ import pytest
 from orbitquant.kernels.matrix import Format
 from tests import pretend_gpu
 from tests.cuda.binaries import disassemble, instructions, instructions_behind_weights, load_batches, resources
+from tests.kernels.inputs import DENSE_FORMATS
 
 EXTENSION = None if pretend_gpu.is_installed() else importlib.util.find_spec("orbitquant._cuda")
 pytestmark = [
@@ -18,7 +19,7 @@ pytestmark = [
 ]
 
 RESERVED_SHARED_BYTES = 1024  # From sm_90 on, cuobjdump counts the driver's own share of each block.
-GEMVS = {format: f"gemvILNS_6FormatE{format.value}" for format in Format}  # Parts of mangled names.
+GEMVS = {format: f"gemvILNS_6FormatE{format.value}" for format in DENSE_FORMATS}  # Parts of mangled names.
 FUSED = "ELb1"
 BYTES_IN_FLIGHT = 64
 
@@ -72,7 +73,7 @@ def test_a_block_leaves_half_the_registers_to_the_next_kernel(usage):
         assert max(used["REG"] for kernel, used in usage.items() if part in kernel) * threads <= 32768
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DENSE_FORMATS)
 def test_weights_stream_in_the_widest_loads(code, format):
     """A lane has 16 bytes of a step, and 4 more of signs, or at 3 bits 12 in all."""
     expected = {"LDG.E.NA.64.CONSTANT" if format is Format.TRELLIS3 else "LDG.E.NA.128.CONSTANT"}

@@ -14,7 +14,7 @@ from tests.backends import ORACLE, relative_error, run
 from tests.cuda.binaries import LEAST_SHARED_BYTES
 from tests.cuda.layer import layer, quantization, same_bits
 from tests.emulator.backend import emulated_backend
-from tests.kernels.inputs import make_rows, make_scoring, random_weight, sampling_ops
+from tests.kernels.inputs import DENSE_FORMATS, make_rows, make_scoring, random_weight, sampling_ops
 
 ONE_AT_A_TIME = Tuning(overlap_launches=False, fuse_append=False, fuse_quant_width=0, prefetch_percent=0)
 
@@ -30,7 +30,7 @@ def test_every_variant_gives_the_same_bits(tuned, variant):
     assert_fused_equals_unfused(tuned, layer([300]), VARIANTS[variant])
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DENSE_FORMATS)
 @pytest.mark.parametrize("cache_type", [torch.int8, torch.bfloat16])
 def test_fused_equals_unfused_in_every_format(tuned, format, cache_type):
     assert_fused_equals_unfused(tuned, layer([130], format=format, cache_type=cache_type, sizes=(96, 160, 7, 1, 80)))

@@ -14,13 +14,13 @@ from orbitquant.method.rotation import Rotation
 from orbitquant.method.weights import Basis
 from tests.backends import relative_error, run, run_beside_oracle
 from tests.cuda.layer import quantization
-from tests.kernels.inputs import make_rows, make_scoring, random_activations, random_weight
+from tests.kernels.inputs import DENSE_FORMATS, make_rows, make_scoring, random_activations, random_weight
 from tests.kernels.test_experts import route
 from tests.kernels.test_matmul import EXACT_FORMATS, product
 from tests.kernels.test_sampling import sampling
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DENSE_FORMATS)
 @pytest.mark.parametrize(("outputs", "width"), [(2100, 576), (9000, 288), (16500, 128), (48, 8256)])
 def test_teams_of_every_size_and_long_streams(kernels, format, outputs, width):
     [(result, expected)] = run_beside_oracle(kernels, product(format, 3, outputs, width))

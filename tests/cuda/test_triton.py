@@ -32,7 +32,7 @@ from tests.kernels.inputs import (
     random_weight,
     signed_codebook,
 )
-from tests.kernels.test_experts import route
+from tests.kernels.test_experts import like_gpt_oss, route
 from tests.kernels.test_matmul import EXACT_FORMATS, product, trellises
 
 # A test of the kernel must not pass on its fallback.
@@ -179,7 +179,8 @@ def expert_product(backend, format, logits, chosen, gated):
     x = random_activations(format, rows if gated else rows * chosen, 192, backend.device)
     weight = backend.matrix(random_weight(format, experts * 144, 192))
     out = torch.full((rows * chosen, 70 if gated else 139), torch.nan, device=backend.device)
-    return routed, ExpertMatmul(x, weight, routed.routing, out, Activation.SILU if gated else Activation.NONE, gated)
+    op = ExpertMatmul(x, weight, routed.routing, out, Activation.SILU if gated else Activation.NONE, gated)
+    return routed, like_gpt_oss(op) if format in (Format.MXFP4, Format.INT8) else op
 
 
 @pytest.mark.parametrize(
@@ -190,6 +191,8 @@ def expert_product(backend, format, logits, chosen, gated):
         (Format.CODEBOOK5, False, [129, 0, 3]),
         (Format.INT8, True, [63, 63, 2]),
         (Format.INT8_GROUPS, False, [0, 0, 128]),
+        (Format.MXFP4, True, [3, 0, 66]),
+        (Format.MXFP4, False, [65, 2]),
     ],
 )
 def test_the_grouped_product_has_the_bits_of_the_decode_kernel(gemm, format, gated, counts):
@@ -288,6 +291,8 @@ def test_it_compiles_to_int8_tensor_cores_without_spills(architecture, format, t
         (86, Format.TRELLIS3, True),
         (90, Format.CODEBOOK5, False),
         (120, Format.INT8_GROUPS, True),
+        (89, Format.MXFP4, True),
+        (90, Format.MXFP4, False),
     ],
 )
 def test_the_grouped_product_compiles_likewise(architecture, format, gated, tmp_path):

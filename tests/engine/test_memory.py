@@ -15,6 +15,7 @@ from orbitquant.runtime.engine.job import Job
 from orbitquant.runtime.families import describe
 from orbitquant.runtime.network.mixers import AttentionMixer
 from orbitquant.runtime.network.workspace import Workspace
+from orbitquant.runtime.store.sizes import stored_bytes
 from orbitquant.runtime.support.checks import MAX_COUNT
 from tests.engine.tools import assert_no_page_leaks, drain, limit_pages, submit, tick
 from tests.pretend_gpu import is_installed
@@ -60,6 +61,22 @@ def test_a_24_gb_card_holds_a_conversation_of_50000_tokens_with_qwen_27b(shared,
     assert footprint.state_bytes == 48 * 4 * (3 * 10240 + 48 * 128 * 128) + 4 * 5120
 
 
+def test_a_16_gb_card_holds_a_conversation_of_50000_tokens_with_gpt_oss_20b(shared, monkeypatch):
+    architecture = describe(json.loads((shared / "data/configs/gpt-oss-20b.json").read_text()))
+    weights = stored_bytes(architecture, "w4a8", 4.5)
+    experts = 24 * 32 * 3 * 2880 * 2880 * 17 // 32
+    assert 1.8e9 < weights - experts < 1.9e9  # Attention, the two tables and the head's copy.
+    card, context = 16e9, 0.5e9
+    leave_free(monkeypatch, card - context - weights)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, card))
+
+    footprint = Footprint(architecture, "cuda", torch.int8, native=True, quantized=True)
+    length = budget.default_max_length([footprint], torch.device("cuda", 0), architecture.context)
+    assert length > 50_000
+    assert context + weights + footprint.total_bytes(length) < card
+    assert footprint.pools[0].page_bytes == footprint.pools[128].page_bytes == PAGE_POSITIONS * 12 * 2 * 8 * (64 + 4)
+
+
 def workspace_bytes(work):
     parts = [*work._activations.values(), *work._routings.values()]
     tensors = [*work._floats.values(), *(value for part in parts for value in vars(part).values())]
@@ -74,6 +91,7 @@ def workspace_bytes(work):
         ("qwen3_5_moe_text", {}),
         ("granitemoehybrid", dict(fuse_rms_quant=False)),
         ("gemma4_text, E2B", {}),
+        ("gpt_oss, MXFP4", {}),
         ("gemma4_text, experts", dict(backend="torch")),
     ],
 )

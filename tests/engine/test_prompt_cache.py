@@ -19,6 +19,7 @@ MODELS = {
     "key bias": ("qwen2", {}),
     "narrow window": ("gemma4_text", {}),
     "wide window": ("gemma4_text", dict(sliding_window=150)),
+    "sinks and experts": ("gpt_oss, MXFP4", {}),
     "longrope": (
         "phi3",
         dict(original_max_position_embeddings=200, rope_parameters=LONGROPE),

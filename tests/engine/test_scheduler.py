@@ -46,6 +46,7 @@ def model(tiny):
         ("llama", dict(full_head=False)),
         ("phi3", {}),  # Its requests pass LongRoPE's length at different steps.
         ("gemma4_text, E2B", {}),
+        ("gpt_oss, MXFP4", {}),
         ("qwen3_5_moe_text", {}),
     ],
 )

@@ -97,6 +97,7 @@ def outcome(result):
         ("granitemoehybrid", {}, 1),
         ("qwen4_moe_text", {}, 4),
         ("lfm3", {}, 1),
+        ("gpt_oss, MXFP4", {}, 1),
     ],
 )
 @examples(max_examples=25)

@@ -1,5 +1,7 @@
 """Random arguments for ops, drawn on the CPU so that every back end gets the same ones."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -16,6 +18,7 @@ from orbitquant.method.codebook import Codebook
 from orbitquant.method.trellis import TRELLISES
 from orbitquant.method.weights import Weight
 
+DENSE_FORMATS = [format for format in Format if format is not Format.MXFP4]  # Only experts have that.
 CODEBOOKS = {
     Format.CODEBOOK4: Codebook.solve(576),
     Format.CODEBOOK5: Codebook.solve(576, 5).on_small_levels(576),
@@ -37,6 +40,10 @@ def signed_codebook(magnitudes):
 
 def random_weight(format, rows, columns, codebook=None):
     scales = torch.rand(rows) + 0.5
+    if format is Format.MXFP4:
+        groups = -(-columns // 32)
+        codes = torch.randint(256, (rows, 16 * groups), dtype=torch.uint8)
+        return Weight.mxfp4(codes, torch.randint(119, 124, (rows, groups), dtype=torch.uint8))
     if format.is_trellis:
         trellis = codebook or CODEBOOKS[format]
         codes = torch.randint(0, len(trellis.entries), (rows, columns), dtype=torch.uint8) * trellis.nibbles.step
@@ -64,7 +71,10 @@ def random_activations(format, rows, columns, device):
     values = torch.randn(rows, columns)
     if format is Format.BF16:
         return activations(values, torch.rand(rows) + 0.5, device)
-    return activations(*absmax_int8(values), device)
+    x = activations(*absmax_int8(values), device)
+    if format is Format.MXFP4:
+        return replace(x, group_scales=(torch.rand(rows, x.values.shape[1] // 32) + 0.5).to(device))
+    return x
 
 
 def make_rows(device, **fields):

@@ -1,19 +1,27 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from orbitquant.kernels.experts import Blend, ExpertMatmul, Route, Routing
-from orbitquant.kernels.matmul import Activation, Matmul
+from orbitquant.kernels.matmul import Activation, ClampedGate, Matmul
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.op import round_up
 from tests.backends import relative_error, run, run_beside_oracle
-from tests.kernels.inputs import random_activations, random_weight
+from tests.kernels.inputs import activations, random_activations, random_weight
 
 
 def route(logits, chosen, device, among_chosen=True):
     routing = Routing.empty(len(logits), chosen, logits.shape[1], device)
     return Route(logits.to(device), among_chosen, (torch.rand(logits.shape[1]) + 0.5).to(device), routing)
+
+
+def like_gpt_oss(op):
+    """The same ExpertMatmul with biases, and with a clamped gate if it has any."""
+    bias = torch.randn(16 * op.weight.tiles).to(op.out.device)
+    return replace(op, bias=bias, activation=Activation.NONE, clamp=ClampedGate(1.3, 1.702) if op.gated else None)
 
 
 @given(
@@ -41,9 +49,17 @@ def test_nan_logits_give_real_experts_and_nan_weights(backend):
 
 
 @pytest.mark.parametrize("format", Format)
-@given(st.sampled_from([1, 5, 27]), st.sampled_from([(8, 64), (40, 72), (50, 640)]), st.booleans(), st.booleans())
-def test_each_slot_gets_its_own_experts_product(backend, format, rows, shape, gated, per_slot):
+@given(
+    rows=st.sampled_from([1, 5, 27]),
+    shape=st.sampled_from([(8, 64), (40, 72), (50, 640)]),
+    gated=st.booleans(),
+    per_slot=st.booleans(),
+    as_in_gpt_oss=st.booleans(),
+)
+def test_each_slot_gets_its_own_experts_product(backend, format, rows, shape, gated, per_slot, as_in_gpt_oss):
     outputs, width = shape
+    if format is Format.MXFP4:
+        width = round_up(width, 32)
     experts = 5
     chosen = 2
     padded = 2 * round_up(outputs, 8) if gated else round_up(outputs, 16)
@@ -53,7 +69,8 @@ def test_each_slot_gets_its_own_experts_product(backend, format, rows, shape, ga
         x = random_activations(format, rows * chosen if per_slot else rows, width, on.device)
         weight = on.matrix(random_weight(format, experts * padded, width))
         out = x.scales.new_zeros(rows * chosen, outputs)
-        return [routed, ExpertMatmul(x, weight, routed.routing, out, Activation.SILU, gated)], [out]
+        op = ExpertMatmul(x, weight, routed.routing, out, Activation.SILU, gated)
+        return [routed, like_gpt_oss(op) if as_in_gpt_oss else op], [out]
 
     assert relative_error(*run_beside_oracle(backend, build)[0]) < 1e-5
 
@@ -69,6 +86,24 @@ def test_an_expert_gives_the_bits_of_a_dense_product(backend, format):
         return [routed, ExpertMatmul(x, weight, routed.routing, out), own], [out, dense]
 
     assert torch.equal(*run(backend, build))
+
+
+def test_a_clamped_gate_bounds_infinities_and_keeps_nan(backend):
+    gates = torch.tensor([torch.nan, 1, torch.inf, 9, -9, 1, 1, 0])
+    ups = torch.tensor([1, torch.nan, 1, 9, -9, torch.inf, -torch.inf, 0])
+
+    def build(on):
+        routed = route(torch.ones(1, 1), 1, on.device)
+        x = activations(torch.zeros(1, 64, dtype=torch.int8), torch.ones(1), on.device)
+        weight = on.matrix(random_weight(Format.INT8, 16, 64))
+        out = x.scales.new_zeros(1, 8)
+        bias = torch.cat([gates, ups]).to(on.device)
+        op = ExpertMatmul(x, weight, routed.routing, out, gated=True, bias=bias, clamp=ClampedGate(7.0, 1.702))
+        return [routed, op], [out]
+
+    [(result, expected)] = run_beside_oracle(backend, build)
+    assert result[0].isnan().tolist() == [True] * 2 + [False] * 6
+    torch.testing.assert_close(result, expected, rtol=1e-5, atol=0, equal_nan=True)
 
 
 @given(st.sampled_from([1, 11]), st.sampled_from([1, 3, 10]), st.booleans(), st.booleans())

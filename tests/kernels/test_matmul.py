@@ -11,7 +11,14 @@ from orbitquant.method.packing import pack
 from orbitquant.method.trellis import Trellis
 from orbitquant.method.weights import Weight
 from tests.backends import ORACLE, relative_error, run, run_beside_oracle
-from tests.kernels.inputs import activations, integer_codebook, random_activations, random_weight, signed_codebook
+from tests.kernels.inputs import (
+    DENSE_FORMATS,
+    activations,
+    integer_codebook,
+    random_activations,
+    random_weight,
+    signed_codebook,
+)
 
 EXACT_FORMATS = [Format.CODEBOOK4, Format.CODEBOOK5, Format.TRELLIS4, Format.TRELLIS3, Format.INT8]
 
@@ -26,7 +33,7 @@ def product(format, rows, outputs, width, **weight_options):
 
 
 @given(
-    format=st.sampled_from(Format),
+    format=st.sampled_from(DENSE_FORMATS),
     rows=st.integers(1, 8),
     outputs=st.integers(1, 150),
     width=st.sampled_from([24, 64, 100, 288, 576, 960, 2560]),
@@ -36,7 +43,7 @@ def test_gemv_equals_the_reference(backend, format, rows, outputs, width):
     assert torch.equal(result, expected) if format in EXACT_FORMATS else relative_error(result, expected) < 1e-5
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DENSE_FORMATS)
 @pytest.mark.parametrize("rows", [9, 31, 70])
 def test_gemm_equals_the_reference(backend, format, rows):
     [(result, expected)] = run_beside_oracle(backend, product(format, rows, 83, 576))
@@ -138,7 +145,7 @@ def test_a_trellis_with_the_widest_levels_neither_saturates_nor_overflows(backen
 
 
 @given(
-    format=st.sampled_from(Format),
+    format=st.sampled_from(DENSE_FORMATS),
     rows=st.sampled_from([1, 2, 5]),
     activation=st.sampled_from(Activation),
     gated=st.booleans(),
@@ -158,7 +165,7 @@ def test_epilogues_write_their_columns_and_no_others(backend, format, rows, acti
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DENSE_FORMATS)
 def test_a_row_does_not_depend_on_its_neighbours(backend, format):
     def build(backend):
         weight = backend.matrix(random_weight(format, 40, 960))
@@ -203,8 +210,10 @@ def test_wanted_tiles_of_a_row_range(backend):
 
 @pytest.mark.parametrize("format", Format)
 def test_repacking_loses_nothing(backend, format):
-    weight = random_weight(format, 21, 100)
+    weight = random_weight(format, 21, 96 if format is Format.MXFP4 else 100)
     levels = backend.matrix(weight).levels()[:21].cpu()
+    if format is Format.MXFP4:  # The kernels' levels are twice its values.
+        levels = levels / 2
     assert torch.equal(levels, ORACLE.matrix(weight).levels()[:21].to(levels.dtype))
 
 

@@ -10,6 +10,7 @@ from orbitquant.method.codebook import Codebook
 from orbitquant.method.rotation import Rotation
 from tests.backends import ORACLE, relative_error, run, run_beside_oracle
 
+ROW_QUANTIZERS = [Quantizer.NONE, Quantizer.ABSMAX, Quantizer.CODEBOOK]  # test_mxfp4.py has the other.
 WIDTHS = [7, 24, 128, 288, 576, 960, 1536, 2048, 8192]
 
 
@@ -33,7 +34,7 @@ def prepare(x, norm, quantizer, *, bits=4, rotate=True):
     return build
 
 
-@pytest.mark.parametrize("quantizer", Quantizer)
+@pytest.mark.parametrize("quantizer", ROW_QUANTIZERS)
 @given(rows=st.integers(1, 11), width=st.sampled_from(WIDTHS), norm=st.sampled_from(Norm), rotate=st.booleans())
 def test_integers_equal_the_reference(backend, quantizer, rows, width, norm, rotate):
     x = torch.randn(rows, width, generator=torch.Generator().manual_seed(width)) + 0.3
@@ -43,7 +44,7 @@ def test_integers_equal_the_reference(backend, quantizer, rows, width, norm, rot
     torch.testing.assert_close(*scales, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("quantizer", Quantizer)
+@pytest.mark.parametrize("quantizer", ROW_QUANTIZERS)
 @given(width=st.sampled_from(WIDTHS))
 def test_a_row_that_arrives_permuted_gives_the_same_bits(backend, quantizer, width):
     x = torch.randn(2, width, generator=torch.Generator().manual_seed(width))
@@ -62,7 +63,7 @@ def test_other_activation_widths(backend, bits):
     assert torch.equal(*values)
 
 
-@pytest.mark.parametrize("quantizer", Quantizer)
+@pytest.mark.parametrize("quantizer", ROW_QUANTIZERS)
 @pytest.mark.parametrize("norm", [Norm.NONE, Norm.RMS])
 def test_degenerate_rows_stay_finite(backend, quantizer, norm):
     x = torch.tensor([0.0, 1.0, 1e-30, 1e-40, 1e6])[:, None].repeat(1, 192)
@@ -72,7 +73,7 @@ def test_degenerate_rows_stay_finite(backend, quantizer, norm):
     assert quantizer is Quantizer.NONE or torch.equal(values, expected)
 
 
-@pytest.mark.parametrize("quantizer", Quantizer)
+@pytest.mark.parametrize("quantizer", ROW_QUANTIZERS)
 @pytest.mark.parametrize("norm", Norm)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_non_finite_input_is_not_quantized_away(backend, quantizer, norm, poison):

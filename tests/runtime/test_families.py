@@ -59,6 +59,8 @@ def test_float32_logits_equal_transformers(tiny, family):
         ),
         ("qwen4_moe_text", dict(layer_types=["linear_attention"] * 2, ple_layer_ids=[1, 2])),
         ("lfm3", dict(use_sandwich_norm=False, use_attention_gate=False, conv_L_cache=3)),
+        ("gpt_oss", dict(attention_bias=False, swiglu_alpha=1.1, intermediate_size=64, tie_word_embeddings=True)),
+        ("gpt_oss", dict(hidden_size=72, intermediate_size=36)),
         ("granitemoehybrid", dict(mamba_n_groups=2, mamba_conv_bias=False)),
     ],
 )
@@ -122,6 +124,10 @@ def test_every_spelling_of_rope_settings_is_read(tiny, tmp_path, kind, scaling, 
         ("gpt2", "add_cross_attention", True),
         ("qwen3_5_text", "linear_conv_kernel_dim", 5),
         ("granitemoehybrid", "time_step_limit", [0.0, 0.1]),
+        ("gpt_oss", "experts_per_token", 3),
+        ("gpt_oss", "swiglu_limit", 0.0),
+        ("gpt_oss", "hidden_act", "gelu"),
+        ("gpt_oss, MXFP4", "intermediate_size", 80),
         ("gemma3_text", "attn_logit_softcapping", 50.0),
         ("gemma4_text", "num_kv_shared_layers", 1),
         ("gemma4_text, E2B", "vocab_size_per_layer_input", 16),
@@ -234,13 +240,9 @@ def test_experts_load_fused_or_one_by_one(tiny, tmp_path):
     assert_matches_transformers(tmp_path, reference=tiny("qwen3_moe"))
 
 
-def test_every_real_config_has_native_kernels_but_that_of_gpt_oss(shared):
+def test_every_real_config_has_native_kernels(shared):
     for path in (shared / "data/configs").glob("*.json"):
-        if (settings := json.loads(path.read_text()))["model_type"] == "gpt_oss":
-            with pytest.raises(InputError, match="gpt_oss"):
-                describe(settings)
-        else:
-            assert missing_kernels(describe(settings), None) == [], path.name
+        assert missing_kernels(describe(json.loads(path.read_text())), None) == [], path.name
 
 
 @pytest.mark.parametrize("calibration", ["quick", "full"])
@@ -252,6 +254,8 @@ def test_every_real_config_has_native_kernels_but_that_of_gpt_oss(shared):
         ("granitemoehybrid", {}),
         ("gemma4_text, E2B", {}),
         ("gemma4_text, experts", {}),
+        ("gpt_oss", {}),
+        ("gpt_oss, MXFP4", dict(num_experts_per_tok=6)),  # With fewer, a few near ties would decide the errors.
         ("qwen3_moe", dict(num_experts=200, num_experts_per_tok=1, num_hidden_layers=1)),  # Some get no token.
     ],
 )
