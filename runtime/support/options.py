@@ -33,6 +33,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_THREADS = 256
 MAX_LOGPROBS = 20
 AUDIO_FORMATS = ("flac", "wav")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # Of reasoning, from the least to the most.
 
 Messages = Sequence[Mapping[str, Any]]
 PromptInput = Union[str, Messages, Sequence[int], "torch.Tensor"]
@@ -214,6 +215,12 @@ class Settings(Sampling):
         offered=Offered.FLAG | Offered.BATCH,
         flag="--think/--no-think",
     )
+    reasoning_effort: str | None = option(
+        None,
+        "How hard a reasoning model thinks: none, minimal, low, medium, high, xhigh or max.",
+        one_of(*EFFORTS),
+        offered=Offered.FLAG | Offered.BATCH,
+    )
     template_kwargs: Json | None = option(
         None, "Further variables for the chat template.", check_json_object, offered=Offered.BATCH
     )
@@ -249,4 +256,6 @@ class Settings(Sampling):
     def chat_options(self) -> list[str]:
         """The names of the given options that only a chat can obey."""
         given = [name for name in ("tools", "continue_final_message") if getattr(self, name)]
-        return given + [name for name in ("think", "template_kwargs") if getattr(self, name) is not None]
+        return given + [
+            name for name in ("think", "reasoning_effort", "template_kwargs") if getattr(self, name) is not None
+        ]

@@ -24,6 +24,7 @@ from orbitquant.runtime.text.chat.later_chats import later_chats
 from orbitquant.runtime.text.constraints.grammar import GrammarCompiler
 from orbitquant.runtime.text.defaults import ModelDefaults
 from orbitquant.runtime.text.images import ImageReader, has_images, placeholder_of
+from orbitquant.runtime.text.replies.interface import Layout
 from orbitquant.runtime.text.replies.reply_layout import ReplyLayout
 from orbitquant.runtime.text.tokens.tokenizer import Tokenizer
 
@@ -63,7 +64,7 @@ class EncodedPrompt(NamedTuple):
     """A prompt's ids, the parts that a reply to it may have, and its images with the places of their embeddings."""
 
     ids: list[int]
-    layout: ReplyLayout
+    layout: Layout
     images: Sequence[ShownImage] = ()
     spans: Sequence[EmbeddingSpan] = ()
 
@@ -72,7 +73,7 @@ class CheckedPrompt(NamedTuple):
     """A prompt that has passed all checks, together with its settings."""
 
     request: Request  # Without its random key, which is only drawn once the request can no longer be refused.
-    layout: ReplyLayout
+    layout: Layout
     continues_text: bool  # Whether the reply goes on in the middle of a text, where a leading space counts.
     call_ids: Sequence[object] = ()  # Of the chat's earlier tool calls, which a new call's id must not repeat.
 
@@ -91,8 +92,9 @@ class Prompter:
         """The configs' end ids, and the tokenizer's, since a fine-tune's configs often keep those of its base."""
         ends = self.defaults.end_ids
         if self.tokenizer:
-            turn_ends = self.tokenizer.turn_end_ids if chat else ()
-            ends = [*turn_ends, self.tokenizer.inner.eos_token_id, *ends]
+            ends = [self.tokenizer.inner.eos_token_id, *ends]
+            if chat:
+                ends = self.chat_format.replies.end_ids(ends)
         return [end for end in dict.fromkeys(ends) if end in range(self.vocabulary)]
 
     @property
@@ -130,10 +132,10 @@ class Prompter:
         """
         tokenizer = self.require_tokenizer()
         chat = None
-        layout = ReplyLayout()
+        layout: Layout = ReplyLayout()
         if not isinstance(prompt, str):
             messages = self.images.read(prompt, most, name)
-            chat, layout = self.chat_format.render(messages, self._without_idle_effort(settings))
+            chat, layout = self.chat_format.render(messages, settings)
         text = check_text(name, chat.text if chat else prompt)
         # A text of up to twice the limit is still counted, since an agent shortens its history by the excess.
         if len(text) > MOST_CHARACTERS_PER_TOKEN * most or tokenizer.surely_exceeds(text, 2 * most):
@@ -183,13 +185,6 @@ class Prompter:
         continues_text = not is_chat(prompt) or settings.continue_final_message
         call_ids = _call_ids(prompt) if layout.tools else ()
         return CheckedPrompt(request, layout, continues_text, call_ids)
-
-    def _without_idle_effort(self, settings: Settings) -> Settings:
-        """Drops the wish to think that reasoning_effort implies, if the model cannot. Clients send it to any model."""
-        has_effort = "reasoning_effort" in (settings.template_kwargs or {})
-        if settings.think and has_effort and not self.chat_format.replies.thinks:
-            return replace(settings, think=None)
-        return settings
 
     def _encode(self, prompt: PromptInput, most: int, name: str, settings: Settings) -> EncodedPrompt:
         if isinstance(prompt, str) or is_chat(prompt):

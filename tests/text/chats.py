@@ -12,7 +12,8 @@ from benchmarks.folders import EOS, byte_tokenizer
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.text.chat.chat_format import ChatFormat
 from orbitquant.runtime.text.constraints.grammar import GrammarCompiler
-from orbitquant.runtime.text.replies.reply_parser import Parts, ReplyParser
+from orbitquant.runtime.text.replies.parts import Parts
+from orbitquant.runtime.text.replies.reply_parser import ReplyParser
 from orbitquant.runtime.text.tokens.streaming import Detokenizer
 from orbitquant.runtime.text.tokens.tokenizer import Tokenizer
 
@@ -59,6 +60,34 @@ MANNERS = {
     ),
     "mistral list": (_template(f"[TOOL_CALLS][{_JSON_CALL}]"), ["[TOOL_CALLS]"]),
 }
+
+# It has the rules of gpt-oss's: one system message, one call to a turn, quoted results, and simple types only.
+HARMONY_TEMPLATE = """<|start|>system<|message|>Effort: {{ reasoning_effort | default("medium") }}<|end|>
+{%- set instructions = messages[0].content if messages[0].role == "system" else "" %}
+{%- if instructions or tools %}<|start|>developer<|message|>{{ instructions }}
+{%- for tool in tools or [] %}{{ "\\n// " + tool.function.description + "\\n" + tool.function.name }}
+{%- for key, schema in tool.function.parameters.properties.items() %}
+{{- "\\n// " + schema.description if schema.description }}{{ "\\n" + key }}: {{ schema.type or "any" }}
+{{- " = " + schema.default if schema.enum and schema.default is defined }}
+{%- endfor %}{% endfor %}<|end|>{% endif %}
+{%- for m in messages %}
+{%- if m.role == "user" %}<|start|>user<|message|>{{ m.content }}<|end|>
+{%- elif m.role == "tool" -%}
+<|start|>functions.{{ m.name }} to=assistant<|channel|>commentary<|message|>{{ m.content | tojson }}<|end|>
+{%- elif m.role == "assistant" %}
+{%- if "<|channel|>" in m.content ~ m.thinking or (m.tool_calls and m.content and m.thinking) %}
+{{- raise_exception("refused") }}
+{%- elif m.tool_calls %}
+{%- set answers = messages[loop.index:] | selectattr("role", "eq", "assistant") | rejectattr("tool_calls") | list %}
+{%- if (m.content or m.thinking) and not answers -%}
+<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>
+{%- endif %}{% set f = m.tool_calls[0].function -%}
+<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>
+{%- else %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>
+{%- endif %}{% endif %}{% endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
+HARMONY_TOKENS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
+ALL_MANNERS = MANNERS | {"harmony": (HARMONY_TEMPLATE, HARMONY_TOKENS)}
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -73,7 +102,7 @@ CLOCK = tool("clock", {})
 
 def chat_folder(source, target, manner, **tokenizer_settings):
     shutil.copytree(source, target)
-    tokenizer, (template, markers) = byte_tokenizer(), MANNERS[manner]
+    tokenizer, (template, markers) = byte_tokenizer(), ALL_MANNERS[manner]
     tokenizer.add_tokens(markers, special_tokens=True)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(target)
@@ -107,8 +136,8 @@ class Stage:
         tokens = self.tokenizer.encode_rendered(text)
         if matcher and not self.follows(matcher, [*tokens, EOS]):
             return None
-        parser = ReplyParser(layout)
-        detokenizer = Detokenizer(self.tokenizer, (), self.chat_format.replies.markers)
+        parser = layout.parser() or ReplyParser(layout)
+        detokenizer = Detokenizer(self.tokenizer, (), {**layout.markers, **self.chat_format.replies.markers})
         pieces = [parser.push(detokenizer.push(token)) for token in tokens] + [parser.finish(was_cut=False)]
         return Parts(
             "".join(piece.text for piece in pieces),

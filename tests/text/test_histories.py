@@ -22,7 +22,9 @@ from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.text.chat.chat_format import ChatFormat
 from orbitquant.runtime.text.chat.messages import for_template
 from orbitquant.runtime.text.chat.template_probes import try_to_render
+from orbitquant.runtime.text.harmony.format import speaks_harmony
 from orbitquant.runtime.text.tokens.tokenizer import Tokenizer
+from tests.text.chats import HARMONY_TEMPLATE, HARMONY_TOKENS
 
 
 def refuse_if(condition):
@@ -61,6 +63,7 @@ TEMPLATES = {
         SYSTEM_FIRST + ALTERNATING, WORDS_OR_CALLS, refuse_if("c.id | length != 9")
     ),
     "takes one call at a time": template(refuse_if("m.tool_calls | length > 1"), WORDS_OR_CALLS),
+    "harmony": HARMONY_TEMPLATE,
     "needs descriptions": "{% for t in tools or [] %}{{ t.function.description + '.' }}{% endfor %}" + template(),
 }
 EXAMPLES = 25
@@ -87,7 +90,10 @@ READ = {"type": "function", "function": {"name": "read", "description": "Reads."
 @cache
 def tokenizer_with(source):
     with TemporaryDirectory() as folder:
-        byte_tokenizer().save_pretrained(folder)
+        inner = byte_tokenizer()
+        if "<|channel|>" in source:
+            inner.add_tokens(HARMONY_TOKENS, special_tokens=True)
+        inner.save_pretrained(folder)
         Path(folder, "chat_template.jinja").write_text(source, encoding="utf-8")
         return Tokenizer({path.name: path for path in Path(folder).iterdir()})
 
@@ -180,7 +186,10 @@ def test_any_history_reaches_the_model_whole(source, turns, tools):
 @given(st.data())
 def test_a_history_that_the_template_takes_gives_the_prompt_of_transformers(source, data):
     turns = [[says("user", "word100x")], *data.draw(histories())[:3]]
-    has_syntax = format_with(source).replies.syntax is not None
+    is_harmony = speaks_harmony(tokenizer_with(source))
+    if is_harmony:  # Its results, and its words beside calls, follow the specification and not the template.
+        turns = [turn for turn in turns if "tool_calls" not in turn[0]]
+    has_syntax = is_harmony or format_with(source).replies.syntax is not None
     tools = data.draw(st.sampled_from([None, [READ]])) if has_syntax else None
     messages = for_template(flat(turns))
     # Without a word in it, nothing would show that a part was dropped or moved.

@@ -21,7 +21,9 @@ from orbitquant.runtime.text.replies.reply_parser import ReplyParser
 from tests.text.chats import HI, MANNERS, Stage, tool
 
 _FOLDER = os.environ.get("ORBITQUANT_TEST_TEMPLATES")
-REAL_TEMPLATES = sorted(map(str, Path(_FOLDER).glob("*.jinja"))) if _FOLDER else []
+ALL_REAL_TEMPLATES = sorted(map(str, Path(_FOLDER).glob("*.jinja"))) if _FOLDER else []
+REAL_HARMONY_TEMPLATES = [path for path in ALL_REAL_TEMPLATES if "<|channel|>" in Path(path).read_text()]
+REAL_TEMPLATES = [path for path in ALL_REAL_TEMPLATES if path not in REAL_HARMONY_TEMPLATES]
 EXAMPLES = 40 if _FOLDER else 10
 _END_OF_TURN = re.compile(r"</s>|<\|(?:im_end|eot_id|end\w*)\|>|<\|tool_response>|<turn\|>|<end_of_turn>")
 NOTATIONS = ["hermes", "xml", "gemma"]

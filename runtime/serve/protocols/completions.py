@@ -61,7 +61,8 @@ def _count_characters(utf8: list[int]) -> int:
 
 def _read(post: Post) -> ApiRequest:
     max_tokens = post.defaults.max_new_tokens or _DEFAULT_MAX_TOKENS
-    defaults = replace(post.defaults, max_new_tokens=max_tokens, think=None)  # Only a chat can be told to think.
+    # Only a chat can be told to think.
+    defaults = replace(post.defaults, max_new_tokens=max_tokens, think=None, reasoning_effort=None)
     body = read_completion_body(post.fields, defaults, post.ignored)
     return read_request(post, body, CompletionWriter)
 

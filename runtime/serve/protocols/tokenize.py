@@ -27,7 +27,7 @@ def _read(post: Post) -> Tokenization:
     if "messages" in fields:
         body = read_chat_body(fields, post.defaults, post.ignored)
     elif isinstance(fields.get("prompt"), str):
-        body = read_completion_body(fields, replace(post.defaults, think=None), post.ignored)
+        body = read_completion_body(fields, replace(post.defaults, think=None, reasoning_effort=None), post.ignored)
         if not adds_special_tokens:
             tokenize = _ids_without_special_tokens
     else:

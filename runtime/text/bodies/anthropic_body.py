@@ -44,6 +44,9 @@ _REFUSED = {
 _KNOWN_KEYS = frozenset({*_SETTING_KEYS, *_OWN_KEYS, *_BOOKKEEPING, *_REFUSED})
 _THINKING_TYPES = ("enabled", "adaptive", "between_tools", "disabled")
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
+# The least budgets of thinking tokens that stand for these efforts.
+_MEDIUM_BUDGET = 4096
+_HIGH_BUDGET = 16_384
 
 
 def read_messages_body(fields: Json, defaults: Settings, ignored: IgnoredFields) -> Body:
@@ -107,9 +110,13 @@ def _with_tools(fields: Json, settings: Settings, tools: Tools) -> Settings:
 
 def _with_output_config(fields: Json, settings: Settings, ignored: IgnoredFields) -> Settings:
     """Adds whether and how hard the model thinks, and any schema for its answer."""
-    thinks = bool(settings.think)  # Unlike OpenAI's clients, Anthropic's expect no thinking unless it is asked for.
+    flags_effort = None if settings.reasoning_effort == "none" else settings.reasoning_effort
+    # Unlike OpenAI's clients, Anthropic's expect no thinking unless it is asked for.
+    thinks = bool(flags_effort) if settings.think is None else settings.think
+    effort = flags_effort or "medium"
     if "thinking" in fields:
         thinks = _read_thinking(fields["thinking"])
+        effort = _effort_of_budget(fields["thinking"].get("budget_tokens")) or effort
     with blaming_field("output_config"):
         config = fields.get("output_config", {})
         if not isinstance(config, dict):
@@ -117,11 +124,12 @@ def _with_output_config(fields: Json, settings: Settings, ignored: IgnoredFields
         config = without_nulls(config)
         ignored.add_unknown(config, ("effort", "format"), "output_config.")
 
-        effort = config.get("effort", "medium")
-        check_choice("the effort of output_config", effort, _EFFORTS)
+        if "effort" in config:
+            effort = config["effort"]
+            check_choice("the effort of output_config", effort, _EFFORTS)
         # With an effort among the keywords, a model that cannot think just answers.
         keywords = {"reasoning_effort": effort if thinks else "none"}
-        settings = replace(settings, think=thinks, template_kwargs=keywords)
+        settings = replace(settings, think=thinks, reasoning_effort=None, template_kwargs=keywords)
 
         answer_format = config.get("format", fields.get("output_format"))  # The latter is the field's older name.
         if answer_format is None:
@@ -130,11 +138,20 @@ def _with_output_config(fields: Json, settings: Settings, ignored: IgnoredFields
 
 
 def _read_thinking(given: object) -> bool:
-    """Whether the model is to think. A budget is a hint, and the thinking is returned whatever `display` says."""
+    """Whether the model is to think. The thinking is returned whatever `display` says."""
     kind = given.get("type") if isinstance(given, dict) else None
     with blaming_field("thinking"):
         check_choice("the type of thinking", kind, _THINKING_TYPES)
     return kind != "disabled"
+
+
+def _effort_of_budget(tokens: object) -> str | None:
+    """The effort that a budget of thinking tokens hints at, or None if there is no such number."""
+    if not isinstance(tokens, int):
+        return None
+    if tokens < _MEDIUM_BUDGET:
+        return "low"
+    return "medium" if tokens < _HIGH_BUDGET else "high"
 
 
 def _read_schema(given: object) -> Json:

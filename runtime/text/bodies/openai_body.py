@@ -10,7 +10,7 @@ from typing import Any
 from orbitquant.errors import InputError
 from orbitquant.runtime.support.checks import check_choice
 from orbitquant.runtime.support.declarations import Offered
-from orbitquant.runtime.support.options import MAX_LOGPROBS, PromptInput, Settings
+from orbitquant.runtime.support.options import EFFORTS, MAX_LOGPROBS, PromptInput, Settings
 from orbitquant.runtime.support.structure_checks import Json, check_json_object
 from orbitquant.runtime.text.bodies.body import MAX_CHOICES, Body
 from orbitquant.runtime.text.bodies.dialects import UNSUPPORTED_FIELDS, in_our_names, refuse_unsupported
@@ -50,7 +50,6 @@ _BOOKKEEPING = frozenset(
 )
 # Some chat templates show the model what a function returns, under one of the last two keys.
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict", "response", "return")
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _VLLM_FORMATS = {"json": "json_schema", "regex": "regex", "grammar": "grammar"}
 _UNSUPPORTED_VLLM_FORMATS = (
     *("choice", "json_object", "structural_tag"),
@@ -233,7 +232,7 @@ def _with_template_keywords(fields: Json, settings: Settings) -> Settings:
     if "reasoning_effort" in fields:
         effort = fields["reasoning_effort"]
         with blaming_field("reasoning_effort"):
-            check_choice("reasoning_effort", effort, _EFFORTS)
+            check_choice("reasoning_effort", effort, EFFORTS)
         keywords = {"reasoning_effort": effort} | keywords
-        settings = replace(settings, think=effort != "none")
+        settings = replace(settings, think=effort != "none", reasoning_effort=None)
     return replace(settings, template_kwargs=keywords)

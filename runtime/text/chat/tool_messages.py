@@ -89,10 +89,10 @@ def _fitted_round(message: Json, results: list[Json], probe: TemplateProbe) -> l
         message = {"role": "assistant", "content": ""}
     if probe.keeps_parallel_calls:
         return [*fitted, message | {"tool_calls": calls}, *results]
-    return fitted + _one_call_at_a_time(message, calls, results)
+    return fitted + one_call_at_a_time(message, calls, results)
 
 
-def _one_call_at_a_time(message: Json, calls: list[Json], results: list[Json]) -> list[Json]:
+def one_call_at_a_time(message: Json, calls: list[Json], results: list[Json]) -> list[Json]:
     """A message for each call, followed by that call's result. The first message has the assistant's words."""
     waiting: dict[str | None, deque[Json]] = defaultdict(deque)
     for result in results:

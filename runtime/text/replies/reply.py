@@ -13,7 +13,7 @@ from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.store.loaded_model import LoadedModel
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.replies.call_collector import Call
-from orbitquant.runtime.text.replies.reply_parser import Parts
+from orbitquant.runtime.text.replies.parts import Parts
 from orbitquant.runtime.text.replies.reply_text import ReplyText
 from orbitquant.runtime.text.tokens.logprobs import describe_scores
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.support.structure_checks import Json
-from orbitquant.runtime.text.constraints.json_grammar import OUTER_SPACE, SOME_SPACE, JsonGrammar
+from orbitquant.runtime.text.constraints.json_grammar import OUTER_SPACE, SOME_SPACE
 from orbitquant.runtime.text.constraints.lark import ANY_BYTES, ANY_TEXT, Lark, all_of, any_of, literal, text_without
-from orbitquant.runtime.text.constraints.schema import Budget, Schema
-from orbitquant.runtime.text.replies.call_syntax import CallForm, CallSyntax, Tools
+from orbitquant.runtime.text.replies.call_syntax import CallForm, CallSyntax
+from orbitquant.runtime.text.replies.interface import Layout, Parser, formatted_answer
+from orbitquant.runtime.text.replies.reply_parser import ReplyParser
+from orbitquant.runtime.text.replies.template_parser import TemplateParser
 
 
 @dataclass(frozen=True)
@@ -21,29 +23,31 @@ class ThinkingMarkers:
     control_token: str = ""  # The special token with which the opening begins, if it has one.
 
 
-@dataclass(frozen=True)
-class ReplyLayout:
-    """The parts that one reply may have, and how far its prompt has come. By default it is one piece of text."""
+@dataclass(frozen=True, kw_only=True)
+class ReplyLayout(Layout):
+    """The layout of a reply whose markers stand within its text. By default it is one piece of text."""
 
     thinking: ThinkingMarkers | None = None  # None if the reply cannot think.
     is_thinking: bool = False  # The prompt has opened it.
-    begun: str = ""  # What the prompt holds of the answer.
-    has_format: bool = False  # A schema, a regex or a grammar governs the answer, so no marker counts within it.
-    tools: Tools = field(default_factory=dict)  # Those that may be called.
     syntax: CallSyntax | None = None  # With tools, None means that only `own_fields` knows it.
     barred_syntax: CallSyntax | None = None  # Of the tools that the prompt shows, if none may be called.
-    requires_call: bool = False
     parallel: bool = True
     own_fields: Json = field(default_factory=dict)  # Of the tokenizer's response template, if that reads the reply.
 
     def grammar(self, settings: Settings) -> Lark | None:
-        """The grammar that the reply must follow, or None if it is free."""
         if settings.answer_formats or self.syntax:
             return _ReplyGrammar(self, settings).lark
         if self.barred_syntax:
             lark = Lark("tool_choice")
             lark.start = lark.terminal(_text_without_calls(self.barred_syntax))
             return lark
+        return None
+
+    def parser(self) -> Parser | None:
+        if self.own_fields:
+            return TemplateParser(self)
+        if self.thinking or self.syntax:
+            return ReplyParser(self)
         return None
 
 
@@ -122,7 +126,7 @@ class _ReplyGrammar:
         """An answer that must be calls, or must follow the request's schema, regex or grammar."""
         alternatives = [f"{self._block(form)} {self._after_call(form)}" for form in self._forms]
         if not self._layout.requires_call:
-            alternatives.append(self._formatted_answer())
+            alternatives.append(formatted_answer(self.lark, self._settings))
         return any_of(alternatives)
 
     def _block(self, form: CallForm) -> str:
@@ -140,16 +144,6 @@ class _ReplyGrammar:
             if not each.is_last
         ]
         return f"{any_of(blocks)}* {SOME_SPACE}?"
-
-    def _formatted_answer(self) -> str:
-        settings = self._settings
-        if settings.json_schema is not None:
-            schema = Schema(settings.json_schema, "json_schema", strict=settings.strict_schema, budget=Budget())
-            return f"{SOME_SPACE}? {JsonGrammar(self.lark, schema).rule()}"
-        if settings.regex is not None:
-            return self.lark.regex(settings.regex)
-        assert settings.grammar is not None
-        return self.lark.grammar(settings.grammar)
 
 
 def _text_without_calls(syntax: CallSyntax) -> str:

@@ -1,12 +1,9 @@
 """The way from a reply's tokens to its parts: the detokenizer, then the parser, then the stop strings."""
 
-from collections.abc import Collection
-
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.text.prompts import CheckedPrompt, Prompter
-from orbitquant.runtime.text.replies.reply_layout import ReplyLayout
-from orbitquant.runtime.text.replies.reply_parser import Parts, ReplyParser
-from orbitquant.runtime.text.replies.template_parser import TemplateParser
+from orbitquant.runtime.text.replies.interface import Parser
+from orbitquant.runtime.text.replies.parts import Parts
 from orbitquant.runtime.text.tokens.streaming import Detokenizer, StopFilter
 
 
@@ -20,7 +17,7 @@ class ReplyText:
         self.tokenizer = prompter.tokenizer
         self.reasoning_tokens = 0  # Those that have opened, continued or closed the thinking.
         self.earlier_call_ids = prompt.call_ids
-        self._parser: ReplyParser | TemplateParser | None = None
+        self._parser: Parser | None = None
         self._detokenizer: Detokenizer | None = None
         # A schema's grammar lets the model begin with whitespace, which is no part of the value.
         self._drops_leading_space = settings.json_schema is not None and not prompt.layout.begun
@@ -33,17 +30,13 @@ class ReplyText:
         is_plain_chat = not (prompt.continues_text or settings.chat_options or settings.answer_formats)
         if is_plain_chat:
             layout = replies.plain_layout(prompt.request.prompt)
-        self._parser = _parser_for(layout)
+        self._parser = layout.parser()
 
         context = prompt.request.prompt if prompt.continues_text else ()
-        markers: Collection[int] = ()
+        markers = dict(layout.markers)
         if prompt.request.constraint:  # The grammar counts a first token's leading space, so the text must keep it.
             context = self.tokenizer.word_ids
-            markers = replies.markers
-        elif layout.own_fields:
-            markers = replies.markers
-        elif layout.thinking:
-            markers = replies.thinking_markers
+            markers |= replies.markers
         self._detokenizer = Detokenizer(self.tokenizer, context, markers)
 
         stops = settings.stop
@@ -93,11 +86,3 @@ class ReplyText:
             text = text.lstrip()
             self._drops_leading_space = not text
         return text
-
-
-def _parser_for(layout: ReplyLayout) -> ReplyParser | TemplateParser | None:
-    if layout.own_fields:
-        return TemplateParser(layout)
-    if layout.thinking or layout.syntax:
-        return ReplyParser(layout)
-    return None

@@ -2,13 +2,15 @@
 
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orbitquant.errors import InputError, one_line
 from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.replies.call_collector import Call, NewCalls
-from orbitquant.runtime.text.replies.reply_layout import ReplyLayout
-from orbitquant.runtime.text.replies.reply_parser import Parts, PartsWriter
+from orbitquant.runtime.text.replies.parts import Parts, PartsWriter
+
+if TYPE_CHECKING:
+    from orbitquant.runtime.text.replies.reply_layout import ReplyLayout
 
 THINKING_FIELDS = ("thinking", "reasoning_content", "reasoning")  # What response templates call it.
 _VERBATIM = {"content": "text", "content_args": {"strip": False}, "repeats": True}
@@ -20,7 +22,7 @@ class TemplateParser:
     No grammar governs its calls, and the template reads only whole ones, so each is given out in one piece.
     """
 
-    def __init__(self, layout: ReplyLayout) -> None:
+    def __init__(self, layout: "ReplyLayout") -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
         self._tools = layout.tools
@@ -89,7 +91,7 @@ class TemplateParser:
         self._block = ""
 
 
-def _response_template(layout: ReplyLayout) -> Json:
+def _response_template(layout: "ReplyLayout") -> Json:
     fields = {name: own for name, own in layout.own_fields.items() if name != "tool_calls" or layout.tools}
     if layout.thinking and fields.keys().isdisjoint(THINKING_FIELDS):
         opening = rf"\A\s*{re.escape(layout.thinking.opening)}"

@@ -1,7 +1,7 @@
 """Turns tokens into text as they arrive, and ends that text at a stop string."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from orbitquant.runtime.support.checks import check_stop_strings
 from orbitquant.runtime.text.tokens.tokenizer import REPLACEMENT_CHARACTER, Tokenizer
@@ -18,10 +18,12 @@ class Detokenizer:
     they end in the middle of a character.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), markers: Collection[int] = ()) -> None:
-        """`context` is a prompt that the text continues. Of the special tokens, only `markers` are written out."""
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), markers: Mapping[int, str] | None = None
+    ) -> None:
+        """`context` is a prompt that the text continues. Of the special tokens, only `markers` give a text."""
         self._tokenizer = tokenizer
-        self._markers = markers
+        self._markers = markers or {}
         self._has_begun = any(token not in tokenizer.special_tokens for token in context)
         self._waiting: list[int] = []  # The ids whose text has not been given out.
 
@@ -30,7 +32,7 @@ class Detokenizer:
         if token in self._markers:
             piece = self.flush()
             self._waiting = []
-            return piece + self._tokenizer.special_tokens[token]
+            return piece + self._markers[token]
         if token in self._tokenizer.special_tokens:
             return ""
         if self._has_begun and not self._waiting:

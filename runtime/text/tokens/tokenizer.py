@@ -99,10 +99,12 @@ class Tokenizer:
         ids: list[int] = self.inner(text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids
 
-    def defuse_chat(self, messages: Messages, keywords: Json, markers: Iterable[str] = ()) -> tuple[list[Json], Json]:
+    def defuse_chat(
+        self, messages: Messages, keywords: Json, markers: Iterable[str] = (), *, in_every_role: bool = False
+    ) -> tuple[list[Json], Json]:
         """Makes special tokens plain text in a user's or a tool's words, in tool calls and in template keywords.
 
-        The placeholder and the `markers` of images become plain text in every message.
+        The placeholder and the `markers` of images become plain text in every message, and with `in_every_role` all do.
         """
         image_texts = [*self._placeholders, *markers]
         image_start = _first_characters(image_texts)
@@ -110,7 +112,7 @@ class Tokenizer:
         for message in messages:
             if image_texts:
                 message = _with_breaks(message, image_start)
-            if message["role"] in _UNTRUSTED_ROLES:
+            if in_every_role or message["role"] in _UNTRUSTED_ROLES:
                 defused.append(_with_breaks(message, self._special_start))
             elif "tool_calls" in message:
                 defused.append({**message, "tool_calls": _with_breaks(message["tool_calls"], self._special_start)})

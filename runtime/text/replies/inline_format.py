@@ -1,4 +1,4 @@
-"""How a model marks its thinking and its tool calls, found from its chat template."""
+"""How a model marks its thinking and its tool calls within its text, found from its chat template."""
 
 import json
 import re
@@ -6,13 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from orbitquant.runtime.support.custom_tools import as_function
-from orbitquant.runtime.support.options import Settings
-from orbitquant.runtime.support.structure_checks import Json, read_tool_choice
+from orbitquant.runtime.support.options import EFFORTS, Settings
+from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.chat.template_probes import QUESTION, TOOLS, calling, try_to_render
-from orbitquant.runtime.text.constraints.schema import Budget
-from orbitquant.runtime.text.replies.arguments import tool_schema
 from orbitquant.runtime.text.replies.call_syntax import JSON_LIST, SYNTAXES, CallSyntax, LlamaSyntax
+from orbitquant.runtime.text.replies.interface import ChatText, Layout, ReplyFormat, callable_tools
 from orbitquant.runtime.text.replies.reply_layout import ReplyLayout, ThinkingMarkers
 from orbitquant.runtime.text.replies.template_parser import THINKING_FIELDS
 from orbitquant.runtime.text.tokens.tokenizer import Tokenizer
@@ -28,39 +26,38 @@ _THINKING = (
 _OPENING_TOKENS = 8  # A prompt that opens the thinking does so within this many of its last tokens.
 
 
-class ReplyFormat:
-    """The markup of one model's replies, from which each request's layout is made."""
+class InlineFormat(ReplyFormat):
+    """The format of a reply that is one text, with markers around its thinking and its calls."""
+
+    efforts = EFFORTS
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         # The parts of a reply according to the tokenizer's response template, if it has one.
         self.own_fields: Json = (getattr(tokenizer.inner, "response_template", None) or {}).get("fields", {})
 
-    def layout(
-        self, text: str, content: str, syntax: CallSyntax | None, enable_thinking: object, settings: Settings
-    ) -> tuple[str, ReplyLayout]:
-        """A rendered chat's final text, and the layout of its reply.
+    def end_ids(self, configured: Sequence[int]) -> list[int]:
+        return [*self._tokenizer.turn_end_ids, *configured]
 
-        `content` is how that reply has begun, `syntax` how the chat asks for calls, and `enable_thinking` what the
-        template was given under that name.
-        """
-        callable_tools, required = read_tool_choice(settings.tool_choice, list(settings.tools or ()))
+    def layout(self, chat: ChatText, content: str, enable_thinking: object, settings: Settings) -> tuple[str, Layout]:
+        tools, required = callable_tools(settings)
+        syntax = chat.syntax if tools else None
         has_format = bool(settings.answer_formats)
         if isinstance(syntax, LlamaSyntax) and has_format and not required:
             syntax = replace(syntax, needs_tag=True)
         is_unknown = bool(self.own_fields) and not (syntax or self.syntax or has_format)
-        is_barred = bool(settings.tools) and not callable_tools and not is_unknown
-        budget = Budget()
+        is_barred = bool(settings.tools) and not tools and not is_unknown
         layout = ReplyLayout(
             has_format=has_format,
-            tools={as_function(tool)["function"]["name"]: tool_schema(tool, budget) for tool in callable_tools},
+            tools=tools,
             syntax=syntax,
             barred_syntax=(self.syntax or JSON_LIST) if is_barred else None,
             requires_call=required,
             parallel=settings.parallel_tool_calls,
             own_fields=self.own_fields if is_unknown else {},
         )
-        return self._with_thinking(text, content, layout, enable_thinking)
+        text, layout = self._with_thinking(chat.text, content, layout, enable_thinking)
+        return text, replace(layout, markers=self.markers if is_unknown else self._thinking_markers)
 
     def plain_layout(self, prompt: Sequence[int]) -> ReplyLayout:
         """The layout for a chat without options. Its thinking is set apart only if special tokens mark it."""
@@ -68,7 +65,7 @@ class ReplyFormat:
             return ReplyLayout()
         ending = b"".join(self._tokenizer.token_bytes(prompt[-_OPENING_TOKENS:]))
         is_thinking = ending.rstrip().endswith(self._thinking.opening.rstrip().encode())
-        return ReplyLayout(self._thinking, is_thinking)
+        return ReplyLayout(thinking=self._thinking, is_thinking=is_thinking, markers=self._thinking_markers)
 
     @cached_property
     def markers(self) -> dict[int, str]:
@@ -78,10 +75,10 @@ class ReplyFormat:
         pieces = [*JSON_LIST.markers, own_markers]
         if self.syntax:
             pieces += self.syntax.markers
-        return self._special_tokens_in(pieces) | self.thinking_markers
+        return self._special_tokens_in(pieces) | self._thinking_markers
 
     @cached_property
-    def thinking_markers(self) -> dict[int, str]:
+    def _thinking_markers(self) -> dict[int, str]:
         """The special tokens that set the thinking off from the answer."""
         thinking = self._thinking
         pieces = [thinking.opening, thinking.closing, thinking.answer_opening, thinking.answer_closing]
