@@ -199,7 +199,8 @@ def test_tool_choices(choice, expected):
     [
         ({}, False, "none"),
         ({"output_config": {"effort": "high"}}, False, "none"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, True, "medium"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, True, "low"),
+        ({"thinking": {"type": "adaptive"}}, True, "medium"),
         ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, True, "low"),
     ],
 )

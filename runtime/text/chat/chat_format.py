@@ -42,11 +42,11 @@ class ChatFormat:
         is_defused = defused_messages != given_messages or keywords != given_keywords
         chat = self._writer.write(defused_messages, images, keywords, settings)
         if not settings.chat_options and not settings.answer_formats:
-            return RenderedChat(chat.text, is_defused, chat.images), ReplyLayout()
+            return RenderedChat(chat.text, is_defused, tuple(chat.images)), ReplyLayout()
 
         content = given_messages[-1]["content"] if settings.continue_final_message else ""
         text, layout = self.replies.layout(chat, content, keywords.get("enable_thinking"), settings)
-        return RenderedChat(text, is_defused, chat.images), layout
+        return RenderedChat(text, is_defused, tuple(chat.images)), layout
 
     def _keywords(self, settings: Settings) -> Json:
         """All that the template is given besides the messages."""
