@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import orbitquant
+from benchmarks.models import SHAPES
 from orbitquant import InputError
 from orbitquant.kernels.cache import PAGE_POSITIONS
 from orbitquant.runtime.engine import budget, decoder
@@ -59,6 +60,18 @@ def test_a_24_gb_card_holds_a_conversation_of_50000_tokens_with_qwen_27b(shared,
     # state, and the MTP layer's hidden state.
     assert footprint.pools[0].page_bytes == PAGE_POSITIONS * 17 * 2 * 4 * (256 + 4)
     assert footprint.state_bytes == 48 * 4 * (3 * 10240 + 48 * 128 * 128) + 4 * 5120
+
+
+def test_a_24_gb_card_holds_a_conversation_of_50000_tokens_with_qwen4_35b_at_4_bits(monkeypatch):
+    architecture = describe(SHAPES["qwen4-35b-a3b"] | dict(ngram_vocab_size_base=20_000_000))
+    weights = stored_bytes(architecture, "w4a8", 4)  # With the MTP layer.
+    card, context = 25.2e9, 0.5e9
+    leave_free(monkeypatch, card - context - weights)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, card))
+
+    footprint = Footprint(architecture, "cuda", torch.int8, native=True, quantized=True)
+    assert budget.default_max_length([footprint], torch.device("cuda", 0), architecture.context) > 50_000
+    assert context + weights + footprint.total_bytes(50_000) < 24e9
 
 
 def test_a_16_gb_card_holds_a_conversation_of_50000_tokens_with_gpt_oss_20b(shared, monkeypatch):
