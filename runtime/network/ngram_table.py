@@ -73,4 +73,5 @@ def latest_tokens(tokens: list[int], count: int, ngram_size: int) -> np.ndarray:
     """For each of a sequence's last `count` tokens, what `NgramTable.embeddings` takes. Earlier ones may be left out."""
     padded = np.array([-1] * (ngram_size - 1) + tokens[-(count + ngram_size - 1) :], np.int64)
     ends = np.arange(len(padded) - count, len(padded))
-    return padded[ends[:, None] - np.arange(ngram_size)]
+    ngrams: np.ndarray = padded[ends[:, None] - np.arange(ngram_size)]
+    return ngrams
