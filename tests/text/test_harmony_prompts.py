@@ -206,6 +206,15 @@ def test_a_model_that_cannot_think_ignores_an_effort(stage):
     assert rendered(stage("no tools"), HI, reasoning_effort="high") == rendered(stage("no tools"), HI)
 
 
+@pytest.mark.parametrize("begun", ["4", ""])
+@pytest.mark.parametrize("options", [{}, dict(tools=[WEATHER]), dict(json_schema={"type": "integer"})])
+def test_a_final_message_is_continued(harmony, begun, options):
+    messages = [*HI, says("assistant", begun) | {"reasoning": "Hm."}]
+    options = options | {"continue_final_message": True}
+    assert rendered(harmony, messages, **options).endswith(f"<|channel|>final<|message|>{begun}")
+    assert harmony.reply("2", messages, **options).text == "2"
+
+
 def test_a_call_cannot_be_continued(harmony):
     message, _ = round_of("1")
     with pytest.raises(InputError, match="ends a reply"):

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from orbitquant.runtime.text.tokens.streaming import Detokenizer
-from tests.text.chats import CLOCK, HI, WEATHER, calls, script
+from tests.text.chats import CLOCK, HI, WEATHER, calls, load, script
 
 NEXT = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>Hm.{NEXT}"
@@ -86,6 +86,7 @@ def test_a_call_may_have_any_of_the_models_headers(harmony, header, choice):
         (f"{THOUGHT}{FINAL}Yes.", dict(tools=TOOLS, tool_choice="required")),
         ("<|channel|>commentary<|message|>Yes.", dict(tools=TOOLS, tool_choice="required")),
         (THOUGHT + CALL, dict(tools=TOOLS, think=False)),
+        (5 * THOUGHT + CALL, dict(tools=TOOLS, tool_choice="required")),
         (f"{THOUGHT}{FINAL}Yes.", dict(json_schema=INTEGER)),
         (f"{FINAL}1{NEXT}{FINAL}2", dict(json_schema=INTEGER)),
         ("<|channel|>analysis<|message|>1", dict(json_schema=INTEGER)),
@@ -102,7 +103,7 @@ def test_the_grammar_forbids_what_the_request_does(harmony, written, options):
 def test_a_format_governs_the_final_message_alone(harmony, options, ending):
     parts = harmony.reply(f"{THOUGHT}{PREAMBLE}{FINAL}42{ending}", **options)
     assert (parts.reasoning, parts.text) == ("Hm.\n\nI look.", "42")
-    assert harmony.reply(THOUGHT + CALL, tools=TOOLS, **options).calls == OSLO
+    assert harmony.reply(4 * THOUGHT + CALL, tools=TOOLS, **options).calls == OSLO
     assert harmony.reply("42", think=False, **options).text == "42"
 
 
@@ -202,10 +203,14 @@ def test_a_stop_string_ends_only_the_answer(model, monkeypatch):
     assert (result.reasoning, result.text, result.stop_string) == ("Hm.", "One", ".")
 
 
-@pytest.mark.parametrize("options", [{}, dict(tools=TOOLS), dict(json_schema=INTEGER)])
-def test_a_final_message_is_continued(harmony, options):
-    begun = [*HI, {"role": "assistant", "content": "4"}]
-    assert harmony.reply("2", begun, continue_final_message=True, **options).text == "2"
+def test_draft_tokens_change_nothing_under_the_grammar(model):
+    [end] = model.prompter.tokenizer.encode_rendered("<|end|>")
+    options = dict(tools=[CLOCK], tool_choice="required", logit_bias={end: 100}, seed=1)
+    result = model.generate(HI, **options)
+    assert calls(result) == [("clock", {})]
+    assert result.steps < len(result.token_ids) - 1
+    with load(model.placed.folder.path, speculation=False) as plain:
+        assert plain.generate(HI, **options).token_ids == result.token_ids
 
 
 def test_a_prompt_without_the_start_of_a_reply_lets_the_model_write_it(harmony):

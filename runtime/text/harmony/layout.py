@@ -1,7 +1,8 @@
 """The messages that one reply in harmony may have, and their grammar."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.text.constraints.json_grammar import SOME_SPACE, JsonGrammar
@@ -23,6 +24,10 @@ from orbitquant.runtime.text.harmony.markup import (
 from orbitquant.runtime.text.harmony.parser import HarmonyParser
 from orbitquant.runtime.text.replies.interface import Layout, Parser, formatted_answer
 
+# So many messages of free text may come before a required call or a constrained answer. The model usually writes one
+# or two, but one that would rather say something else could go on for ever.
+_MAX_ASIDES = 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class HarmonyLayout(Layout):
@@ -43,6 +48,13 @@ class HarmonyLayout(Layout):
         return HarmonyParser(self.tools, self.open_channel, has_format=self.has_format)
 
 
+class _Rules(NamedTuple):
+    """The rules for a whole reply, from each place at which its prompt may end."""
+
+    messages: str  # From after the first role.
+    contents: Mapping[str, str]  # From within the first message's content, by its channel.
+
+
 class _HarmonyGrammar:
     """Writes the rules of a reply: messages of free text, and then a call or an answer.
 
@@ -57,40 +69,50 @@ class _HarmonyGrammar:
         self._tokens = {text: f"<[{token}]>" for text, token in layout.ids.items()}
         marked_type = f'" "? {self._tokens[CONSTRAIN]} " "? /{MARKED_TYPE}/'
         self._header_end = self.lark.rule(f'({marked_type} | / {BARE_TYPE}/)? " "? {self._tokens[MESSAGE]}')
+        self._aside_channels = [ANALYSIS, COMMENTARY] if layout.may_think else [COMMENTARY]
+        call_channel = self.lark.rule(any_of(map(self._channel, self._aside_channels)))
+        self._calls = [self.lark.rule(self._call(name, schema, call_channel)) for name, schema in layout.tools.items()]
 
-        messages = self.lark.new_name()  # The rest of the reply, from a role on.
-        self._next_message = self.lark.rule(f'{self._tokens[START]} "assistant" {messages}')
-        contents = self._contents()
-        self.lark.define(messages, self._messages(contents))
+        is_bound = layout.has_format or layout.requires_call
+        messages, contents = self._bound_reply() if is_bound else self._free_reply()
         if layout.open_channel:
             self.lark.start = contents[layout.open_channel]
         else:
-            self.lark.start = self._next_message if layout.needs_role else messages
+            self.lark.start = self._with_role(messages) if layout.needs_role else messages
 
-    def _contents(self) -> dict[str, str]:
-        """For each channel, the rule for the content of a message that is no call, and for all that follows it."""
-        end = self._tokens[END]
-        goes_on = self.lark.rule(f"{ANY_TEXT} {end} {self._next_message}")
-        if self._layout.requires_call:
-            return {ANALYSIS: goes_on, COMMENTARY: goes_on, FINAL: goes_on}
-        if self._layout.has_format:
-            answer = self.lark.rule(f"{formatted_answer(self.lark, self._settings)} {end}?")
-            return {ANALYSIS: goes_on, COMMENTARY: goes_on, FINAL: answer}
-        may_end = self.lark.rule(f"{ANY_TEXT} ({end} {self._next_message}?)?")
-        return {ANALYSIS: goes_on, COMMENTARY: may_end, FINAL: may_end}
+    def _free_reply(self) -> _Rules:
+        """Any run of messages. It may end after any that is meant for the user."""
+        messages = self.lark.new_name()
+        may_end = self.lark.rule(f"{ANY_TEXT} ({self._tokens[END]} {self._with_role(messages)}?)?")
+        contents = {ANALYSIS: self._text_before(messages), COMMENTARY: may_end, FINAL: may_end}
+        self.lark.define(messages, self._message(contents, [*self._aside_channels, FINAL]))
+        return _Rules(messages, contents)
 
-    def _messages(self, contents: Mapping[str, str]) -> str:
-        layout = self._layout
-        call_channels = [ANALYSIS, COMMENTARY] if layout.may_think else [COMMENTARY]
-        channels = call_channels if layout.requires_call else [*call_channels, FINAL]
+    def _bound_reply(self) -> _Rules:
+        """A few messages of free text, and then a call or an answer under the request's schema, regex or grammar."""
+        answer = {}
+        if not self._layout.requires_call:
+            answer[FINAL] = self.lark.rule(f"{formatted_answer(self.lark, self._settings)} {self._tokens[END]}?")
+        messages = self._message(answer, list(answer))
+        for _ in range(_MAX_ASIDES):
+            contents = dict.fromkeys((ANALYSIS, COMMENTARY, FINAL), self._text_before(messages)) | answer
+            messages = self._message(contents, [*self._aside_channels, *answer])
+        return _Rules(messages, contents)
+
+    def _message(self, contents: Mapping[str, str], channels: Sequence[str]) -> str:
+        """The rule for a call, or for a message on one of these channels, from after its role on."""
         # The model at times addresses itself, or names a channel before the one that it means. If that were forbidden,
         # it would be left with a call that it did not want.
         to_itself = '" to=assistant"?'
         false_start = f"({self._channel(COMMENTARY)} {to_itself})?"
-        alternatives = [f"{self._channel(name)} {to_itself} {self._header_end} {contents[name]}" for name in channels]
-        call_channel = self.lark.rule(any_of(map(self._channel, call_channels)))
-        alternatives += [self._call(name, schema, call_channel) for name, schema in layout.tools.items()]
-        return f"{false_start} {any_of(alternatives)}"
+        texts = [f"{self._channel(name)} {to_itself} {self._header_end} {contents[name]}" for name in channels]
+        return self.lark.rule(f"{false_start} {any_of([*texts, *self._calls])}")
+
+    def _text_before(self, messages: str) -> str:
+        return self.lark.rule(f"{ANY_TEXT} {self._tokens[END]} {self._with_role(messages)}")
+
+    def _with_role(self, messages: str) -> str:
+        return self.lark.rule(f'{self._tokens[START]} "assistant" {messages}')
 
     def _call(self, name: str, schema: Schema, channel: str) -> str:
         recipient = literal(f" to={FUNCTIONS}{name}")
