@@ -100,10 +100,15 @@ def job_to_suspend(newcomer: Job, running: Sequence[Job], decoder: Decoder) -> J
     """The running job that should give its rows to a newcomer, if any: the latest of the largest group.
 
     That group must be left with at least as many jobs as the newcomer's, or the two would swap rows for ever.
+    But the first job of a group, if it has no images, takes the rows of any job that only waits for the tower.
     """
     if newcomer.runs_alone:  # It would still have to wait for the job that every group keeps.
         return None
     counts = Counter(job.group for job in running)
+    if not counts[newcomer.group] and not newcomer.prompts[0].spans:
+        for job in reversed(running):
+            if job.only_waits_for_tower and job.can_suspend(decoder):
+                return job
     least_count = counts[newcomer.group] + 2
     candidates = [job for job in reversed(running) if counts[job.group] >= least_count and job.can_suspend(decoder)]
     return max(candidates, key=lambda job: counts[job.group], default=None)

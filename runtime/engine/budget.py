@@ -53,7 +53,7 @@ class Budget:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._accounts: list[Account] = []
-        self.has_gained_memory = False  # Another thread sets it when it has unloaded a model to make room.
+        self.has_gained_memory = False  # Another thread sets it when it has unloaded a model, or a tower is done.
         # Other models' threads read these two.
         self.is_busy = False
         self.promised_bytes = 0  # What it may yet allocate, and what other models must therefore leave free.
@@ -99,7 +99,7 @@ class Budget:
         self.has_gained_memory = False
         spare = self._spare_bytes()
         length = _longest(self._needed_bytes, spare, max(account.max_length for account in self._accounts))
-        if self.is_busy and length <= self._length:
+        if self.is_busy and length < self._length:
             return
         self._length = length
         left = max(0, spare - self._needed_bytes(length))
@@ -144,6 +144,14 @@ def default_max_length(
     """
     spare = spare_bytes(device, _MARGINS_AT_LOAD, held=-unloaded_bytes)
     return _longest(lambda length: sum(each.total_bytes(length) for each in footprints), spare, context)
+
+
+def report_freed_memory(device: torch.device) -> None:
+    """Lets the pools on a device regain any limit that fell while the memory was taken."""
+    with _REGISTRY_LOCK:
+        for budget in _BUDGETS:
+            if budget.device == device:
+                budget.has_gained_memory = True
 
 
 def free_bytes(device: torch.device) -> int:

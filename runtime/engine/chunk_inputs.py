@@ -21,8 +21,11 @@ class ChunkInputs(NamedTuple):
     spans: SpanInputs
 
 
-def wait_for_embeddings(network: Network, sequence: PagedSequence, end: int) -> Slices:
-    """Has the tower start on the images in a sequence's next chunk, and yields until it is done. Others are dropped."""
+def request_embeddings(network: Network, sequence: PagedSequence, end: int) -> None:
+    """Has the tower start on the images in a sequence's next chunk.
+
+    The sequence drops the futures of any others. The tower gives up an image whose future nobody holds.
+    """
     earlier = sequence.embeddings
     sequence.embeddings = {}
     for span in sequence.prompt.spans_within(sequence.length, end):
@@ -30,7 +33,11 @@ def wait_for_embeddings(network: Network, sequence: PagedSequence, end: int) -> 
         if span.digest not in sequence.embeddings:
             started = earlier.get(span.digest) or network.tower.embed(span.image, sequence.prompt.partition)
             sequence.embeddings[span.digest] = started
-    while not all(embeddings.done() for embeddings in sequence.embeddings.values()):
+
+
+def wait_for_embeddings(sequence: PagedSequence) -> Slices:
+    """Yields until the tower has done the images that a sequence has requested."""
+    while not sequence.has_its_embeddings:
         yield Progress.MADE  # The scheduler passes a job over until its embeddings are done.
 
 

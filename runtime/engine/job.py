@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from orbitquant.runtime.engine.chunk_inputs import wait_for_borrowed_memory, wait_for_embeddings
+from orbitquant.runtime.engine.chunk_inputs import request_embeddings, wait_for_borrowed_memory, wait_for_embeddings
 from orbitquant.runtime.engine.decoder import Decoder
 from orbitquant.runtime.engine.group import Group
 from orbitquant.runtime.engine.prompt import Prompt
@@ -40,6 +40,8 @@ class Job(ABC):
         self.times_overtaken = 0  # By later jobs that finished their prefill, since its own latest chunk.
         self.slice_lacks_pages = False  # Its next slice cannot run without more.
         self.is_preempted = False  # It gets no slice until another job has stopped running.
+        # While it is suspended, this keeps the tower at work on its images.
+        self._kept_embeddings: dict[bytes, Future[Tensor]] = {}
 
         self.cancelled = False  # Any thread may set it. The job then leaves before the next slice or step.
         self.ended = False
@@ -82,6 +84,11 @@ class Job(ABC):
             futures += [*sequence.embeddings.values(), sequence.borrowed_memory]
         return [future for future in futures if future and not future.done()]
 
+    @property
+    def only_waits_for_tower(self) -> bool:
+        """Whether it waits for an image and holds no pages, so that it would lose nothing with its rows."""
+        return bool(self.awaited_embeddings) and not any(sequence.capacity for sequence in self.sequences)
+
     def tokens_left(self, decoder: Decoder) -> int:
         """How many tokens its `work` has still to compute."""
         left = 0
@@ -100,6 +107,8 @@ class Job(ABC):
             if self.chunk_limit:
                 sequence.chunk_limit = self.chunk_limit
             sequence.may_rechunk = decoder.may_change_chunks(self.reuses_cache)
+        self.sequences[0].embeddings = self._kept_embeddings
+        self._kept_embeddings = {}
         self.pending_work = self.work(decoder)
 
     def can_recompute(self, decoder: Decoder) -> bool:
@@ -123,6 +132,7 @@ class Job(ABC):
         first = self.sequences[0]
         self.new_positions = first.final_length - len(first.tokens)
         self.prompts = [replace(sequence.prompt, ids=sequence.tokens) for sequence in self.sequences]
+        self._kept_embeddings = first.embeddings
         self.release(decoder)
         self.is_preempted = False
         self.slice_lacks_pages = False
@@ -136,16 +146,26 @@ class Job(ABC):
 
     def end(self, error: BaseException | None) -> None:
         """Records the outcome. It is called once, after the job has finished, failed or been cancelled."""
+        self._kept_embeddings = {}
         self.error = error
         self.ended = True
 
     def reuse_prefix(self, decoder: Decoder, sequence: PagedSequence) -> Slices:
-        """Starts a sequence from its longest cached prefix, if it is empty and the job may reuse the cache."""
+        """Starts a sequence from its longest cached prefix, if it is empty and the job may reuse the cache.
+
+        If an image comes next, it waits for the tower and looks again, since another job may prefill that image first.
+        """
         if not self.reuses_cache or sequence.capacity:
             return
-        yield from decoder.cache.restore(sequence)
-        while not decoder.cache.start_from_prefix(sequence):
-            yield Progress.NEEDS_PAGES
+        while True:
+            yield from decoder.cache.restore(sequence)
+            while not decoder.cache.start_from_prefix(sequence):
+                yield Progress.NEEDS_PAGES
+            request_embeddings(decoder.network, sequence, decoder.chunk_end(sequence, len(sequence.tokens)))
+            if sequence.has_its_embeddings:
+                return
+            decoder.cache.empty(sequence)
+            yield from wait_for_embeddings(sequence)
 
 
 def prefill(decoder: Decoder, sequence: PagedSequence, end: int) -> Generator[Progress, None, Tensor]:
@@ -160,7 +180,8 @@ def prefill(decoder: Decoder, sequence: PagedSequence, end: int) -> Generator[Pr
 def prefill_chunk(decoder: Decoder, sequence: PagedSequence, end: int) -> Generator[Progress, None, Tensor]:
     """Takes pages for a sequence's next chunk of tokens before `end`, and caches it. Returns its hidden states."""
     chunk_end = decoder.chunk_end(sequence, end)
-    yield from wait_for_embeddings(decoder.network, sequence, chunk_end)
+    request_embeddings(decoder.network, sequence, chunk_end)
+    yield from wait_for_embeddings(sequence)
     yield from wait_for_pages(decoder, sequence, chunk_end)
     yield from wait_for_borrowed_memory(decoder.network, sequence)
     hidden = yield from decoder.prefill(sequence, chunk_end)

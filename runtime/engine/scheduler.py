@@ -237,6 +237,7 @@ class Scheduler:
             if giving_way is None:
                 return
             self._suspend(giving_way)
+            self.waiting.send_to_back(giving_way.group)
 
     def _ready_jobs(self) -> list[Job]:
         """Starts on the masks that are due, and returns the jobs that wait for no mask, image or reader."""
@@ -298,6 +299,10 @@ class Scheduler:
             wait(awaited, _IDLE_WAIT_S, FIRST_COMPLETED)
             return
         if not self.running or any(job.finished or job.cancelled for job in self.running):
+            return
+        budget = self.decoder.cache.budget
+        if budget.has_gained_memory:
+            budget.fit_pools()
             return
         giving_way = job_to_preempt(self.running, self.decoder)
         if giving_way:

@@ -53,6 +53,11 @@ class PagedSequence:
         self.root_digest = hashlib.sha256(bytes([self.uses_long_rope]) + self.prompt.partition).digest()
         self._digests_before_pages = [self.root_digest]
 
+    @property
+    def has_its_embeddings(self) -> bool:
+        """Whether the tower has done the images of its next prefill chunk."""
+        return all(embeddings.done() for embeddings in self.embeddings.values())
+
     def advance(self, count: int) -> None:
         """Counts so many further positions as cached."""
         self.length += count
@@ -86,7 +91,8 @@ class PagedSequence:
 
 def _branch_points(prompt: Prompt) -> list[int]:
     """The lengths at which later prompts are expected to part from this one, in order. The last is before the reply."""
-    before_reply = len(prompt) - 1 - _REPLY_OPENING
-    after_last_image = [span.end for span in prompt.spans[-1:]]  # Another question about it parts there.
-    points = {min(point, before_reply) for point in (*prompt.branch_points, *after_last_image)} | {before_reply}
+    # Another question about an image parts where that ends. From any earlier point, the tower would have to run again.
+    after_last_image = min(prompt.spans[-1].end, len(prompt) - 1) if prompt.spans else 0
+    before_reply = max(len(prompt) - 1 - _REPLY_OPENING, after_last_image)
+    points = {min(point, before_reply) for point in prompt.branch_points} | {after_last_image, before_reply}
     return sorted(point for point in points if point > 0)

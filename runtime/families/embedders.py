@@ -51,5 +51,7 @@ def _describe_decoder(settings: dict[str, Any]) -> Architecture:
     if settings.get("architectures") == [MODEL_MAPPING_NAMES.get(settings["model_type"])]:  # Such as Qwen3Model.
         settings = settings | {"architectures": None}
     architecture = describe(settings)
+    if architecture.head.norm is None:
+        refuse("model_type", settings["model_type"], "which has no final norm to take embeddings from")
     architecture = architecture.with_head(architecture.embedding)
     return replace(architecture, ignored_tensors=rf"{architecture.ignored_tensors}|lm_head\..*")

@@ -20,6 +20,8 @@ from orbitquant.runtime.families.config import parse, refuse, rope, whole_number
 
 _ATTENTION_TYPES = ("full_attention", "sliding_attention")
 _MOST_TAPS = 64
+# Transformers renames this module when it loads the files, and adapters have its name.
+_NAMES_IN_TRANSFORMERS = {"self_attn.g_proj.weight": "self_attn.gate_proj.weight"}
 
 
 def describe(settings: dict[str, Any]) -> Architecture:
@@ -40,7 +42,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
 
     model = llama.architecture(config, layers)
     final_norm = NormSpec("model.embedding_norm", config.hidden_size, config.norm_eps)
-    return replace(model, head=replace(model.head, norm=final_norm))
+    return replace(model, head=replace(model.head, norm=final_norm), suffixes=_NAMES_IN_TRANSFORMERS)
 
 
 def _convolution_layer(config: Any, index: int) -> LayerSpec:

@@ -147,7 +147,7 @@ def _memory_need(folder: ModelFolder, options: LoadOptions) -> MemoryNeed:
     if folder.architecture.is_assistant:  # It works within its model's cache and steps.
         return MemoryNeed(backend.device, weights)
     engine_options = EngineOptions.of(options, backend, cache_type(options, backend, quantized=is_quantized))
-    tower_bytes = tower_working_bytes(folder, backend.device, quantized=is_quantized)
+    tower_bytes = tower_working_bytes(folder, backend, quantized=is_quantized)
     footprint = Footprint.of(
         folder.architecture, backend, engine_options.cache_dtype, quantized=is_quantized, tower_bytes=tower_bytes
     )

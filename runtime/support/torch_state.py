@@ -69,6 +69,10 @@ class _ProcessDefaults:
                 with contextlib.suppress(RuntimeError):  # Raised if the caller used only the newer interface above.
                     self._restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
                 torch.set_float32_matmul_precision("highest")
+            # Our attention switches cuDNN's off for the whole process, which would change another thread's kernel midway.
+            if torch.backends.cuda.cudnn_sdp_enabled():
+                torch.backends.cuda.enable_cudnn_sdp(False)
+                self._restore.callback(torch.backends.cuda.enable_cudnn_sdp, True)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:

@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from orbitquant.kernels.graph import release_unused_memory
 from orbitquant.kernels.matrix import MAX_WIDTH
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.support.locks import fork_safe_lock
+from orbitquant.runtime.support.threads import on_new_thread
 from orbitquant.runtime.support.torch_state import plain_torch, usable_threads
 from orbitquant.runtime.vision.attention import attending_with
 from orbitquant.runtime.vision.family import Family, Inputs
@@ -90,14 +92,11 @@ class CpuEncoder(Encoder):
         super().__init__(folder, backend.threads)
         # With the model's own pool of threads, each of its decode steps would wait for a whole product.
         self._backend = CpuBackend(backend.threads, backend.instruction_set)
-        self._workers: ThreadPoolExecutor | None = None
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         _keep_torch_to_this_thread()
-        workers = ThreadPoolExecutor(self._threads, "tower's attention", _keep_torch_to_this_thread)
-        self._workers = workers
-        with workers, plain_torch(), torch.no_grad():
+        with plain_torch(), torch.no_grad():
             yield
 
     def _replace_layers(self, modules: nn.ModuleDict, tensors: TowerTensors, check: StopCheck) -> None:
@@ -113,8 +112,21 @@ class CpuEncoder(Encoder):
         fuse_activations(modules)
 
     def _run_all(self, check: StopCheck, pieces: Sequence[Callable[[], None]]) -> None:
-        assert self._workers
-        list(self._workers.map(partial(_run_checked, check), pieces))
+        left = deque(pieces)
+
+        def take_pieces() -> None:
+            _keep_torch_to_this_thread()
+            while True:
+                try:
+                    piece = left.popleft()
+                except IndexError:
+                    return
+                _run_checked(check, piece)
+
+        workers = [on_new_thread(take_pieces, "tower's attention") for _ in range(min(self._threads, len(pieces)))]
+        wait(workers)
+        for worker in workers:
+            worker.result()
 
 
 class GpuEncoder(Encoder):

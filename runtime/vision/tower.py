@@ -17,7 +17,7 @@ from torch import Tensor
 
 from orbitquant.errors import InputError, MemoryShortage, NumericalError, one_line
 from orbitquant.kernels.backend import Backend
-from orbitquant.runtime.engine.budget import spare_bytes
+from orbitquant.runtime.engine.budget import report_freed_memory, spare_bytes
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.support.options import LoadOptions
 from orbitquant.runtime.vision.encoders import Encoder, StopCheck, encoder_for
@@ -52,7 +52,7 @@ class VisionTower:
     """The Tower of network/spans.py. It reads its weights when the first image comes, and has a thread only while busy."""
 
     def __init__(self, folder: ModelFolder, backend: Backend, options: LoadOptions) -> None:
-        self.working_bytes = tower_working_bytes(folder, backend.device, quantized=folder.quantized)
+        self.working_bytes = tower_working_bytes(folder, backend, quantized=folder.quantized)
         self.borrowed_memory: Future[None] | None = None
         self._name = folder.name
         self._width = folder.architecture.width
@@ -188,6 +188,7 @@ class VisionTower:
                 time.sleep(_PAUSE_S)
                 check()
         finally:
+            report_freed_memory(self._device)
             self.borrowed_memory = None
             borrowed.set_result(None)
         raise MemoryShortage(

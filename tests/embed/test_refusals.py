@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import orbitquant
 from orbitquant import InputError, NumericalError
 from orbitquant.errors import ContextLengthError
+from orbitquant.runtime.families.embedders import describe_embedder
 from tests.embed.embedders import MAX_LENGTH, write, write_modules
 from tests.tiny_models import edited_copy
 
@@ -145,3 +146,9 @@ def test_an_encoder_is_pulled_but_not_quantized(bert, hub, cli, refusal, tmp_pat
     assert "is ready" in cli("pull", "org/bert")[2]
     assert "org/bert" in cli("list")[1]
     assert "always runs unquantized" in refusal("quantize", "--model", bert, "--output", tmp_path / "out")
+
+
+def test_a_decoder_without_a_final_norm_is_refused(tiny):
+    settings = json.loads((tiny("qwen4_text") / "config.json").read_text())
+    with pytest.raises(InputError, match=r"qwen4_text.*no final norm"):
+        describe_embedder(settings)

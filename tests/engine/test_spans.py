@@ -67,6 +67,38 @@ def test_an_images_rotary_positions_follow_its_grid():
     assert prompt.rotary_lag == 3 and prompt.rotary_positions(0, 2) is None
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_requests_that_wait_for_one_image_prefill_it_once(tiny, family):
+    model, tower = load(tiny(family, tokenizer=True))
+    tower.holds = True
+    jobs = [seeing(model, IDS[:55], FAMILIES[family][:1]) for _ in range(3)]
+    for job in jobs:
+        model.scheduler.submit(job)
+    tick(model, 10)
+    tower.finish()
+    drain(model)
+    assert [job.cached_tokens >= 50 for job in jobs] == [False, True, True]
+    assert jobs[0].tokens == jobs[1].tokens == jobs[2].tokens
+    assert_no_page_leaks(model)
+
+
+@pytest.mark.parametrize("prompt_cache", [True, False])
+def test_text_takes_the_row_of_a_request_that_waits_for_the_tower(tiny, prompt_cache):
+    model, tower = load(tiny(tokenizer=True), prompt_cache=prompt_cache)
+    tower.holds = True
+    jobs = [seeing(model, IDS[:40], [picture(seed, 5, 10)]) for seed in range(model.scheduler.rows)]
+    for job in jobs:
+        model.scheduler.submit(job)
+    tick(model, 10)
+    text = submit(model, "Hi", max_new_tokens=9, ignore_eos=True)
+    tick(model, 20)
+    assert text.ended
+
+    tower.finish()
+    drain(model)
+    assert all(len(job.tokens) == 12 for job in jobs) and len(tower.asked) == len(jobs)
+
+
 def test_others_go_on_while_the_tower_works_and_its_failure_ends_one_request(tiny):
     model, tower = load(tiny(tokenizer=True))
     tower.holds = True

@@ -29,8 +29,9 @@ class RandomTower:
         return self.asked[-1][1]
 
     def finish(self):
-        image, future = self.asked[-1]
-        future.set_result(torch.randn(self.shape, generator=torch.Generator().manual_seed(image)))
+        for image, future in self.asked:
+            if not future.done():
+                future.set_result(torch.randn(self.shape, generator=torch.Generator().manual_seed(image)))
 
     def close(self):
         pass
