@@ -70,7 +70,17 @@ class Exchange:
 
         prompter = model.prompter
         assert prompter
-        self._prompts = [prompter.check(prompt, self._body.settings, model.max_length) for prompt in self._body.prompts]
+        self._prompts = [
+            prompter.check_without_decoding(prompt, self._body.settings, model.max_length)
+            for prompt in self._body.prompts
+        ]
+        # These must pass before it responds. Each decodes one image.
+        self.image_checks = [
+            partial(prompter.images.check_whole, image, prompt.request.partition)
+            for prompt in self._prompts
+            for image in prompt.images
+            if not prompter.images.is_known_whole(image, prompt.request.partition)
+        ]
         requests = [prompt.request for prompt in self._prompts]
         self._prompt_tokens = sum(len(each.prompt) for each in requests)
         length = max(len(each.prompt) + min(each.max_tokens, _PLANNED_REPLY_TOKENS) for each in requests)

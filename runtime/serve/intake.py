@@ -46,6 +46,7 @@ BODY_TIMEOUT_S = 60
 MAX_READING_BEYOND_QUEUE = 128
 MAX_BODY_BYTES = 128 << 20  # An agent sends all its screenshots with every turn, at about a megabyte each.
 MAX_READING_BYTES = 2 * MAX_BODY_BYTES  # Of all bodies that are being read.
+MAX_OPEN_IMAGE_BYTES = 8 * MAX_BODY_BYTES  # Of the base64 of all requests that have a place in a queue.
 _LARGE_BODY_BYTES = 64 << 10
 
 Returned = TypeVar("Returned")
@@ -58,6 +59,7 @@ class _OpenRequest:
 
     reading: asyncio.Task[AnyExchange | Json] | None = None
     held_bytes: int = 0  # Of its body, until that has been read.
+    image_bytes: int = 0  # Of its images' base64, which it keeps until it ends.
     queued_for: ServedModel | None = None
     exchange: AnyExchange | None = None
 
@@ -161,6 +163,7 @@ class Intake:
                 self._enqueue(open_request, model)
             else:
                 self._enqueue(open_request, model)
+                self._hold_images(open_request, len(content) - text_bytes)
                 outcome = await self._prepare(request, model, http, reader)
         except InputError as error:
             raise bad_request(error, endpoint.prompt_field) from error
@@ -222,6 +225,13 @@ class Intake:
             raise ApiError(429, message, "rate_limit_exceeded")
         open_request.queued_for = model
 
+    def _hold_images(self, open_request: _OpenRequest, image_bytes: int) -> None:
+        """Counts a request's images among those that the server holds, or refuses them."""
+        if sum(request.image_bytes for request in self._open) + image_bytes > MAX_OPEN_IMAGE_BYTES:
+            message = f"the server holds {MAX_OPEN_IMAGE_BYTES >> 20} MiB of requests' images. Try again shortly."
+            raise ApiError(429, message, "rate_limit_exceeded")
+        open_request.image_bytes = image_bytes
+
     async def _prepare(
         self, request: ApiRequest, model: ServedModel, http: Request, reader: ThreadPoolExecutor
     ) -> Exchange:
@@ -238,7 +248,12 @@ class Intake:
             settled = replace(request, body=replace(request.body, settings=salted))
             return Exchange(self._pool, model, settled, tally_of(http.scope))
 
-        return await _run_on(reader, make_exchange)
+        exchange = await _run_on(reader, make_exchange)
+        for check in exchange.image_checks:  # One at a time, so that requests take turns.
+            if await http.is_disconnected():
+                raise ClientDisconnect
+            await _run_on(self._image_reader, check)
+        return exchange
 
 
 @dataclass(frozen=True)

@@ -99,8 +99,8 @@ class ImageReader:
                 taken += span.length
         return spans
 
-    def check_whole(self, image: Image, partition: bytes = b"") -> None:
-        """Refuses an image that does not decode. An agent sends each with every turn, so those that do are remembered.
+    def is_known_whole(self, image: Image, partition: bytes) -> bool:
+        """Whether an image has been checked lately. An agent sends each with every turn.
 
         As with cached prompts, the time taken must not show what a client of another partition has sent.
         """
@@ -108,10 +108,15 @@ class ImageReader:
         with _remembering:
             if key in self._whole:
                 self._whole.move_to_end(key)
-                return
+            return key in self._whole
+
+    def check_whole(self, image: Image, partition: bytes = b"") -> None:
+        """Refuses an image that does not decode, and remembers one that does."""
+        if self.is_known_whole(image, partition):
+            return
         image.decode()
         with _remembering:
-            self._whole[key] = None
+            self._whole[partition, image.digest] = None
             if len(self._whole) > _REMEMBERED_IMAGES:
                 self._whole.popitem(last=False)
 

@@ -27,6 +27,7 @@ from orbitquant.runtime.text.images import ImageReader, has_images, placeholder_
 from orbitquant.runtime.text.replies.interface import Layout
 from orbitquant.runtime.text.replies.reply_layout import ReplyLayout
 from orbitquant.runtime.text.tokens.tokenizer import Tokenizer
+from orbitquant.runtime.vision.image import Image
 
 MOST_CHARACTERS_PER_TOKEN = 128  # Lets a hopeless text be refused without tokenizing it.
 
@@ -76,6 +77,7 @@ class CheckedPrompt(NamedTuple):
     layout: Layout
     continues_text: bool  # Whether the reply goes on in the middle of a text, where a leading space counts.
     call_ids: Sequence[object] = ()  # Of the chat's earlier tool calls, which a new call's id must not repeat.
+    images: Sequence[Image] = ()
 
 
 class Prompter:
@@ -151,6 +153,13 @@ class Prompter:
 
     def check(self, prompt: Any, settings: Settings, max_length: int) -> CheckedPrompt:
         """Checks a prompt and its settings, and builds the Request."""
+        checked = self.check_without_decoding(prompt, settings, max_length)
+        for image in checked.images:
+            self.images.check_whole(image, checked.request.partition)
+        return checked
+
+    def check_without_decoding(self, prompt: Any, settings: Settings, max_length: int) -> CheckedPrompt:
+        """Like `check`, but leaves to the caller by far the slowest part: to check that the images are whole."""
         if settings.stop and self.tokenizer is None:
             raise InputError("stop strings need a tokenizer, and this model's folder has none. Leave them out.")
         if settings.chat_options and not is_chat(prompt):
@@ -180,11 +189,9 @@ class Prompter:
             spans=spans,
             branch_points=self._branch_points(prompt, ids, settings, max_length),
         )
-        for shown in images:  # This is by far the slowest check, and so the last.
-            self.images.check_whole(shown.image, request.partition)
         continues_text = not is_chat(prompt) or settings.continue_final_message
         call_ids = _call_ids(prompt) if layout.tools else ()
-        return CheckedPrompt(request, layout, continues_text, call_ids)
+        return CheckedPrompt(request, layout, continues_text, call_ids, [shown.image for shown in images])
 
     def _encode(self, prompt: PromptInput, most: int, name: str, settings: Settings) -> EncodedPrompt:
         if isinstance(prompt, str) or is_chat(prompt):

@@ -149,6 +149,13 @@ def test_images_count_only_against_the_larger_limit_of_a_body(http, monkeypatch,
     assert http.post(route, content=json.dumps(body(route, png())) + " " * 2000).status_code == 413
 
 
+def test_the_images_that_the_server_holds_are_limited(http, monkeypatch):
+    image = png(20, 20)
+    monkeypatch.setattr(intake, "MAX_OPEN_IMAGE_BYTES", 2 * len(image))
+    assert [http.post(CHAT, json=body(CHAT, users=image)).status_code for _ in range(2)] == [200, 200]
+    assert http.post(CHAT, json=body(CHAT, users=image, tools=image)).status_code == 429
+
+
 def test_the_bytes_of_an_image_do_not_keep_it_from_being_counted(http, monkeypatch):
     monkeypatch.setattr(counting, "MAX_COUNTED_PAST_CONTEXT", 0)
     assert http.post(f"{MESSAGES}/count_tokens", json=body(MESSAGES, png(100, 100))).status_code == 200
