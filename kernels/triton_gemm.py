@@ -29,6 +29,7 @@ OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 # So many fit every target's shared memory. At 3 bits, a stage holds six loads for each word of codes.
 _STAGES = 4
 _STAGES_AT_3_BITS = 2
+_MXFP4_STAGES = tl.constexpr(_STAGES)  # A loop that names its stages also loads its scales ahead.
 # An estimate: a decoded weight then serves enough tokens to hide its cost.
 BLOCK = tl.constexpr(128)
 # An expert's last block is partly empty, and a chunk gives it only 64 to 128 slots on average. Group scales need three
@@ -140,19 +141,22 @@ def _sum_mxfp4_products(
     row: tl.tensor,
     width: tl.tensor,
 ) -> tl.tensor:
-    """The same for MXFP4, a group of 32 columns at a time. `token_groups` points at each token's first group scale."""
+    """The same for MXFP4, a group of 32 columns at a time. `token_groups` points at each token's first group scale.
+
+    `exponents` are read as words, each with two rows' bytes, since no narrower load can be started ahead of its use.
+    """
     STEP_BYTES: tl.constexpr = _TILE_ROWS * _TILE_COLUMNS // 2  # A step of the layout has two groups.
     first_step = (row // _TILE_ROWS).to(tl.int64) * (width // _TILE_COLUMNS)
     first_byte = first_step * STEP_BYTES + row % 8 * 64 + row % _TILE_ROWS // 8 * 8
     weights = levels + (first_byte[:, None] + _byte_offsets(_GROUP_COLUMNS // 2)[None, :])
-    pairs = exponents + (first_step * _TILE_ROWS + row % _TILE_ROWS)
+    words = exponents + (first_step * (_TILE_ROWS // 2) + row % _TILE_ROWS // 2)
     inputs = tokens[None, :] + tl.arange(0, _GROUP_COLUMNS)[:, None]
     totals = tl.full((BLOCK, tokens.shape[0]), 0, tl.float32)
-    for group in range(width // _GROUP_COLUMNS):
+    for group in tl.range(width // _GROUP_COLUMNS, num_stages=_MXFP4_STAGES):
         left = look_up(tl.load(weights + (group // 2 * STEP_BYTES + group % 2 * 32)), table)
         sums = tl.dot(left, tl.load(inputs + group * _GROUP_COLUMNS), out_dtype=tl.int32)
-        pair = tl.load(pairs + group // 2 * _TILE_ROWS).to(tl.int32)
-        powers = ((pair << (23 - group % 2 * 8)) & 0x7F800000).to(tl.float32, bitcast=True)
+        word = tl.load(words + group // 2 * (_TILE_ROWS // 2))
+        powers = ((word >> (row % 2 * 16 + group % 2 * 8) & 0xFF) << 23).to(tl.float32, bitcast=True)
         totals = tl.fma(sums.to(tl.float32), powers[:, None] * tl.load(token_groups + group)[None, :], totals)
     return totals
 
@@ -317,13 +321,16 @@ def arguments(op: Matmul | ExpertMatmul, team_size: int) -> dict[str, Any]:
     raised_by = 128 if weight.format.is_trellis else 0
     entries = bytes((entry + raised_by) % 256 for entry in weight.codebook)
     table = struct.unpack("<4i", entries.ljust(16, b"\0"))
+    group_scales = weight.group_scales
+    if group_scales is not None and weight.format is Format.MXFP4:
+        group_scales = group_scales.view(weight.data.dtype)
     common = {
         "values": x.values,
         "token_scales": x.scales,
         "token_group_scales": x.group_scales,
         "levels": weight.data.view(x.values.dtype),
         "row_scales": weight.scales,
-        "group_scales": weight.group_scales,
+        "group_scales": group_scales,
         "bias": op.bias,
         "out": op.out,
         "token_count": len(op.out),

@@ -43,7 +43,8 @@ __device__ Activations own_input(const ExpertMatmul& op, const int32_t* slots, i
 // `tile` counts through all experts. `x` is this lane's own token, as a table of one row.
 template <Format kFormat>
 __device__ auto multiply_steps(const ExpertArgs& args, int tile, const Activations& x) {
-  constexpr int kDepth = has_codebook(kFormat) || kFormat == Format::int8 ? 8 : 4;
+  // A step of MXFP4 takes the most registers, and five divide the 45 steps of gpt-oss's width.
+  constexpr int kDepth = kFormat == Format::mxfp4 ? 5 : has_codebook(kFormat) || kFormat == Format::int8 ? 8 : 4;
   constexpr int kStride = step_bytes(kFormat) / sizeof(uint4);
   const Matrix& weight = args.op.product.weight;
   const int64_t origin = int64_t{tile} * args.steps;
