@@ -51,7 +51,9 @@ def test_the_folder_is_self_contained_and_lists_its_files(cli, tiny, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_full_calibration_beats_none(cli, tiny, tmp_path, device, family):
-    folder = tiny(family, spread=0.1)
+    # A token that a near tie sends to another of gpt-oss's few experts would outweigh all rounding, so all are chosen.
+    changes = dict(num_experts_per_tok=6) if family.startswith("gpt_oss") else {}
+    folder = tiny(family, spread=0.1, **changes)
     ids = random_ids(32)
     errors = {}
     for calibration in ("none", "full"):
