@@ -9,7 +9,7 @@ from orbitquant.kernels.experts import Blend, ExpertMatmul, Route, Routing
 from orbitquant.kernels.matmul import Activation, ClampedGate, Matmul
 from orbitquant.kernels.matrix import Format
 from orbitquant.kernels.op import round_up
-from tests.backends import relative_error, run, run_beside_oracle
+from tests.backends import ORACLE, relative_error, run, run_beside_oracle
 from tests.kernels.inputs import activations, random_activations, random_weight
 
 
@@ -115,3 +115,15 @@ def test_blending_matches_torch(backend, rows, chosen, accumulate, shares):
         return [routed, Blend(x, routed.routing, out, accumulate, *optional)], [out]
 
     assert relative_error(*run_beside_oracle(backend, build)[0]) < 1e-6
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_torch_ops_of_a_captured_step_apply_biases_group_scales_and_the_clamp(gated):
+    routed = route(torch.randn(3, 4), 2, "cpu")
+    x = random_activations(Format.MXFP4, 3, 96, "cpu")
+    weight = ORACLE.matrix(random_weight(Format.MXFP4, 4 * 32, 96))
+    op = like_gpt_oss(ExpertMatmul(x, weight, routed.routing, torch.empty(6, 16 if gated else 30), gated=gated))
+    captured = replace(op, out=op.out.clone())
+    ORACLE.record([routed, op])()
+    captured._multiply_without_waiting(slots_per_input=2)
+    assert relative_error(captured.out, op.out) < 1e-6
