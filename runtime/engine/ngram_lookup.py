@@ -1,7 +1,8 @@
 """Brings the embeddings of rows' n-grams from their tables on disk to the device."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,6 +17,7 @@ from orbitquant.runtime.engine.step import Row
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.network import Network
 from orbitquant.runtime.network.ngram_table import latest_tokens
+from orbitquant.runtime.support.threads import on_new_thread
 
 
 class _ReadAhead(NamedTuple):
@@ -75,10 +77,8 @@ class NgramLookup:
         positions = range(begin, min(begin + PREFILL_CHUNKS[self._device.type], len(sequence.prompt)))
         if not positions:
             return
-        reader = ThreadPoolExecutor(1, "n-grams")  # A thread that outlived its chunk would be missing after a fork.
-        embeddings = reader.submit(self._read, sequence.tokens[: positions.stop], len(positions))
-        reader.shutdown(wait=False)
-        self._ahead[sequence] = _ReadAhead(positions, embeddings)
+        read = partial(self._read, sequence.tokens[: positions.stop], len(positions))
+        self._ahead[sequence] = _ReadAhead(positions, on_new_thread(read, "n-grams"))
 
     def _read(self, tokens: list[int], count: int) -> dict[Layer, Tensor]:
         """The embeddings of the last `count` of these tokens, on the host."""

@@ -110,7 +110,7 @@ class Needs:
             note(f"Quantizing {plan.name} {result}.")
 
     def _memory_shortage(self, plan: Plan) -> Shortage | None:
-        if os.environ.get("ORBITQUANT_ASSUME_MEMORY") == "1":  # Swap and some file systems' caches are not counted.
+        if assumes_memory():
             return None
         result_bytes = self._result_bytes(plan)
         for device, needed in self._memory_bytes(plan).items():
@@ -215,6 +215,11 @@ class Needs:
             return backend
         options = replace(self._plan.options, backend="auto", dtype="bf16")
         return place(options, missing_kernels(self._architecture, None)).backend
+
+
+def assumes_memory() -> bool:
+    """Whether the user vouches for the memory, since swap and some file systems' caches are not counted."""
+    return os.environ.get("ORBITQUANT_ASSUME_MEMORY") == "1"
 
 
 def download_weights(repository: Repository, names: Sequence[str], needs: Needs | None = None) -> Path:

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-from orbitquant.errors import InputError, NumericalError
+from orbitquant.errors import InputError, MemoryShortage, NumericalError
 from orbitquant.files import sha256
 from orbitquant.formats.checkpoint import ACTIVATIONS
 from orbitquant.formats.manifest import DamagedCheckpoint
 from orbitquant.formats.quantized_format import QuantizedCheckpoint
 from orbitquant.kernels.backend import TorchBackend
+from orbitquant.runtime.engine.budget import free_bytes
+from orbitquant.runtime.engine.footprint import weight_bytes
 from orbitquant.runtime.engine.options import EngineOptions
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.teacher_forcing import forced_logits
@@ -23,10 +25,12 @@ from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.samples import Budget, sample_text
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.placed_model import PlacedModel
+from orbitquant.runtime.store.placement import choose_device
+from orbitquant.runtime.store.room import assumes_memory
 from orbitquant.runtime.store.sources import open_folder
 from orbitquant.runtime.support import environment
 from orbitquant.runtime.support.options import LoadOptions
-from orbitquant.runtime.support.progress import progress
+from orbitquant.runtime.support.progress import progress, readable_size
 from orbitquant.runtime.text.prompts import Prompter
 from orbitquant.runtime.verify.cases import PROMPT_TOKENS, CaseResult, run_case
 from orbitquant.runtime.verify.drafts import DraftScore, score_drafts
@@ -97,7 +101,8 @@ def verify(
 ) -> Receipt:
     """Checks a model's files, and compares its weights and predictions with those of its source.
 
-    Raises MissingSource if the files are intact, but the source that the manifest names is not to be had.
+    Raises MissingSource if the files are intact, but the source that the manifest names is not to be had, and
+    MemoryShortage if it does not fit.
     """
     receipt = Receipt()
     try:
@@ -105,7 +110,8 @@ def verify(
         receipt.failures += changed_files(given)
         try:
             source = open_source(given, against)
-        except MissingSource:
+            _check_room_for_reference(given, source, choose_device(options.device))
+        except (MissingSource, MemoryShortage):
             if receipt.failures:
                 return receipt
             raise
@@ -135,6 +141,22 @@ def verify(
         receipt.failures.append(str(error))
     receipt.passed = not receipt.failures
     return receipt
+
+
+def _check_room_for_reference(given: ModelFolder, source: ModelFolder, device: torch.device) -> None:
+    """Refuses a source whose weights alone exceed the free memory in float32. Its n-gram tables stay on disk."""
+    needed = weight_bytes(source.architecture.without_draft_head(), 32, 32)
+    free = free_bytes(device)
+    if needed <= free or assumes_memory():
+        return
+    outcome = "nothing was measured"
+    if isinstance(given.checkpoint, QuantizedCheckpoint):
+        outcome = f"all files of {given.name} match its manifest, but {outcome}"
+    way_out = "Use a machine with more memory." if device.type == "cpu" else "Try --device cpu."
+    raise MemoryShortage(
+        f"{outcome}, since {source.name} takes {readable_size(needed)} in float32, "
+        f"and {device} has {readable_size(free)} free. {way_out}"
+    )
 
 
 def _identity(folder: ModelFolder) -> dict[str, Any]:

@@ -51,6 +51,15 @@ def test_an_intact_model_passes_with_a_full_receipt(verify, folder, source):
     assert all(len(case["steps"]) == 32 and case["cache_rows_lost"] == 0 for case in receipt["cases"].values())
 
 
+def test_a_source_that_does_not_fit_is_refused_once_the_files_are_checked(folder, cli, refusal, monkeypatch):
+    monkeypatch.setattr("orbitquant.runtime.verify.receipt.free_bytes", lambda device: 100_000)
+    command = ("verify", "--model", folder, "--device", "cpu")
+    assert re.search(r"match its manifest.* takes 0\.5 MB in float32, and cpu has 0\.1 MB free", refusal(*command))
+    (folder / "generation_config.json").write_text("{}")
+    status, out, _ = cli(*command)
+    assert status == 1 and "generation_config.json" in out
+
+
 def test_the_source_against_itself_is_exact_on_its_own_text(cli, source):
     flags = "--recipe", "none", "--backend", "torch", "--dtype", "fp32", "--max-length", 64, "--json"
     receipt = json.loads(cli("verify", "--model", source, *flags)[1])
