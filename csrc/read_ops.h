@@ -58,7 +58,14 @@ inline void read(py::handle source, Mixing& to) {
 }
 inline void read(py::handle source, Cache& to) {
   READ(keys), READ(values), READ(key_scales), READ(value_scales), READ(page_table), READ(table_stride);
-  READ(capacity), READ(heads), READ(page_size), READ(head_size);
+  READ(capacity), READ(heads), READ(page_size), READ(head_size), READ(is_indexed);
+}
+// From the Python Cache that holds it, since that has the page table.
+inline void read(py::handle source, IndexCache& to) {
+  READ(page_table), READ(table_stride);
+  const py::object index = source.attr("index");
+  source = index;
+  READ(token_keys), READ(angles), READ(keys), READ(scales), READ(page_blocks), READ(head_size);
 }
 inline void read(py::handle source, Rope& to) { READ(table), READ(pairs); }
 inline void read(py::handle source, Routing& to) {
@@ -124,9 +131,17 @@ inline void read(py::handle source, KvAppend& to) {
   READ(rows), READ(qkv), READ(query_norm), READ(key_norm), READ(norm_across_heads), READ(norm_values);
   READ(keys_as_values), READ(eps), READ(rope), READ(query_scales), READ(cache), READ(queries);
 }
+inline void read(py::handle source, IndexAppend& to) {
+  READ(rows), READ(keys), READ(norm), READ(eps), READ(rope), READ(cache);
+}
+inline void read(py::handle source, ChooseBlocks& to) {
+  READ(rows), READ(queries), READ(norm), READ(eps), READ(rope), READ(cache), READ(chosen), READ(most_chosen);
+  READ(attention_queries), READ(reach);
+}
 inline void read(py::handle source, Attention& to) {
   READ(rows), READ(queries), READ(cache), READ(scale), READ(window), READ(key_bias), READ(rope), READ(layout);
-  READ(first_key), READ(last_keys), READ(sinks), READ(out), READ(is_prompt), READ(reach);
+  READ(first_key), READ(last_keys), READ(sinks), READ(chosen), READ(most_chosen), READ(out), READ(is_prompt),
+      READ(reach);
 }
 inline void read(py::handle source, Candidates& to) {
   READ(scoring), READ(x), READ(mean_row), READ(softcap), READ(count), READ(wanted_tiles);
@@ -166,6 +181,8 @@ inline Op read_op(py::handle source) {
   if (kernel == "recall") return read_as<Recall>(source);
   if (kernel == "recur") return read_as<Recur>(source);
   if (kernel == "kv_append") return read_as<KvAppend>(source);
+  if (kernel == "index_append") return read_as<IndexAppend>(source);
+  if (kernel == "choose_blocks") return read_as<ChooseBlocks>(source);
   if (kernel == "attention") return read_as<Attention>(source);
   if (kernel == "candidates") return read_as<Candidates>(source);
   if (kernel == "draw") return read_as<Draw>(source);

@@ -10,12 +10,14 @@ from torch import Tensor
 from orbitquant.kernels.cache import TILE_POSITIONS, Cache
 from orbitquant.kernels.integer_attention import SEGMENT_POSITIONS, attend_in_integers
 from orbitquant.kernels.kv_append import Rope, check_heads
+from orbitquant.kernels.limits import BLOCK_POSITIONS
 from orbitquant.kernels.op import Op, check_floats, check_tensor, round_up, row_fields
 from orbitquant.kernels.sdpa import attend_causally, sdpa_dtype, visible_keys
 
 _MOST_SCORES = 1 << 22  # The reference of a prompt over an INT8 cache holds no more scores than this at once.
 # A GPU gathers a long prefix in multiples of this, so that torch's allocator can reuse one chunk's copy for the next.
 _GATHERED_POSITIONS = 8192
+MOST_PICKED = 1 << 23  # The reference holds no more elements of chosen keys than this at once, or else one row's.
 
 
 class AttentionSchedule(IntEnum):
@@ -44,6 +46,7 @@ class Attention(Op):
     # Only a prompt may set this int32 [rows]: the last position that each row sees, from its own to the last row's.
     last_keys: Tensor | None = None
     sinks: Tensor | None = None  # float32 [query heads]: for each, a score that joins the softmax without a value.
+    chosen: Tensor | None = None  # For a cache with an index, from ChooseBlocks: the only blocks that each row sees.
 
     def __post_init__(self) -> None:
         check_heads(self.rows, self.queries, self.cache, self.rope)
@@ -58,6 +61,18 @@ class Attention(Op):
             raise ValueError("a prompt's attention sees all positions from 0 on.")
         if self.last_keys is not None and not self.is_prompt:
             raise ValueError("a step's attention sees no later positions.")
+        if self.cache.is_indexed != (self.chosen is not None):
+            raise ValueError("attention takes chosen blocks if and only if its cache has an index.")
+        if self.chosen is not None:
+            check_tensor("chosen", self.chosen, torch.int32, (len(self.rows), self.most_chosen + 1), device)
+            hides_more = self.window or self.first_key >= BLOCK_POSITIONS
+            if hides_more or self.last_keys is not None or self.key_bias is not None:
+                raise ValueError("attention over chosen blocks takes no window, no later positions and no key bias.")
+
+    @property
+    def most_chosen(self) -> int:
+        """The most complete blocks that a row has chosen."""
+        return 0 if self.chosen is None else self.chosen.shape[-1] - 1
 
     @property
     def reach(self) -> int:
@@ -65,6 +80,9 @@ class Attention(Op):
         return self.cache.capacity
 
     def reference(self) -> None:
+        if self.chosen is not None:
+            self._attend_to_chosen(self.chosen)
+            return
         cache = self.cache
         active, positions, sequences, rope_offsets = row_fields(self.rows, "position", "sequence", "rope_offset")
         # On a GPU, reading the positions would break graph capture, so the whole cache is read and masked.
@@ -79,13 +97,46 @@ class Attention(Op):
             mixed = attend_in_integers(queries, stored, visible, self.scale, bias_scores, self._sinks_for(rows=1))
         else:
             keys, values = self._keys_and_values(sequences, rope_offsets, 0, length, torch.float32)
-            visible = self._visible(positions, length)[:, None]
-            scores = (queries @ keys.mT * self.scale).masked_fill(~visible[:, :, None], -torch.inf)
-            sinks = self._sinks_for(rows=1)
-            if sinks is not None:
-                scores = torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], dim=-1)
-            mixed = scores.softmax(dim=-1)[..., :length] @ values.masked_fill(~visible[..., None], 0)
+            mixed = self._attend_in_floats(queries, keys, values, self._visible(positions, length))
         self.out.copy_(torch.where(active[:, None], mixed.flatten(1), 0.0))
+
+    def _attend_in_floats(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        """Each row has keys and values [heads, positions, head_size] of its own, and `visible` is [rows, positions]."""
+        scores = (queries @ keys.mT * self.scale).masked_fill(~visible[:, None, None], -torch.inf)
+        sinks = self._sinks_for(rows=1)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], dim=-1)
+        return scores.softmax(dim=-1)[..., : keys.shape[2]] @ values.masked_fill(~visible[:, None, :, None], 0)
+
+    def _attend_to_chosen(self, chosen: Tensor) -> None:
+        """Gathers each row's own blocks, for a few rows at a time."""
+        cache = self.cache
+        active, positions, sequences = row_fields(self.rows, "position", "sequence")
+        reach = int(positions.max()) + 1 if positions.is_cpu else self.reach
+        count = round_up(min(reach, (self.most_chosen + 1) * BLOCK_POSITIONS), TILE_POSITIONS)
+        # Which of a row's positions lies at each place. A tile has the first positions of its blocks first.
+        counted = torch.arange(count, device=chosen.device).view(-1, TILE_POSITIONS // BLOCK_POSITIONS, BLOCK_POSITIONS)
+        counted = counted.mT.flatten()
+        entries = (counted // BLOCK_POSITIONS).clamp_max(self.most_chosen)
+        skipped = ((positions + 1) // BLOCK_POSITIONS - self.most_chosen).clamp_min(0)
+        last_counted = positions - skipped * BLOCK_POSITIONS
+
+        queries = self.queries.view(len(sequences), cache.heads, -1, cache.head_size)
+        rows_at_once = max(1, MOST_PICKED // (count * cache.heads * cache.head_size))
+        for first_row in range(0, len(sequences), rows_at_once):
+            rows = slice(first_row, first_row + rows_at_once)
+            picked = chosen[rows, entries].long() * BLOCK_POSITIONS + counted % BLOCK_POSITIONS
+            visible = (counted <= last_counted[rows, None]) & (
+                picked >= positions[rows, None].clamp_max(self.first_key)
+            )
+            stored = cache.pick(sequences[rows], picked.where(visible & active[rows, None], 0))
+            if cache.is_int8:
+                sinks = self._sinks_for(rows=1)
+                mixed = attend_in_integers(queries[rows], stored, visible[:, None, None], self.scale, None, sinks)
+            else:
+                keys, values = stored
+                mixed = self._attend_in_floats(queries[rows], keys.float(), values.float(), visible)
+            self.out[rows].copy_(torch.where(active[rows, None], mixed.flatten(1), 0.0))
 
     def _sinks_for(self, rows: int) -> Tensor | None:
         """The sink of each query that reads a cache head: [cache heads, group * rows, 1]."""
@@ -134,7 +185,10 @@ class PromptAttention(Attention):
         return self.first_position + len(self.rows)
 
     def reference(self) -> None:
-        if self.cache.is_int8:
+        has_skipped_blocks = self.reach // BLOCK_POSITIONS > self.most_chosen
+        if self.chosen is not None and (self.cache.is_int8 or has_skipped_blocks):
+            self._attend_to_chosen(self.chosen)
+        elif self.cache.is_int8:
             self._attend_in_integers()
         else:
             self.attend_by_sdpa()

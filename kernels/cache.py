@@ -1,11 +1,13 @@
 """One layer's KV cache, as the ops see it. csrc/ops/attention.h describes how an INT8 one lies in memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from orbitquant.kernels.index_cache import IndexCache
+from orbitquant.kernels.limits import BLOCK_POSITIONS
 from orbitquant.kernels.op import absmax_int8, check_aligned, check_tensor, round_up
 from orbitquant.method.rotation import butterflies
 
@@ -36,8 +38,8 @@ def rotate_heads(heads: Tensor) -> Tensor:
 class Cache:
     """Keys and values [pages, heads, page_size, head_size]. INT8 ones have a scale for each position and head.
 
-    INT8 keys are rotated, and both they and the values are interleaved within each tile of 64 positions. So only
-    `store`, `gather` and `read` can address them by position.
+    INT8 keys are rotated, and both they and the values are interleaved within each tile of 64 positions, or with an
+    `index` within each of its blocks. So only `store`, `gather`, `pick` and `read` can address them by position.
 
     Row s of the page table lists the pages of sequence s. Without a table, it has the single page s, of any size.
     """
@@ -47,6 +49,7 @@ class Cache:
     key_scales: Tensor | None
     value_scales: Tensor | None
     page_table: Tensor | None = None  # int32 [sequences, pages]; it may be a wider table's first columns.
+    index: IndexCache | None = None  # What the layer's indexer keeps in the same pages.
 
     @classmethod
     def empty(cls, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> "Cache":
@@ -60,11 +63,11 @@ class Cache:
         return cls(keys, torch.empty_like(keys), key_scales, torch.empty_like(key_scales))
 
     @classmethod
-    def holding(cls, keys: Tensor, values: Tensor, dtype: torch.dtype) -> "Cache":
+    def holding(cls, keys: Tensor, values: Tensor, dtype: torch.dtype, index: IndexCache | None = None) -> "Cache":
         """A cache without a page table that stores float32 keys and values [sequences, heads, positions, head_size]."""
         sequences, heads, positions, head_size = keys.shape
-        cache = cls.empty((sequences, heads, positions, head_size), dtype, keys.device)
-        for stored, fresh in zip(cache._by_position(*cache.tensors()), cache._encode(keys, values), strict=True):
+        cache = replace(cls.empty((sequences, heads, positions, head_size), dtype, keys.device), index=index)
+        for stored, fresh in zip(cache._by_position(*cache._kv_tensors()), cache._encode(keys, values), strict=True):
             padded = fresh.new_zeros(sequences, heads, cache.page_size, *fresh.shape[3:])
             padded[:, :, :positions] = fresh
             stored.copy_(padded.view(stored.shape))
@@ -80,6 +83,10 @@ class Cache:
             raise ValueError(f"a cache of shape {tuple(self.keys.shape)} holds more than 2^32 keys.")
         if self.is_int8 and self.page_size % TILE_POSITIONS:
             raise ValueError(f"an INT8 cache needs whole tiles of {TILE_POSITIONS} positions, not {self.page_size}.")
+        if self.index:
+            blocks = (len(self.keys), count_pages(self.page_size) * PAGE_POSITIONS // BLOCK_POSITIONS)
+            angles = self.index.angles
+            check_tensor("the index's angles", angles, torch.float32, (*blocks, angles.shape[-1]), self.keys.device)
         if self.page_table is not None:
             check_tensor(
                 "a page table's row", self.page_table[0], torch.int32, self.page_table.shape[1:], self.keys.device
@@ -90,6 +97,10 @@ class Cache:
     @property
     def is_int8(self) -> bool:
         return self.key_scales is not None
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.index is not None
 
     @property
     def heads(self) -> int:
@@ -115,32 +126,29 @@ class Cache:
         return self.page_size * (1 if self.page_table is None else self.page_table.shape[1])
 
     def tensors(self) -> list[Tensor]:
-        """The keys and the values, and then for INT8 the keys' scales and the values'."""
-        return [part for part in (self.keys, self.values, self.key_scales, self.value_scales) if part is not None]
+        """All that it has for each page: the keys and the values, then any scales of both, then any index's tensors."""
+        return self._kv_tensors() + (self.index.tensors() if self.index else [])
 
     def element_positions(self) -> list[Tensor]:
         """For each of `tensors`, the position that each element of a page belongs to: int16 [1, ...] on the CPU."""
-        pages = [torch.empty(1, *tensor.shape[1:], dtype=torch.int16) for tensor in self.tensors()]
+        pages = [torch.empty(1, *tensor.shape[1:], dtype=torch.int16) for tensor in self._kv_tensors()]
         positions = torch.arange(self.page_size).view(1, 1, -1, 1)
         for page, stored in zip(pages, self._by_position(*pages), strict=True):
             in_order = positions.expand(1, self.heads, -1, page[0, 0, 0].numel())
             stored.copy_(in_order.reshape(stored.shape))
-        return pages
+        return pages + (self.index.element_positions() if self.index else [])
+
+    def locate(self, sequences: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The pages of some sequences' positions, and their offsets within those."""
+        if self.page_table is None:
+            return sequences, positions
+        return self.page_table[sequences, positions // PAGE_POSITIONS].long(), positions % PAGE_POSITIONS
 
     def store(self, sequences: Tensor, positions: Tensor, keys: Tensor, values: Tensor, enabled: Tensor) -> None:
         """Writes float32 keys and values [rows, heads, head_size], unless the boolean scalar `enabled` is false."""
-        if self.page_table is None:
-            pages = sequences
-            offsets = positions
-        else:
-            pages = self.page_table[sequences, positions // PAGE_POSITIONS].long()
-            offsets = positions % PAGE_POSITIONS
-        all_heads = slice(None)
-        index: tuple[Tensor | slice, ...] = (pages, all_heads, offsets)
-        if self.is_int8:
-            quarters = offsets % TILE_POSITIONS // _QUARTER_POSITIONS
-            index = (pages, all_heads, offsets // TILE_POSITIONS, quarters, offsets % _QUARTER_POSITIONS)
-        for stored, fresh in zip(self._by_position(*self.tensors()), self._encode(keys, values), strict=True):
+        pages, offsets = self.locate(sequences, positions)
+        index = (pages, slice(None), *self._on_position_axes(offsets))
+        for stored, fresh in zip(self._by_position(*self._kv_tensors()), self._encode(keys, values), strict=True):
             before = stored[index]
             stored[index] = torch.where(enabled, fresh.reshape(before.shape), before)
 
@@ -151,15 +159,23 @@ class Cache:
         """
         if self.page_table is None:
             skipped = begin // TILE_POSITIONS * TILE_POSITIONS
-            parts = [tensor[:, :, skipped : round_up(end, TILE_POSITIONS)][sequences] for tensor in self.tensors()]
+            parts = [tensor[:, :, skipped : round_up(end, TILE_POSITIONS)][sequences] for tensor in self._kv_tensors()]
         else:
             skipped = begin // PAGE_POSITIONS * PAGE_POSITIONS
             pages = self.page_table[:, begin // PAGE_POSITIONS : count_pages(end)][sequences].long()
             # Indexing by page and head at once puts each head's positions side by side in a single copy.
             page_heads = pages[:, None] * self.heads + torch.arange(self.heads, device=pages.device)[:, None]
-            parts = [tensor.flatten(0, 1)[page_heads].flatten(2, 3) for tensor in self.tensors()]
+            parts = [tensor.flatten(0, 1)[page_heads].flatten(2, 3) for tensor in self._kv_tensors()]
         in_order = (view.reshape(part.shape) for view, part in zip(self._by_position(*parts), parts, strict=True))
         return [part.narrow(2, begin - skipped, end - begin) for part in in_order]
+
+    def pick(self, sequences: Tensor, positions: Tensor) -> list[Tensor]:
+        """Like `gather`, for any positions [sequences, count]."""
+        pages, offsets = self.locate(sequences[:, None, None], positions[:, None])
+        heads = torch.arange(self.heads, device=pages.device)[:, None]
+        index = (pages, heads, *self._on_position_axes(offsets))
+        keys, values, *scales = (stored[index] for stored in self._by_position(*self._kv_tensors()))
+        return [keys.flatten(3), values, *scales]
 
     def read(
         self, sequences: Tensor | slice, begin: int, end: int, dtype: torch.dtype = torch.float32
@@ -172,6 +188,17 @@ class Cache:
             values = values * value_scales[..., None]
         return keys.to(dtype), values.to(dtype)
 
+    def _kv_tensors(self) -> list[Tensor]:
+        return [part for part in (self.keys, self.values, self.key_scales, self.value_scales) if part is not None]
+
+    def _on_position_axes(self, offsets: Tensor) -> tuple[Tensor, ...]:
+        """Offsets within a page, as indices into the views of `_by_position`."""
+        if not self.is_int8:
+            return (offsets,)
+        if self.is_indexed:
+            return offsets // BLOCK_POSITIONS, offsets % BLOCK_POSITIONS
+        return offsets // TILE_POSITIONS, offsets % TILE_POSITIONS // _QUARTER_POSITIONS, offsets % _QUARTER_POSITIONS
+
     def _encode(self, keys: Tensor, values: Tensor) -> list[Tensor]:
         """What each of the cache's tensors holds for these keys and values, position by position."""
         if not self.is_int8:
@@ -183,10 +210,18 @@ class Cache:
     def _by_position(self, keys: Tensor, values: Tensor, *scales: Tensor) -> list[Tensor]:
         """Views of stored tensors, with their elements in the order of positions.
 
-        For INT8, their axes are [page, head, tile, quarter of the tile, position in the quarter, ...].
+        For INT8, their axes are [page, head, tile, quarter of the tile, position in the quarter, ...], or with an index
+        [page, head, block, position in the block, ...].
         """
         if not self.is_int8:
             return [keys, values]
+        if self.is_indexed:
+            blocks = (*keys.shape[:2], keys.shape[2] // BLOCK_POSITIONS)
+            return [
+                keys.reshape(*blocks, BLOCK_POSITIONS, -1),
+                values.reshape(*blocks, -1, BLOCK_POSITIONS).mT,
+                *(each.reshape(*blocks, BLOCK_POSITIONS) for each in scales),
+            ]
         tiles = (*keys.shape[:2], keys.shape[2] // TILE_POSITIONS)
         word = math.gcd(self.head_size, 4)  # Only the torch ops take heads that do not fill whole words.
         return [

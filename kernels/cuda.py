@@ -116,7 +116,7 @@ class CudaBackend(NativeBackend):
             # Up to 8 slots for each expert, the decode kernel reads a weight about once, and pads far fewer rows.
             is_small = len(op.routing.slots) <= MAX_DECODE_ROWS * op.routing.experts
             return is_small or not self._has_grouped_gemm or op.weight.format is Format.BF16
-        if isinstance(op, PromptAttention):
+        if isinstance(op, PromptAttention) and op.chosen is None:
             return op.cache.is_int8 and not self.tuning.torch_prompt_attention
         return super().has_kernel(op)
 

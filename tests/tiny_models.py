@@ -83,7 +83,7 @@ FAMILIES["qwen4_text"] = FAMILIES["qwen3_5_text"] | dict(
     indexer_n_heads=16,
     indexer_kv_heads=1,
     indexer_head_dim=32,
-    indexer_budget=2048,
+    indexer_budget=8,
     indexer_compress_ratio=4,
 )
 FAMILIES["qwen4_moe_text"] = (

@@ -1,7 +1,7 @@
 // Shares attention out among the threads. No result depends on them, on the cache's capacity or on the other rows.
 //
 // The queries that read one cache head of one sequence go through its tiles together, in batches: a group's heads,
-// and a prompt's rows or a step's draft tokens.
+// and a prompt's rows or a step's draft tokens. Rows that have chosen their own blocks go alone.
 
 constexpr int kBatchBlocks = 12;  // Their queries and sums stay in L1 beside a tile.
 constexpr int kBatchQueries = kBatchBlocks * kBlockQueries;
@@ -17,6 +17,8 @@ struct Batch {
 };
 
 inline Span visible_positions(const Attention& op, int row) {
+  // GatheredTile masks what a row does not see, so here it sees whole tiles.
+  if (op.chosen) return {0, round_up(op.last_visible(row) + 1, kTilePositions)};
   return {op.first_visible(op.rows[row].position), op.last_visible(row) + 1};
 }
 
@@ -38,7 +40,8 @@ inline std::span<const Batch> form_batches(const Attention& op, Scratch& scratch
   Batch* batches = scratch.take<Batch>(op.queries.rows * ceil_div(group, kBatchQueries));
   Batch* batches_end = batches;
   while (rows < rows_end) {
-    int* others = std::find_if(rows, rows_end, [&](int row) { return sequence_of(row) != sequence_of(*rows); });
+    const auto is_other = [&](int row) { return op.chosen || sequence_of(row) != sequence_of(*rows); };
+    int* others = std::find_if(rows + 1, rows_end, is_other);
     const int count = int(others - rows) * group;
     for (int first = 0; first < count; first += kBatchQueries) {
       Batch batch{rows, {first, std::min(first + kBatchQueries, count)}, visible_positions(op, rows[first / group])};
@@ -72,7 +75,7 @@ inline void write_results(const Attention& op, const Batch& batch, int head, int
   }
 }
 
-// One thread's means of taking a batch through segments. Tile is Int8Tile or Bf16Tile.
+// One thread's means of taking a batch through segments. Tile is Int8Tile, Bf16Tile or a GatheredTile.
 template <typename Tile>
 class SegmentReader {
  public:
@@ -141,6 +144,8 @@ class SegmentReader {
         .index = op_.cache.index(sequence, head_, first),
         .next = end < positions.end ? op_.cache.index(sequence, head_, end)
                                     : op_.cache.index(sequence, (head_ + 1) % op_.cache.heads, restart),
+        .row = batch_->rows[0],
+        .head = head_,
     };
   }
 
@@ -163,7 +168,8 @@ class SegmentReader {
   const Attention& op_;
   const int bias_width_;
   QueryBlock* const blocks_;
-  float *const buffer_, *const angles_, *const bias_factors_;
+  const typename Tile::Buffer buffer_;
+  float *const angles_, *const bias_factors_;
   const Batch* batch_ = nullptr;
   int head_ = 0;
 };
@@ -235,5 +241,8 @@ inline void run(const Attention& op, Team& team) {
   }
   const std::span<const Batch> batches = form_batches(op, team.scratch);
   if (batches.empty()) return;
-  op.cache.key_scales ? attend<Int8Tile>(op, batches, team) : attend<Bf16Tile>(op, batches, team);
+  if (op.chosen && op.cache.key_scales) attend<GatheredTile<Int8Tile>>(op, batches, team);
+  else if (op.chosen) attend<GatheredTile<Bf16Tile>>(op, batches, team);
+  else if (op.cache.key_scales) attend<Int8Tile>(op, batches, team);
+  else attend<Bf16Tile>(op, batches, team);
 }

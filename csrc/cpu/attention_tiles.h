@@ -26,6 +26,7 @@ struct TilePlace {
   Span wanted;    // The part of it that any query sees, counted from its start.
   int64_t index;  // In the cache, of its first position.
   int64_t next;   // That of the tile that is likely to be read next.
+  int row, head;  // For GatheredTile: whose blocks it has, and in which cache head.
 };
 
 // Calls visit<kVectors>(column) for panels that cover a multiple of 16 columns.
@@ -112,6 +113,8 @@ INLINE void mask(const float* source, int first_position, Span visible, float fi
 
 class Int8Tile {
  public:
+  using Buffer = float*;
+
   static void prepare_query(const Attention& op, QueryBlock& block, int q) {
     const int size = op.cache.head_size;
     alignas(64) int8_t levels[kMaxHeadSize] = {};
@@ -221,6 +224,8 @@ class Int8Tile {
 // The same order of tiles and segments, but products in float32 and weights that are not rounded.
 class Bf16Tile {
  public:
+  using Buffer = float*;
+
   static void prepare_query(const Attention&, QueryBlock&, int) {}
 
   static float* take_buffer(const Attention& op, Scratch& scratch) {

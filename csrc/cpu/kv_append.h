@@ -18,10 +18,20 @@ inline float inverse_rms_of_heads(const float* x, int count, float eps) {
   return 1 / std::sqrt(strands[0] / float(count) + eps);
 }
 
+// Applies RoPE, by a row of its table.
+INLINE void turn(float* __restrict head, const float* angles, int pairs) {
+  const float *cos = angles, *sin = angles + pairs;
+  for (int j = 0; j < pairs; ++j) {
+    const float a = head[j], b = head[j + pairs];
+    head[j] = a * cos[j] - b * sin[j];
+    head[j + pairs] = b * cos[j] + a * sin[j];
+  }
+}
+
 // Head number `head` of a projection with `heads` of them: normalized, multiplied by `factor`, and turned.
 inline void prepare_head(const KvAppend& op, const Row& row, const float* projection, int head, int heads,
                          const float* norm_weights, float factor, float* __restrict out) {
-  const int size = op.cache.head_size, pairs = op.rope.pairs;
+  const int size = op.cache.head_size;
   const float* x = projection + head * size;
   if (norm_weights) {
     const bool across = op.norm_across_heads;
@@ -30,12 +40,7 @@ inline void prepare_head(const KvAppend& op, const Row& row, const float* projec
   } else {
     for (int i = 0; i < size; ++i) out[i] = x[i] * factor;
   }
-  const float *cos = rope_row(op.rope, row, row.position), *sin = cos + pairs;
-  for (int j = 0; j < pairs; ++j) {
-    const float a = out[j], b = out[j + pairs];
-    out[j] = a * cos[j] - b * sin[j];
-    out[j + pairs] = b * cos[j] + a * sin[j];
-  }
+  turn(out, rope_row(op.rope, row, row.position), op.rope.pairs);
 }
 
 // Makes a key or a query INT8, and returns its scale.
@@ -50,10 +55,14 @@ inline void store_as_int8(const Cache& cache, int64_t index, const float* key, c
   const int size = cache.head_size;
   alignas(64) int8_t levels[kMaxHeadSize];
   cache.key_scales[index] = rotate_and_quantize(cache, key, levels);
-  int8_t* words = cache.key_level(index, 0);
-  for (int j = 0; j < size; j += 4) std::memcpy(words + j * kTilePositions, levels + j, 4);
+  if (cache.is_indexed) {
+    std::copy_n(levels, size, cache.indexed_key_level(index, 0));
+  } else {
+    int8_t* words = cache.key_level(index, 0);
+    for (int j = 0; j < size; j += 4) std::memcpy(words + j * kTilePositions, levels + j, 4);
+  }
   cache.value_scales[index] = quantize_absmax(value, size, levels);
-  int8_t* bytes = cache.value_level(index, 0);
+  int8_t* bytes = cache.is_indexed ? cache.indexed_value_level(index, 0) : cache.value_level(index, 0);
   for (int j = 0; j < size; ++j) bytes[4 * j] = levels[j];
 }
 

@@ -16,6 +16,11 @@ namespace orbitquant {
 //
 //   keys    [head_size / 4][64]  word [w][p] has elements 4w to 4w + 3 of position p
 //   values  [16][head_size]      word [p][j] has element j of positions p, p + 16, p + 32 and p + 48
+//
+// A layer with an indexer reads blocks of four positions, so in its INT8 pages each block lies in one piece:
+//
+//   keys    [4][head_size] bytes
+//   values  [head_size] words    word j has element j of the four positions
 struct Cache {
   void* keys;
   void* values;
@@ -25,6 +30,7 @@ struct Cache {
   int32_t table_stride;
   int32_t capacity;                     // No row's position reaches it.
   int32_t heads, page_size, head_size;  // head_size is a multiple of 16
+  bool is_indexed;
 
   // Index of a position's scale, below 2^32. Times head_size, it is that of its first element.
   ORBITQUANT_SHARED int64_t index(int sequence, int head, uint32_t position) const {
@@ -41,6 +47,13 @@ struct Cache {
     const int place = index & (kTilePositions - 1);
     const int word = place % kQuarterPositions * head_size + j;
     return static_cast<int8_t*>(values) + (index - place) * head_size + word * 4 + place / kQuarterPositions;
+  }
+  ORBITQUANT_SHARED int8_t* indexed_key_level(int64_t index, int j) const {
+    return static_cast<int8_t*>(keys) + index * head_size + j;
+  }
+  ORBITQUANT_SHARED int8_t* indexed_value_level(int64_t index, int j) const {
+    const int place = index & (kBlockPositions - 1);
+    return static_cast<int8_t*>(values) + (index - place) * head_size + j * kBlockPositions + place;
   }
 
   // Before keys and queries become INT8 they go through butterflies, as in Mixing, in blocks of this size.
@@ -115,6 +128,9 @@ constexpr float kLowestExponent = -0x1.fffffep127f;
 // A sink is a score without a value. It is added last, as a tile with only s = sink * kLog2E and no sums, and the
 // result is then Sums * (earlier / Mass).
 //
+// With `chosen`, a row sees only the positions of the blocks in its list. All of the above then holds for those,
+// counted from 0 as if they had no gaps, except that a tile has position i of its block b at place 16 * i + b.
+//
 // A large key bias would swamp an INT8 key, so keys are stored without it and its share of the
 // score, q . rope(bias, p), is added here. That is one more dot product, of the RoPE table's row
 // with bias_factor(); lanes that do not turn add the same to every score. It can be a thousand times the rest, so
@@ -130,6 +146,9 @@ struct Attention {
   const int32_t* last_keys;
   const float* key_bias;  // Optional [cache.heads * head_size].
   const float* sinks;     // Optional [query heads].
+  // From ChooseBlocks, if and only if the cache is indexed. There is then no window, no last_keys and no key bias.
+  const int32_t* chosen;
+  int32_t most_chosen;
   Rope rope;
   Floats out;
   // Only CUDA, whose planner cannot read the rows, needs these three.
@@ -142,7 +161,25 @@ struct Attention {
     const int first = window && position + 1 - window > first_key ? position + 1 - window : first_key;
     return first < position ? first : position;
   }
-  ORBITQUANT_SHARED int last_visible(int row) const { return last_keys ? last_keys[row] : rows[row].position; }
+
+  // These count only the positions of chosen blocks, if there is a choice. position_of() undoes that.
+  ORBITQUANT_SHARED int first_visible_to(int row) const {
+    return chosen && chosen_by(row)[0] ? 0 : first_visible(rows[row].position);
+  }
+  ORBITQUANT_SHARED int last_visible(int row) const {
+    if (last_keys) return last_keys[row];
+    const int position = rows[row].position, skipped = (position + 1) / kBlockPositions - most_chosen;
+    return chosen && skipped > 0 ? position - skipped * kBlockPositions : position;
+  }
+  ORBITQUANT_SHARED int most_visible(int positions) const {
+    const int most = (most_chosen + 1) * kBlockPositions - 1;
+    return chosen && most < positions ? most : positions;
+  }
+  ORBITQUANT_SHARED int position_of(int row, int counted) const {
+    return chosen ? chosen_by(row)[counted / kBlockPositions] * kBlockPositions + counted % kBlockPositions : counted;
+  }
+  ORBITQUANT_SHARED const int32_t* chosen_by(int row) const { return chosen + int64_t{row} * (most_chosen + 1); }
+
   ORBITQUANT_SHARED float log2_scale() const { return scale * kLog2E; }
   ORBITQUANT_SHARED float integer_scale() const { return log2_scale() / float(cache.rotation_block()); }
 

@@ -26,6 +26,7 @@ constexpr int kMaxBiases = 1024;
 constexpr int kPagePositions = 128;
 constexpr int kTilePositions = 64;  // The units of attention's sums, counted from position 0.
 constexpr int kSegmentPositions = 512;
+constexpr int kBlockPositions = 4;  // What an indexer chooses at a time.
 constexpr int kQuarterPositions = kTilePositions / 4;
 // Floor of a largest magnitude before it becomes a scale, so that 127 / peak stays finite.
 constexpr float kLeastPeak = 0x1p-120f;

@@ -125,16 +125,18 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
 
   // No kernel writes the page table. The cache cannot be read before the wait, but it can be on its way to L2.
   const Row row = op.rows[own_row()];
-  const Chunks chunks(op, row.active ? row.position : 0);
+  if (op.chosen) wait_for_previous_kernel();  // Which has made the choice.
+  const Chunks chunks(op, own_row());
   if (chunk >= chunks.count) return wait_for_previous_kernel();
   const int begin = chunks.begin(chunk), size = chunks.size(chunk);
   for (int i = thread_index(); row.active && i < size; i += kChunkThreads) {
-    block.cache_indices[i] = cache.index(row.sequence, batch.cache_head, begin + i);
+    block.cache_indices[i] = cache.index(row.sequence, batch.cache_head, op.position_of(own_row(), begin + i));
   }
   __syncthreads();
   const CacheRows keys{static_cast<const uint16_t*>(cache.keys), block.cache_indices, head_size};
   const CacheRows values{static_cast<const uint16_t*>(cache.values), block.cache_indices, head_size};
-  const bool tends_cache = row.active && warp_index() >= kChunkWarps - 2, is_value = warp_index() == kChunkWarps - 1;
+  const bool tends_cache = row.active && !op.chosen && warp_index() >= kChunkWarps - 2,
+             is_value = warp_index() == kChunkWarps - 1;
   if (tends_cache && is_value) values.prefetch(begin, size);
   else if (tends_cache) keys.prefetch(begin, size);
   if (row.active && args.fused && warp_index() < batch.count) {

@@ -35,7 +35,7 @@ bool can_fuse(const KvAppend& append, const Attention& attention, const Tuning& 
                           written.head_size == read.head_size;
   return tuning.fuse_append && append.stores() && append.rows == attention.rows && same_queries && same_cache &&
          made.rows <= kMaxDecodeRows && !overlaps(append.qkv, made) && !overlaps(append.qkv, attention.out) &&
-         !overlaps(made, attention.out);
+         !overlaps(made, attention.out) && !attention.chosen;
 }
 
 struct Planner {
@@ -60,11 +60,14 @@ struct Planner {
   void operator()(const Recall& op) const { plan_recall(plan, op); }
   void operator()(const Recur& op) const { plan_recur(plan, op); }
   void operator()(const KvAppend& op) const { plan_kv_append(plan, op); }
+  void operator()(const IndexAppend& op) const { plan_index_append(plan, op); }
+  void operator()(const ChooseBlocks& op) const { plan_choose_blocks(plan, op); }
   void operator()(const Candidates& op) const { plan_candidates(plan, op); }
   void operator()(const Draw& op) const { plan_draw(plan, op); }
   void operator()(const Commit& op) const { plan_commit(plan, op); }
   void operator()(const FeedbackRounding& op) const { plan_feedback_rounding(plan, op); }
   void operator()(const Attention& op, const KvAppend* fused = nullptr) const {
+    if (op.chosen) return plan_gathered_attention(plan, op);
     if (!op.cache.key_scales) return plan_bf16_attention(plan, op, fused);
     if (op.is_prompt && !runs_as_step(op, plan.device)) return plan_prompt_attention(plan, op);
     const bool has_many_rows = op.is_prompt && op.queries.rows > kMaxDecodeRows;

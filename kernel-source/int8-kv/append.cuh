@@ -11,11 +11,20 @@ __device__ void for_each_in_head(int size, Load load, Use use) {
   for_each_loaded<4>(lane_index(), kWarp, size, load, use);
 }
 
+// An active row's row of the table.
+__device__ inline const float* rope_row(const Rope& rope, Row row) {
+  return rope.table + int64_t{row.position + row.rope_offset} * 2 * rope.pairs;
+}
+
 // One head's vector after its norm and RoPE. Elements are worked out on demand, from L1.
 class HeadVector {
  public:
   // A head that needs neither.
   __device__ explicit HeadVector(const float* raw) : raw_(raw) {}
+
+  // A head of an indexer.
+  __device__ HeadVector(const float* raw, int size, const float* weights, float eps, const float* angles, int pairs)
+      : raw_(raw), weights_(weights), angles_(angles), factor_(inverse_rms(raw, size, eps)), pairs_(pairs) {}
 
   __device__ static HeadVector query(const KvAppend& op, int row, int head) {
     HeadVector vector(op, row, 0, op.queries.columns, head, op.query_norm);
@@ -91,11 +100,13 @@ __device__ inline void append_head(const KvAppend& op, int row, int head, bool i
   const float scale = levels.quantize([&](int word, uint32_t four) {
     if (4 * word >= size) return;
     if (is_value) {
-      int8_t* first = cache.value_level(index, 4 * word);
+      int8_t* first =
+          cache.is_indexed ? cache.indexed_value_level(index, 4 * word) : cache.value_level(index, 4 * word);
 #pragma unroll
       for (int i = 0; i < 4; ++i) first[4 * i] = int8_t(four >> 8 * i);
     } else {
-      *reinterpret_cast<uint32_t*>(cache.key_level(index, 4 * word)) = four;
+      int8_t* first = cache.is_indexed ? cache.indexed_key_level(index, 4 * word) : cache.key_level(index, 4 * word);
+      *reinterpret_cast<uint32_t*>(first) = four;
     }
   });
   if (lane_index() == 0) (is_value ? cache.value_scales : cache.key_scales)[index] = scale;

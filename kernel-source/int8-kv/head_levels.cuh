@@ -49,19 +49,30 @@ class HeadLevels {
     }
   }
 
-  // Calls store(word's number, its four levels) for every word of the runs that the head reaches. Returns the scale.
-  template <typename Store>
-  __device__ float quantize(Store store) const {
+  // The largest magnitude_bits() among this lane's elements.
+  __device__ uint32_t lane_peak() const {
     uint32_t peak = 0;
     for_each_run([&](int run) {
 #pragma unroll
       for (const float element : elements_[run]) peak = max(peak, magnitude_bits(element));
     });
-    const AbsmaxGrid grid(reduce_lanes(peak, Max{}));
+    return peak;
+  }
+
+  // Calls store(word's number, its four levels) for every word of the runs that the head reaches.
+  template <typename Store>
+  __device__ void quantize(const AbsmaxGrid& grid, Store store) const {
     for_each_run([&](int run) {
       const auto level = [&](int i) { return uint32_t(grid.level(elements_[run][i])); };
       store(word_of(run), pack_low_bytes(level(0), level(1), level(2), level(3)));
     });
+  }
+
+  // The same, on the head's own grid. Returns its scale.
+  template <typename Store>
+  __device__ float quantize(Store store) const {
+    const AbsmaxGrid grid(reduce_lanes(lane_peak(), Max{}));
+    quantize(grid, store);
     return grid.scale();
   }
 

@@ -15,7 +15,7 @@ struct Positions {
   int begin, end;
 
   __device__ static Positions seen_by(const Attention& op, int row) {
-    return {op.first_visible(op.rows[row].position), op.last_visible(row) + 1};
+    return {op.first_visible_to(row), op.last_visible(row) + 1};
   }
 
   __device__ int first_segment() const { return begin / kSegmentPositions; }
@@ -104,6 +104,14 @@ class Batch {
     return batch;
   }
 
+  // A row that has chosen its own blocks stays alone. Its list is read, so this comes after the dependency wait.
+  __device__ static Batch of_row(const Int8AttentionArgs& args, QueryTable& table, int head, int block) {
+    const int blocks_per_row = ceil_div(args.op.group(), args.batch_queries), row = block / blocks_per_row;
+    Batch batch(args, table, head, args.op.rows[row]);
+    batch.list_queries(block % blocks_per_row, 1, [&](int) { return row; });
+    return batch;
+  }
+
   // Quantizes the queries, a warp for each. If the launch is fused, further warps store the new keys and values that
   // fall into the block's segments, and the block with `writes_queries` passes the queries on. So a block never
   // depends on another, and blocks that share a position write the same bytes to it. Ends with a barrier.
@@ -118,7 +126,7 @@ class Batch {
     __syncthreads();
   }
 
-  // For a prompt, which is never fused.
+  // For a prompt or for chosen blocks, which are never fused.
   __device__ void load() const {
 #pragma unroll 1
     for (int slot = warp_index(); slot < count; slot += blockDim.x / kWarp) {
@@ -190,8 +198,8 @@ class Batch {
     HeadLevels levels(query, op.cache.head_size);
     levels.rotate(op.cache.rotation_block());
     uint32_t* words = table_.words(args_, slot);
-    const float scale =
-        levels.quantize([&](int word, uint32_t four) { words[QueryTable::place_of_word(word)] = four; });
+    const float scale = levels.quantize(
+        [&](int word, uint32_t four) { words[op.chosen ? word : QueryTable::place_of_word(word)] = four; });
     if (lane_index() == 0) table_.scales[slot] = scale * op.integer_scale();
     if (!op.key_bias) return;
 #pragma unroll 1

@@ -46,7 +46,7 @@ Int8AttentionArgs int8_attention_args(const Attention& op, const KvAppend* fused
 }
 
 int segments_per_query(const Attention& op) {
-  const int segments = ceil_div(op.reach, kSegmentPositions);
+  const int segments = ceil_div(op.most_visible(op.reach), kSegmentPositions);
   return op.window && !op.last_keys ? std::min(segments, ceil_div(op.window, kSegmentPositions) + 1) : segments;
 }
 

@@ -21,19 +21,6 @@ __device__ inline int lane_in_query() { return lane_index() % 4; }
 //   chunk  0 4  1 5  2 6  3 7    so lane t gets the results for chunks t and t + 4.
 __device__ inline int loaded_chunk() { return lane_index() / 8 + (lane_index() & 4); }
 
-// A tile's keys with all its scales, and its values, in global or in shared memory. Strides count chunks.
-struct KeyTile {
-  const uint4* chunks;
-  int row_stride;
-  const float4 *key_scales, *value_scales;
-};
-
-struct ValueTile {
-  const uint4* chunks;
-  int row_stride, four_row_stride;
-  int row_chunks;
-};
-
 // A lane's two queries. Past the end of the batch it repeats the last one.
 struct LaneQueries {
   int slots[2];
@@ -81,6 +68,27 @@ __device__ inline void load_scales(const float4* scales, LaneNumbers& own) {
   }
 }
 
+// A tile's keys with all its scales, and its values, in global or in shared memory. Strides count chunks.
+struct KeyTile {
+  const uint4* chunks;
+  int row_stride;
+  const float4 *key_scales, *value_scales;
+
+  __device__ static int offset_of(int quarter, int i) { return own_position(quarter, i); }
+  __device__ void load_value_scales(LaneNumbers& own) const { load_scales(value_scales, own); }
+};
+
+struct ValueTile {
+  const uint4* chunks;
+  int row_stride, four_row_stride;
+  int row_chunks;
+
+  // From one of the lane's four rows. A chunk past the head's end is read from its last one.
+  __device__ uint4 load_chunk(int i, int chunk) const {
+    return chunks[lane_in_query() * four_row_stride + i * row_stride + min(chunk, row_chunks - 1)];
+  }
+};
+
 __device__ inline uint32_t word_of(uint4 chunk, int i) {
   return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w;
 }
@@ -94,13 +102,15 @@ struct TileWeights {
 
 class TileScores {
  public:
+  using Sums = Fragment<int32_t>[2][4];  // [the first or the last 32 positions][position among a chunk's four]
+
   // From global memory, kPanels of 2 keep 128 bytes a lane in flight.
   template <int kPanels>
   __device__ void multiply(const Int8AttentionArgs& args, QueryTable& table, const LaneQueries& queries, KeyTile keys) {
     const int rows = args.op.cache.head_size / 4;
     const auto* upper = reinterpret_cast<const uint2*>(table.words(args, queries.slots[0])) + lane_in_query();
     const auto* lower = reinterpret_cast<const uint2*>(table.words(args, queries.slots[1])) + lane_in_query();
-    Fragment<int32_t> sums[2][4]{};  // [the first or the last 32 positions][position among a chunk's four]
+    Sums sums{};
 #pragma unroll 1
     for (int first = 0; first < rows; first += 8 * kPanels) {
       uint4 chunks[2 * kPanels][2];
@@ -125,6 +135,10 @@ class TileScores {
     }
     LaneNumbers key_scales;
     load_scales(keys.key_scales, key_scales);
+    set(sums, key_scales, table, queries);
+  }
+
+  __device__ void set(const Sums& sums, const LaneNumbers& key_scales, QueryTable& table, const LaneQueries& queries) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float query_scale = table.scales[queries.slots[half]];
@@ -147,17 +161,18 @@ class TileScores {
     else add_bias_in_runs<4, 1>(args, table, queries, angles, positions);
   }
 
-  __device__ TileWeights weigh(const LaneQueries& queries, KeyTile keys, int first_position) {
+  template <typename Keys>
+  __device__ TileWeights weigh(const LaneQueries& queries, const Keys& keys, int first_position) {
     const bool is_masked = queries.any_is_masked(first_position);
     TileWeights weights{};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (half && !queries.has_second_half) break;
       LaneNumbers value_scales;
-      load_scales(keys.value_scales, value_scales);
+      keys.load_value_scales(value_scales);
       if (is_masked) {
         for_each_position([&](int quarter, int i) {
-          if (queries.visible[half].holds(first_position + own_position(quarter, i))) return;
+          if (queries.visible[half].holds(first_position + keys.offset_of(quarter, i))) return;
           scores_[half][quarter][i] = -INFINITY;
           value_scales[quarter][i] = 0;
         });
@@ -245,13 +260,11 @@ class ValuePanel {
 
   __device__ static int result_chunk(int side) { return lane_in_query() + 4 * side; }
 
-  // A chunk past the head's end is read from its last one, and its sums are not used.
-  __device__ void load(ValueTile values, int panel) {
-    const int chunk = min(8 * panel + loaded_chunk(), values.row_chunks - 1);
+  // The sums of a chunk past the head's end are not used.
+  template <typename Values>
+  __device__ void load(const Values& values, int panel) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      rows_[i] = values.chunks[lane_in_query() * values.four_row_stride + i * values.row_stride + chunk];
-    }
+    for (int i = 0; i < 4; ++i) rows_[i] = values.load_chunk(i, 8 * panel + loaded_chunk());
   }
 
   __device__ Sums times(const TileWeights& weights) const {

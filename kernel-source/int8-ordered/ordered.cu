@@ -2,6 +2,9 @@
 //
 // Each warp reads its tile straight into registers, and nothing else reads it. The tiles' sums then meet in shared
 // memory, where they are added in order. So even a single segment takes only as long as one tile.
+//
+// Rows that have chosen their own blocks run on it too, with another kind of tile.
+#include "indexer/gathered_tile.cuh"
 #include "int8-kv/step.cuh"
 
 namespace orbitquant::gpu {
@@ -20,8 +23,45 @@ struct alignas(16) OrderedShared {
   };
   float4 sums[kOrderedWarps][kWarpQueries][kRoundChunks + 4];  // Padded, so that a warp's stores meet no bank twice.
   TileTotals totals[kOrderedWarps][kWarpQueries];
+  GatheredTile::Shared gathered[kOrderedWarps];
 };
 
+// A warp's tile of 64 positions that lie side by side. GatheredTile has the same methods.
+class StoredTile {
+ public:
+  __device__ StoredTile(const Int8AttentionArgs& args, GatheredTile::Shared&) : args_(args) {}
+
+  __device__ void open(const Batch& batch, const QueryTable&, int first_position) {
+    const Cache& cache = args_.op.cache;
+    const int64_t index = cache.index(batch.row.sequence, batch.head, first_position);
+    keys_ = {reinterpret_cast<const uint4*>(cache.key_level(index, 0)), kKeyRowChunks,
+             reinterpret_cast<const float4*>(cache.key_scales + index),
+             reinterpret_cast<const float4*>(cache.value_scales + index)};
+    prefetch_range(keys_.key_scales, kTilePositions * sizeof(float));
+    prefetch_range(keys_.value_scales, kTilePositions * sizeof(float));
+    values_ = reinterpret_cast<const uint4*>(cache.value_level(index, 0));
+    if (args_.prefetches_values) prefetch_range(values_, kTilePositions * cache.head_size);
+  }
+
+  __device__ void score(TileScores& scores, const Batch& batch, QueryTable& table, const LaneQueries& queries,
+                        int first_position) const {
+    scores.multiply<2>(args_, table, queries, keys_);
+    scores.add_bias(args_, table, batch, queries, first_position);
+  }
+
+  __device__ KeyTile keys() const { return keys_; }
+  __device__ ValueTile values() const {
+    const int row_chunks = args_.op.cache.head_size / 4;
+    return {values_, row_chunks, 4 * row_chunks, row_chunks};
+  }
+
+ private:
+  const Int8AttentionArgs& args_;
+  KeyTile keys_{};
+  const uint4* values_ = nullptr;
+};
+
+template <typename Tile>
 class OrderedSegment {
  public:
   __device__ OrderedSegment(const Int8AttentionArgs& args, const Batch& batch, int segment)
@@ -29,7 +69,8 @@ class OrderedSegment {
         batch_(batch),
         segment_(segment),
         first_position_(segment * kSegmentPositions + warp_index() * kTilePositions),
-        has_tile_(batch.positions.meets(first_position_, kTilePositions)) {}
+        has_tile_(batch.positions.meets(first_position_, kTilePositions)),
+        tile_(args, block().gathered[warp_index()]) {}
 
   __device__ void attend(Context context) {
     const int size = args_.op.cache.head_size;
@@ -51,22 +92,12 @@ class OrderedSegment {
   __device__ static QueryTable& table() { return *reinterpret_cast<QueryTable*>(&block() + 1); }
 
   __device__ void weigh_tile() {
-    const Cache& cache = args_.op.cache;
-    const int64_t index = cache.index(batch_.row.sequence, batch_.head, first_position_);
-    const KeyTile keys{reinterpret_cast<const uint4*>(cache.key_level(index, 0)), kKeyRowChunks,
-                       reinterpret_cast<const float4*>(cache.key_scales + index),
-                       reinterpret_cast<const float4*>(cache.value_scales + index)};
-    prefetch_range(keys.key_scales, kTilePositions * sizeof(float));
-    prefetch_range(keys.value_scales, kTilePositions * sizeof(float));
-    values_ = reinterpret_cast<const uint4*>(cache.value_level(index, 0));
-    if (args_.prefetches_values) prefetch_range(values_, kTilePositions * cache.head_size);
-
+    tile_.open(batch_, table(), first_position_);
     const LaneQueries queries(table(), 0, batch_.count);
     TileScores scores;
-    scores.multiply<2>(args_, table(), queries, keys);
-    scores.add_bias(args_, table(), batch_, queries, first_position_);
+    tile_.score(scores, batch_, table(), queries, first_position_);
     load_values(0);  // They arrive during the softmax.
-    weights_ = scores.weigh(queries, keys, first_position_);
+    weights_ = scores.weigh(queries, tile_.keys(), first_position_);
     if (lane_in_query() != 0) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -75,10 +106,9 @@ class OrderedSegment {
   }
 
   __device__ void load_values(int round) {
-    const int row_chunks = args_.op.cache.head_size / 4;
-    const ValueTile values{values_, row_chunks, 4 * row_chunks, row_chunks};
 #pragma unroll
-    for (int panel = 0; panel < kRoundPanels; ++panel) panels_[panel].load(values, round * kRoundPanels + panel);
+    for (int panel = 0; panel < kRoundPanels; ++panel)
+      panels_[panel].load(tile_.values(), round * kRoundPanels + panel);
     pin_loads();
   }
 
@@ -114,7 +144,7 @@ class OrderedSegment {
   const Batch& batch_;
   const int segment_, first_position_;
   const bool has_tile_;  // Whether any query sees this warp's.
-  const uint4* values_ = nullptr;
+  Tile tile_;
   ValuePanel panels_[kRoundPanels]{};
   TileWeights weights_{};
 };
@@ -128,7 +158,23 @@ __global__ void __launch_bounds__(kOrderedThreads, 2)
   const OwnSegments segments(batch);
 #pragma unroll 1
   for (int segment = segments.first; segment < segments.end; segment += gridDim.z) {
-    OrderedSegment(args, batch, segment).attend(context);
+    OrderedSegment<StoredTile>(args, batch, segment).attend(context);
+  }
+}
+
+__global__ void __launch_bounds__(kOrderedThreads, 2)
+    gathered_attention(const __grid_constant__ Int8AttentionArgs args, Context context) {
+  const KernelScope scope(context);
+  wait_for_previous_kernel();
+  auto& table = *reinterpret_cast<QueryTable*>(&shared<OrderedShared>() + 1);
+  const Batch batch = Batch::of_row(args, table, blockIdx.y, blockIdx.x);
+  const OwnSegments segments(batch);
+  if (segments.first >= segments.end) return;
+  if (!batch.row.active) return batch.write_zeros();
+  batch.load();
+#pragma unroll 1
+  for (int segment = segments.first; segment < segments.end; segment += gridDim.z) {
+    OrderedSegment<GatheredTile>(args, batch, segment).attend(context);
   }
 }
 
@@ -140,7 +186,8 @@ void plan_ordered_attention(Plan& plan, const Attention& op, const KvAppend* fus
       .per_cache_head = 1,
       .per_multiprocessor = 2,
   };
-  add_step_launches(plan, "ordered_attention", ordered_attention, blocks, args);
+  if (op.chosen) add_step_launches(plan, "gathered_attention", gathered_attention, blocks, args);
+  else add_step_launches(plan, "ordered_attention", ordered_attention, blocks, args);
 }
 
 }  // namespace orbitquant::gpu

@@ -1,7 +1,7 @@
 """The part of a layer that mixes tokens: attention over a cache, or a recurrence over a state."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -18,6 +18,7 @@ from orbitquant.kernels.rms_quant import Norm, Normalize
 from orbitquant.runtime.families.architecture import AttentionSpec, NormSpec, RecurrenceSpec
 from orbitquant.runtime.network.balance import balancing_factors
 from orbitquant.runtime.network.convolution import Convolution
+from orbitquant.runtime.network.indexer import Indexer
 from orbitquant.runtime.network.positions import PositionTables
 from orbitquant.runtime.network.projection import LoadedNorm, Loader
 from orbitquant.runtime.network.workspace import Workspace
@@ -84,6 +85,7 @@ class AttentionMixer:
             self._int8_norms = _QueryKeyNorms(_times_factors(query_norm, self._key_divisors), int8_key_norm)
 
         self._sinks = loader.vector(spec.sinks) if spec.sinks else None
+        self._indexer = Indexer(spec.indexer, loader) if spec.indexer else None
 
         # Attention adds the key bias itself, to keep it out of the cache, unless a key norm has to come after it.
         # It drops what RoPE does not turn, since that shifts all scores alike. But it would not shift a sink.
@@ -109,7 +111,10 @@ class AttentionMixer:
 
     def empty_cache(self, pages: int, page_size: int, dtype: torch.dtype) -> Cache:
         """Allocates a cache for this layer's heads, without a page table."""
-        return Cache.empty((pages, self.spec.kv_heads, page_size, self.spec.head_size), dtype, self.rope.table.device)
+        cache = Cache.empty((pages, self.spec.kv_heads, page_size, self.spec.head_size), dtype, self.rope.table.device)
+        if self._indexer is None:
+            return cache
+        return replace(cache, index=self._indexer.empty_cache(pages, page_size, self.rope, dtype))
 
     def ops(
         self,
@@ -122,26 +127,34 @@ class AttentionMixer:
     ) -> Iterator[Op]:
         """Yields the ops that cache the rows' keys and values, and attend into out [rows, heads * head_size].
 
-        `qkv` is [rows, queries | keys | values], after a first part of gates if the attention is gated. `mode` is
-        the schedule of a decode step, or the span of a prefill chunk.
+        `qkv` is [rows, queries | keys | values], after any gates and before any indexer's columns. `mode` is the
+        schedule of a decode step, or the span of a prefill chunk.
         """
         width = out.shape[1]
         queries = work.floats("queries", width)
+        append = self.append(rows, qkv[:, self.spec.gate_width :], cache, queries, mode)
+        yield append
+        chosen = None
+        if self._indexer:
+            prompt_end = mode.first_position + len(rows) if isinstance(mode, PromptSpan) else None
+            choice = self._indexer.choose(rows, qkv, append.rope, cache, queries, prompt_end, work)
+            chosen = choice.chosen
+            yield self._indexer.append(rows, qkv, append.rope, cache)
+            yield choice
+        attended = work.floats("ungated", width) if self.spec.gated else out
+        yield self._attend(rows, queries, cache, mode, chosen, attended)
         if self.spec.gated:
-            ungated = work.floats("ungated", width)
-            yield self.append(rows, qkv[:, self.spec.gate_width :], cache, queries, mode)
-            yield self._attend(rows, queries, cache, mode, ungated)
-            yield Gate(ungated, gates=qkv[:, : self.spec.gate_width], silu=False, out=out)
-        else:
-            yield self.append(rows, qkv, cache, queries, mode)
-            yield self._attend(rows, queries, cache, mode, out)
+            yield Gate(attended, gates=qkv[:, : self.spec.gate_width], silu=False, out=out)
 
     def caching_ops(
         self, rows: Tensor, cache: Cache, chunk: PromptSpan | None, qkv: Tensor, work: Workspace
     ) -> Iterator[Op]:
         """Yields just the ops that fill the cache. Of `qkv`, only the columns from `first_key_column` on matter."""
         queries = work.floats("queries", self.spec.heads * self.spec.head_size)
-        yield self.append(rows, qkv[:, self.spec.gate_width :], cache, queries, chunk)
+        append = self.append(rows, qkv[:, self.spec.gate_width :], cache, queries, chunk)
+        yield append
+        if self._indexer:
+            yield self._indexer.append(rows, qkv, append.rope, cache)
 
     @property
     def first_key_column(self) -> int:
@@ -157,8 +170,8 @@ class AttentionMixer:
     ) -> KvAppend:
         """The op that applies the norms and RoPE to `qkv`, fills `queries`, and caches the keys and values."""
         spec = self.spec
-        if spec.indexer:
-            qkv = qkv[:, : -(spec.indexer.heads + 1) * spec.indexer.head_size]
+        if self._indexer:
+            qkv = qkv[:, : -self._indexer.width]
         norms = self._int8_norms if cache.is_int8 else self._norms
         rope = self.rope
         if isinstance(mode, PromptSpan) and mode.rotary_positions is not None:
@@ -179,7 +192,13 @@ class AttentionMixer:
         )
 
     def _attend(
-        self, rows: Tensor, queries: Tensor, cache: Cache, mode: AttentionSchedule | PromptSpan, out: Tensor
+        self,
+        rows: Tensor,
+        queries: Tensor,
+        cache: Cache,
+        mode: AttentionSchedule | PromptSpan,
+        chosen: Tensor | None,
+        out: Tensor,
     ) -> Attention:
         arguments = (rows, queries, cache, self.rope, self.spec.scale, out, self.spec.window, self._key_bias)
         if isinstance(mode, PromptSpan):
@@ -187,11 +206,12 @@ class AttentionMixer:
                 *arguments,
                 last_keys=mode.last_keys if self.spec.two_way_spans else None,
                 sinks=self._sinks,
+                chosen=chosen,
                 sequence=mode.sequence,
                 first_position=mode.first_position,
                 rope_offset=mode.rope_offset,
             )
-        return Attention(*arguments, layout=mode, first_key=self.spec.first_key, sinks=self._sinks)
+        return Attention(*arguments, layout=mode, first_key=self.spec.first_key, sinks=self._sinks, chosen=chosen)
 
 
 class RecurrentMixer:
