@@ -12,6 +12,7 @@ from orbitquant.kernels.integer_attention import SEGMENT_POSITIONS
 from orbitquant.kernels.limits import MAX_BIASES, MAX_DECODE_ROWS
 from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS
 from orbitquant.kernels.sdpa import MASKED_ROWS, MOST_MASK_ELEMENTS
+from orbitquant.runtime.engine.index_footprint import IndexFootprint, index_page_bytes
 from orbitquant.runtime.engine.sizes import (
     HEAD_ROWS,
     LONGEST_TWO_WAY_SPAN,
@@ -97,8 +98,6 @@ class Footprint:
         self._on_gpu = device_type == "cuda"
         self.chunk_size = PREFILL_CHUNKS[device_type]
         self._longest_chunk = max(self.chunk_size, LONGEST_TWO_WAY_SPAN if architecture.has_two_way_spans else 0)
-        # PyTorch's attention copies the keys and values that it reads, and its last bits depend on the chunks.
-        self.has_native_prompts = native and (cache_dtype == torch.int8 or not self._on_gpu)
 
         head = architecture.draft_head
         layers = [*architecture.layers, *(head.layers if head else ())]
@@ -115,8 +114,14 @@ class Footprint:
         self.row_bytes = _workspace_row_bytes(architecture, 1 if native and quantized else _FLOAT_BYTES)
         self._position_bytes = _table_row_bytes(attentions)
         self._attention_shapes = {
-            _AttentionShape.of(layer.mixer, layer.qkv) for layer in layers if isinstance(layer.mixer, AttentionSpec)
+            _AttentionShape.of(layer.mixer, layer.qkv)
+            for layer in layers
+            if isinstance(layer.mixer, AttentionSpec) and not layer.mixer.indexer
         }
+        self._indexed = {IndexFootprint.of(spec) for spec in attentions if spec.indexer}
+        # PyTorch's attention copies the keys and values that it reads, and its last bits depend on the chunks.
+        is_all_indexed = bool(self._indexed) and not self._attention_shapes
+        self.has_native_prompts = native and (cache_dtype == torch.int8 or not self._on_gpu or is_all_indexed)
 
     @classmethod
     def of(
@@ -161,7 +166,11 @@ class Footprint:
         saved_state = self.state_bytes  # A chunk that runs out of memory starts again from it.
         # Scoring holds a chunk's hidden states, some logits, their log-softmax and a temporary of that size.
         scoring = rows * self._architecture.residual_width + 3 * min(HEAD_ROWS, length) * self._architecture.vocabulary
-        return max(workspaces + saved_state + self._prompt_attention_bytes(rows, length), _FLOAT_BYTES * scoring)
+        attention = self._prompt_attention_bytes(rows, length)
+        for layer in self._indexed:
+            own = layer.prompt_bytes(rows, length, self._cache_dtype, native=self._native, on_gpu=self._on_gpu)
+            attention = max(attention, own)
+        return max(workspaces + saved_state + attention, _FLOAT_BYTES * scoring)
 
     def steps_bytes(self, length: int, max_length: int) -> int:
         """What the recorded steps may take together, with the copy of the samplers' history that a capture makes."""
@@ -172,6 +181,14 @@ class Footprint:
 
     def step_bytes(self, rows: int, positions: int) -> int:
         """The buffers of one recorded step that attends over so many positions."""
+        scratch = self._dense_scratch_bytes(positions)
+        for layer in self._indexed:
+            own = layer.row_bytes(positions, self._cache_dtype, native=self._native, on_gpu=self._on_gpu)
+            scratch = max(scratch, own)
+        return rows * (self.row_bytes + scratch)
+
+    def _dense_scratch_bytes(self, positions: int) -> int:
+        """What attention without an indexer takes for one row of a step."""
         segments = math.ceil(positions / SEGMENT_POSITIONS)
         scratch = 0
         for shape in self._attention_shapes:
@@ -179,7 +196,7 @@ class Footprint:
                 scratch = max(scratch, positions * shape.kv_heads * shape.head_size * _TORCH_STEP_BYTES)
             elif self._on_gpu:
                 scratch = max(scratch, shape.heads * segments * (shape.head_size + 4) * _FLOAT_BYTES)
-        return rows * (self.row_bytes + scratch)
+        return scratch
 
     def _most_snapshots(self) -> int:
         """How many snapshots of the recurrent state the host has room for."""
@@ -194,7 +211,7 @@ class Footprint:
     def _prompt_attention_bytes(self, rows: int, length: int) -> int:
         """What one layer's attention takes for a chunk. PyTorch's has copies of the keys and values, and any mask."""
         if self.has_native_prompts:
-            partials = self.step_bytes(1, length) - self.row_bytes
+            partials = self._dense_scratch_bytes(length)
             return min(min(rows, _SPLIT_PROMPT_ROWS) * partials, _SPLIT_PROMPT_BYTES)
         peak = 0
         for shape in self._attention_shapes:
@@ -212,6 +229,7 @@ class Footprint:
         scale_bytes = _FLOAT_BYTES if self._cache_dtype == torch.int8 else 0
         layers = [
             2 * PAGE_POSITIONS * spec.kv_heads * (spec.head_size * self._cache_dtype.itemsize + scale_bytes)
+            + index_page_bytes(spec, PAGE_POSITIONS, self._cache_dtype)
             for spec in attentions
             if spec.stores and spec.window == window
         ]
@@ -278,6 +296,8 @@ def _workspace_row_bytes(architecture: Architecture, activation_bytes: int) -> i
             floats |= {("convolved", layer.mixer.channels), ("read", mixed), ("ungated", mixed)}
         elif isinstance(layer.mixer, AttentionSpec):
             floats |= {("queries", mixed), ("ungated", mixed if layer.mixer.gated else 0)}
+            if layer.mixer.indexer:
+                floats.add(("chosen blocks", layer.mixer.indexer.most_chosen + 1))
         for mlp in filter(None, (layer.mlp, layer.own_input)):
             floats.add(("inner", mlp.up.outputs))
             inputs.add(("row", mlp.up.outputs))

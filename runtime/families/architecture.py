@@ -100,6 +100,11 @@ class IndexerSpec:
     query_norm: NormSpec
     key_norm: NormSpec
 
+    @property
+    def most_chosen(self) -> int:
+        """The most complete blocks that a query attends to."""
+        return self.budget // self.block_size
+
     def shapes(self) -> Shapes:
         return _joined_shapes([self.query_norm, self.key_norm])
 

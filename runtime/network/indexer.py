@@ -46,7 +46,7 @@ class Indexer:
             self._query_norm,
             spec.query_norm.eps,
             queries=qkv[:, -self.width : -spec.head_size],
-            chosen=work.floats("chosen blocks", spec.budget // spec.block_size + 1).view(torch.int32),
+            chosen=work.floats("chosen blocks", spec.most_chosen + 1).view(torch.int32),
             attention_queries=attention_queries,
             prompt_end=prompt_end,
         )

@@ -21,6 +21,7 @@ from orbitquant.kernels.draw import Draw
 from orbitquant.kernels.experts import Route
 from orbitquant.kernels.extensions import Unavailable
 from orbitquant.kernels.feedback_rounding import FeedbackRounding
+from orbitquant.kernels.indexer import ChooseBlocks
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.op import TorchCall
 from orbitquant.kernels.recurrent import Convolve, GatedConvolve, Recur
@@ -98,6 +99,7 @@ def test_the_prompt_has_the_launches_that_no_step_has(monkeypatch):
     assert {"multiply_float_rows", "place_slots", "round_groups", "normalize_narrow"} <= launched
     assert {"convolve_prompt", "recur_factors", "recur_prompt"} <= launched
     assert {"prompt_attention", "kv_append+subwarp_attention", "merge_segments"} <= launched
+    assert {"index_append", "choose_blocks", "gathered_attention", "bf16_attention"} <= launched
 
     [wide_row] = (op for op in ops_of(prompt_mismatch) if isinstance(op, RmsQuant))
     assert backend.plan([wide_row]).scratch_bytes > 0
@@ -129,6 +131,7 @@ def test_every_native_op_is_checked():
         (Route, lambda op: replace(op, logits=op.logits.roll(1, 0)), "sorted slots"),
         (Convolve, lambda op: replace(op, x=op.x.roll(1, 0)), "convolution states"),
         (Recur, lambda op: replace(op, strengths=None), "delta rule outputs"),
+        (ChooseBlocks, lambda op: replace(op, queries=-op.queries), "chosen blocks of int8"),
         (Inject, lambda op: replace(op, gates=None), "streams in many rows"),
         (GatedConvolve, lambda op: replace(op, silu=False), "gated convolutions in a few rows"),
         (FeedbackRounding, lambda op: TorchCall(int), "weights rounded to a codebook and weights rounded to a trellis"),
