@@ -220,7 +220,8 @@ def _attended_bytes(model: TextModel, positions: int) -> int:
     total = cache_bytes(model, positions)
     for pool in model.scheduler.decoder.cache.pools:
         for mixer, cache in pool.caches.items():
-            if mixer.spec.indexer:
+            if mixer.spec.indexer and cache.index:
+                total -= (cache.index.token_keys[0].nbytes + cache.index.angles[0].nbytes) * positions // PAGE_POSITIONS
                 tensors = (cache.keys, cache.values, cache.key_scales, cache.value_scales)
                 page_bytes = sum(tensor[0].nbytes for tensor in tensors if tensor is not None)
                 total -= page_bytes * max(0, positions - mixer.spec.indexer.budget) // PAGE_POSITIONS

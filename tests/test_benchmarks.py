@@ -15,6 +15,7 @@ from benchmarks import (
     first_use,
     kernels,
     long_context,
+    long_steps,
     memory,
     peers,
     quality,
@@ -138,6 +139,12 @@ def test_kernels(tables):
 def test_attention(tables):
     found = tables(attention, "--model", "tiny", "--positions", 300, "--rows", 1, 4)
     assert [row["rows"] for row in found["Step"] if row["kernel"] == "INT8"] == [1, 4] and len(found["Prompt"]) == 2
+
+
+def test_long_steps(tables):
+    short, long = tables(long_steps, "--models", "tiny", "--positions", 8, 40, "--new", 2)["Long steps"]
+    assert (short["positions"], long["positions"]) == (8, 40)
+    assert long["against the shortest"] == pytest.approx(long["ms a step"] / short["ms a step"])
 
 
 def test_long_context(tables, tiny):

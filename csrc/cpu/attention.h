@@ -18,7 +18,7 @@ struct Batch {
 
 inline Span visible_positions(const Attention& op, int row) {
   // GatheredTile masks what a row does not see, so here it sees whole tiles.
-  if (op.chosen) return {0, round_up(op.last_visible(row) + 1, kTilePositions)};
+  if (op.chosen) return {0, round_up(op.last_counted(row) + 1, kTilePositions)};
   return {op.first_visible(op.rows[row].position), op.last_visible(row) + 1};
 }
 

@@ -26,8 +26,8 @@ class GatheredTile {
   }
 
   INLINE GatheredTile(const Attention& op, const TilePlace& place, const Buffer& buffer)
-      : visible_{op.first_visible_to(place.row) - place.first_position,
-                 op.last_visible(place.row) + 1 - place.first_position},
+      : visible_{op.first_counted(place.row) - place.first_position,
+                 op.last_counted(place.row) + 1 - place.first_position},
         tile_(buffer.staged, gather(op, place, buffer.staged.cache), buffer.of_tile) {}
 
   template <int kQueries>

@@ -161,17 +161,17 @@ struct Attention {
     const int first = window && position + 1 - window > first_key ? position + 1 - window : first_key;
     return first < position ? first : position;
   }
+  ORBITQUANT_SHARED int last_visible(int row) const { return last_keys ? last_keys[row] : rows[row].position; }
 
-  // These count only the positions of chosen blocks, if there is a choice. position_of() undoes that.
-  ORBITQUANT_SHARED int first_visible_to(int row) const {
+  // The same, counting only the positions of chosen blocks, if there is a choice. position_of() undoes that.
+  ORBITQUANT_SHARED int first_counted(int row) const {
     return chosen && chosen_by(row)[0] ? 0 : first_visible(rows[row].position);
   }
-  ORBITQUANT_SHARED int last_visible(int row) const {
-    if (last_keys) return last_keys[row];
-    const int position = rows[row].position, skipped = (position + 1) / kBlockPositions - most_chosen;
-    return chosen && skipped > 0 ? position - skipped * kBlockPositions : position;
+  ORBITQUANT_SHARED int last_counted(int row) const {
+    const int skipped = (rows[row].position + 1) / kBlockPositions - most_chosen;
+    return last_visible(row) - (chosen && skipped > 0 ? skipped * kBlockPositions : 0);
   }
-  ORBITQUANT_SHARED int most_visible(int positions) const {
+  ORBITQUANT_SHARED int most_counted(int positions) const {
     const int most = (most_chosen + 1) * kBlockPositions - 1;
     return chosen && most < positions ? most : positions;
   }

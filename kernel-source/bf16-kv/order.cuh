@@ -31,8 +31,8 @@ struct Chunks {
 
   // An inactive row gets one chunk.
   __device__ Chunks(const Attention& op, int row) {
-    first = op.rows[row].active ? op.first_visible_to(row) : 0;
-    visible = op.rows[row].active ? op.last_visible(row) + 1 - first : 1;
+    first = op.rows[row].active ? op.first_counted(row) : 0;
+    visible = op.rows[row].active ? op.last_counted(row) + 1 - first : 1;
     const int even_share = round_up(ceil_div(visible, kUsualChunks), 32);
     length = min(max(even_share, shortest_chunk(op.cache.head_size)), kLongestChunk);
     count = ceil_div(visible, length);
@@ -43,7 +43,7 @@ struct Chunks {
 
   // No position in the cache gives a greater count.
   static int most(const Attention& op) {
-    const int visible = op.window > 0 ? std::min(op.cache.capacity, op.window) : op.most_visible(op.cache.capacity);
+    const int visible = op.window > 0 ? std::min(op.cache.capacity, op.window) : op.most_counted(op.cache.capacity);
     const int usual = std::min(kUsualChunks, ceil_div(visible, shortest_chunk(op.cache.head_size)));
     return std::max(usual, ceil_div(visible, kLongestChunk));
   }

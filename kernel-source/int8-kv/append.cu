@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kAppendWarps* kWarp) kv_append(const __grid_co
     float* out = op.queries[row] + head * size;
     for_each_element(HeadVector::query(op, row, head), size, [&](int j, float element) { out[j] = element; });
   } else if (cache_job < 2 * op.cache.heads && op.stores() && op.rows[row].active) {
-    append_head(op, row, cache_job / 2, cache_job % 2);
+    append_head(op, row, cache_job / 2, cache_job % 2, op.cache.is_indexed);
   }
 }
 

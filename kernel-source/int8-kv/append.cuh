@@ -85,8 +85,8 @@ __device__ void for_each_element(const HeadVector& vector, int size, Use use) {
   for_each_in_head(size, [&](int j) { return vector[j]; }, use);
 }
 
-// Stores an active row's key or value for one head.
-__device__ inline void append_head(const KvAppend& op, int row, int head, bool is_value) {
+// Stores an active row's key or value for one head. No attention over an indexed cache does this itself.
+__device__ inline void append_head(const KvAppend& op, int row, int head, bool is_value, bool is_indexed = false) {
   const Cache& cache = op.cache;
   const int size = cache.head_size;
   const int64_t index = cache.index(op.rows[row].sequence, head, op.rows[row].position);
@@ -100,12 +100,11 @@ __device__ inline void append_head(const KvAppend& op, int row, int head, bool i
   const float scale = levels.quantize([&](int word, uint32_t four) {
     if (4 * word >= size) return;
     if (is_value) {
-      int8_t* first =
-          cache.is_indexed ? cache.indexed_value_level(index, 4 * word) : cache.value_level(index, 4 * word);
+      int8_t* first = is_indexed ? cache.indexed_value_level(index, 4 * word) : cache.value_level(index, 4 * word);
 #pragma unroll
       for (int i = 0; i < 4; ++i) first[4 * i] = int8_t(four >> 8 * i);
     } else {
-      int8_t* first = cache.is_indexed ? cache.indexed_key_level(index, 4 * word) : cache.key_level(index, 4 * word);
+      int8_t* first = is_indexed ? cache.indexed_key_level(index, 4 * word) : cache.key_level(index, 4 * word);
       *reinterpret_cast<uint32_t*>(first) = four;
     }
   });

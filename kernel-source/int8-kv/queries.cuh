@@ -15,7 +15,11 @@ struct Positions {
   int begin, end;
 
   __device__ static Positions seen_by(const Attention& op, int row) {
-    return {op.first_visible_to(row), op.last_visible(row) + 1};
+    return {op.first_visible(op.rows[row].position), op.last_visible(row) + 1};
+  }
+  // This allows for chosen blocks too, for which the widest kernels have no registers to spare.
+  __device__ static Positions counted_by(const Attention& op, int row) {
+    return {op.first_counted(row), op.last_counted(row) + 1};
   }
 
   __device__ int first_segment() const { return begin / kSegmentPositions; }
@@ -43,6 +47,8 @@ struct Int8AttentionArgs {
   ORBITQUANT_SHARED int word_stride() const { return round_up(op.cache.head_size, HeadLevels::kRunElements) / 4 + 8; }
   ORBITQUANT_SHARED int bias_stride() const { return op.key_bias ? round_up(2 * op.rope.pairs, 32) + 4 : 0; }
 };
+
+enum class WordOrder { paired, plain };  // Of a query's words: by QueryTable::place_of_word(), or as they come.
 
 // A batch's queries in shared memory. Each one's words follow this struct, and then each one's bias factors.
 struct alignas(16) QueryTable {
@@ -108,7 +114,7 @@ class Batch {
   __device__ static Batch of_row(const Int8AttentionArgs& args, QueryTable& table, int head, int block) {
     const int blocks_per_row = ceil_div(args.op.group(), args.batch_queries), row = block / blocks_per_row;
     Batch batch(args, table, head, args.op.rows[row]);
-    batch.list_queries(block % blocks_per_row, 1, [&](int) { return row; });
+    batch.list_queries<Positions::counted_by>(block % blocks_per_row, 1, [&](int) { return row; });
     return batch;
   }
 
@@ -127,10 +133,11 @@ class Batch {
   }
 
   // For a prompt or for chosen blocks, which are never fused.
+  template <WordOrder kOrder = WordOrder::paired>
   __device__ void load() const {
 #pragma unroll 1
     for (int slot = warp_index(); slot < count; slot += blockDim.x / kWarp) {
-      quantize(slot, floats(args_.op.queries, slot));
+      quantize<kOrder>(slot, floats(args_.op.queries, slot));
     }
     __syncthreads();
   }
@@ -156,7 +163,7 @@ class Batch {
       : head(head), row(row), args_(args), table_(table) {}
 
   // `row_at(rank)` gives the number of each of the sequence's rows.
-  template <typename RowAt>
+  template <auto kSeenBy = Positions::seen_by, typename RowAt>
   __device__ void list_queries(int index, int rows, RowAt row_at) {
     const Attention& op = args_.op;
     const int group = op.group(), first = index * args_.batch_queries;
@@ -164,7 +171,7 @@ class Batch {
     if (count <= 0) return;
     if (thread_index() < count) {
       const int number = first + thread_index(), own_row = row_at(number / group);
-      const Positions visible = row.active ? Positions::seen_by(op, own_row) : Positions{0, 1};
+      const Positions visible = row.active ? kSeenBy(op, own_row) : Positions{0, 1};
       table_.queries[thread_index()] = {own_row, head * group + number % group, visible};
     }
     __syncthreads();
@@ -186,20 +193,21 @@ class Batch {
     float* passed_on = floats(args_.op.queries, slot);
     const HeadVector vector =
         args_.fused ? HeadVector::query(args_.append, query.row, query.head) : HeadVector(passed_on);
-    quantize(slot, vector);
+    quantize<WordOrder::paired>(slot, vector);
     if (args_.fused && writes_queries) {
       for_each_element(vector, args_.op.cache.head_size, [&](int j, float element) { passed_on[j] = element; });
     }
   }
 
-  template <typename Head>
+  template <WordOrder kOrder, typename Head>
   __device__ void quantize(int slot, const Head& query) const {
     const Attention& op = args_.op;
     HeadLevels levels(query, op.cache.head_size);
     levels.rotate(op.cache.rotation_block());
     uint32_t* words = table_.words(args_, slot);
-    const float scale = levels.quantize(
-        [&](int word, uint32_t four) { words[op.chosen ? word : QueryTable::place_of_word(word)] = four; });
+    const float scale = levels.quantize([&](int word, uint32_t four) {
+      words[kOrder == WordOrder::plain ? word : QueryTable::place_of_word(word)] = four;
+    });
     if (lane_index() == 0) table_.scales[slot] = scale * op.integer_scale();
     if (!op.key_bias) return;
 #pragma unroll 1

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kMergeThreads)
     Partial* partial = first + nth * Partial::chunks(op);
     return Term{partial->denominator, reinterpret_cast<const float*>(partial->sums())[j]};
   };
-  const Positions visible = Positions::seen_by(op, row);
+  const Positions visible = Positions::counted_by(op, row);
   Denominator denominator = Denominator::empty();
   float total = 0;
   for_each_loaded<16>(0, 1, visible.end_segment() - visible.first_segment(), load,
@@ -46,7 +46,7 @@ Int8AttentionArgs int8_attention_args(const Attention& op, const KvAppend* fused
 }
 
 int segments_per_query(const Attention& op) {
-  const int segments = ceil_div(op.most_visible(op.reach), kSegmentPositions);
+  const int segments = ceil_div(op.most_counted(op.reach), kSegmentPositions);
   return op.window && !op.last_keys ? std::min(segments, ceil_div(op.window, kSegmentPositions) + 1) : segments;
 }
 

@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(kOrderedThreads, 2)
   const OwnSegments segments(batch);
   if (segments.first >= segments.end) return;
   if (!batch.row.active) return batch.write_zeros();
-  batch.load();
+  batch.load<WordOrder::plain>();
 #pragma unroll 1
   for (int segment = segments.first; segment < segments.end; segment += gridDim.z) {
     OrderedSegment<GatheredTile>(args, batch, segment).attend(context);

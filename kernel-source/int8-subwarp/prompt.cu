@@ -21,24 +21,24 @@ __global__ void __launch_bounds__(kWalkThreads, walking_blocks(kElements))
   batch.load();
 
   Denominator totals[2] = {Denominator::empty(), Denominator::empty()};
+  const auto out = [&](int half) { return reinterpret_cast<float4*>(batch.floats(args.op.out, walk.slot(half))); };
 #pragma unroll 1
-  for (int segment = first; segment < end; ++segment) {
+  for (int segment = first;; ++segment) {
     walk.read(segment, segment + 1);
     const Rescaling rescalings[2] = {totals[0].add(walk.denominator(0)), totals[1].add(walk.denominator(1))};
-    const auto out = [&](int half) { return reinterpret_cast<float4*>(batch.floats(args.op.out, walk.slot(half))); };
     float4* const outs[2] = {out(0), out(1)};
     // All loads come before the first store, which the compiler would not move them past.
     if (segment > first) {
       walk.for_each_sum(
           [&](int half, int chunk, float4& sums) { sums = rescalings[half].add(outs[half][chunk], sums); });
     }
-    const bool is_last = segment == end - 1;
-    const auto factor = [&](int half) {
-      return is_last ? totals[half].final_factor(args.op, table.queries[walk.slot(half)].head) : 1;
-    };
-    const float factors[2] = {factor(0), factor(1)};
-    walk.for_each_sum([&](int half, int chunk, float4 sums) { outs[half][chunk] = scaled(sums, factors[half]); });
+    if (segment == end - 1) break;
+    walk.for_each_sum([&](int half, int chunk, float4 sums) { outs[half][chunk] = sums; });
   }
+  const auto factor = [&](int half) { return totals[half].final_factor(args.op, table.queries[walk.slot(half)].head); };
+  const float factors[2] = {factor(0), factor(1)};
+  float4* const outs[2] = {out(0), out(1)};
+  walk.for_each_sum([&](int half, int chunk, float4 sums) { outs[half][chunk] = scaled(sums, factors[half]); });
 }
 
 // A few new tokens behind a long conversation would leave most of a GPU idle, unless their segments are split as a

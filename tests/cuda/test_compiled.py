@@ -156,6 +156,12 @@ def test_int8_attention_takes_both_products_on_tensor_cores(code, schedule):
             assert places(kernel, r"LDGSTS\.E\.BYPASS.*128")
 
 
+def test_an_indexer_scores_and_gathers_on_tensor_cores_with_128_bytes_in_flight(code):
+    for kernel in code("choose_blocks") + code("gathered_attention"):
+        assert places(kernel, r"IMMA\.16832\.S8\.S8") and not places(kernel, r"LDG.*CONSTANT")
+        assert any(batch.count(16) >= 8 for batch in load_batches(kernel))
+
+
 def test_only_weights_are_read_ahead_of_the_dependency_wait(code, target):
     for kernel in code("gemv"):
         releases, waits = places(kernel, "PREEXIT"), places(kernel, "ACQBULK")

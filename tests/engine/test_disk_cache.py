@@ -33,6 +33,7 @@ MODELS = {
     "window": ("gemma4_text", dict(sliding_window=150)),
     "only a window": ("mistral", {}),
     "hybrid": ("qwen3_5_text", {}),
+    "indexed": ("qwen4_text", {}),
     "longrope": ("phi3", dict(original_max_position_embeddings=200, rope_parameters=LONGROPE)),
 }
 
@@ -82,7 +83,7 @@ def page_numbers(paths):
     return sorted(int(path.parent.name.partition("-")[0]) for path in paths)
 
 
-@pytest.mark.parametrize("name", ["window", "only a window", "hybrid"])
+@pytest.mark.parametrize("name", ["window", "only a window", "hybrid", "indexed"])
 def test_a_later_run_reuses_as_much_as_memory_would_and_draws_the_same_tokens(load, device, name):
     with load(name, device=device) as first:
         reply = first.generate(PROMPT, **SHORT).token_ids
@@ -94,7 +95,7 @@ def test_a_later_run_reuses_as_much_as_memory_would_and_draws_the_same_tokens(lo
         expected = in_memory.generate(prompt, logprobs=2, **SHORT)
         result = from_disk(later, prompt, logprobs=2)
         assert (result.cached_tokens, result.logprobs) == (expected.cached_tokens, expected.logprobs)
-        assert result.cached_tokens >= 300 or (name == "hybrid" and len(prompt) < len(PROMPT))
+        assert result.cached_tokens >= 300 or (name in ("hybrid", "indexed") and len(prompt) < len(PROMPT))
     assert_no_page_leaks(later)
 
 

@@ -95,9 +95,12 @@ def guesses_after(model, prompt, new_tokens=1, count=4):
 
 @pytest.mark.parametrize("family", MTP_FAMILIES)
 @pytest.mark.parametrize("prompt_length, new_tokens", [(1, 1), (140, 9)])
-def test_an_mtp_layer_gives_transformers_logits(tiny, load, torch_speculates, family, prompt_length, new_tokens):
-    ids, guesses, logits = guesses_after(load(family, **FLOAT32), random_ids(prompt_length), new_tokens)
-    expected = mtp_logits(tiny(family, tokenizer=True), ids, guesses[:-1])
+def test_an_mtp_layer_gives_transformers_logits(tiny, tmp_path, torch_speculates, family, prompt_length, new_tokens):
+    # An MTP layer's indexer has other blocks than Transformers', so here it has room for all of them.
+    folder = tiny(family, tokenizer=True, **(dict(indexer_budget=2048) if family.startswith("qwen4") else {}))
+    model = orbitquant.load(with_mtp(folder, tmp_path / "model"), calibration="none", threads=1, **FLOAT32)
+    ids, guesses, logits = guesses_after(model, random_ids(prompt_length), new_tokens)
+    expected = mtp_logits(folder, ids, guesses[:-1])
     assert (logits - expected).abs().max() < 1e-4
     assert guesses == expected[:, :259].argmax(dim=1).tolist()
 

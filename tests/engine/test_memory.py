@@ -102,6 +102,7 @@ def workspace_bytes(work):
     [
         ("llama", dict(recipe="none")),
         ("qwen3_5_moe_text", {}),
+        ("qwen4_text", {}),
         ("granitemoehybrid", dict(fuse_rms_quant=False)),
         ("gemma4_text, E2B", {}),
         ("gpt_oss, MXFP4", {}),
