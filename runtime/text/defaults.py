@@ -30,6 +30,8 @@ _NEUTRAL_VALUES = {
     "encoder_repetition_penalty": 1,
     "max_length": 20,  # Transformers' default, which old versions wrote into every config.
 }
+# What a family's makers recommend, where their configs leave it out. That for gpt-oss is in OpenAI's README.
+_RECOMMENDED_SAMPLING = {"gpt_oss": {"temperature": 1.0, "top_p": 1.0}}
 
 
 class ModelDefaults:
@@ -39,6 +41,7 @@ class ModelDefaults:
         self._path = folder.companions().get("generation_config.json", folder.path / "config.json")
         self._settings = folder.settings if self._path.name == "config.json" else read_json(self._path)
         self._context = folder.architecture.context
+        self._recommended = _RECOMMENDED_SAMPLING.get(folder.settings.get("model_type", ""), {})
         try:
             self.stop_strings = check_stop_strings("stop_strings", self._settings.get("stop_strings"))
         except InputError as error:
@@ -48,6 +51,9 @@ class ModelDefaults:
     def sampling(self, given: Sampling) -> Sampling:
         """The given settings, filled up with the model's. A bad one of the model's matters only if it is used."""
         own = {name: self._settings.get(name) for name, _ in Sampling.declarations()}
+        for name, value in self._recommended.items():
+            if own[name] is None:
+                own[name] = value
         if self._settings.get("do_sample") is False:
             own["temperature"] = 0.0
         try:
