@@ -1,5 +1,7 @@
 """The way from a reply's tokens to its parts: the detokenizer, then the parser, then the stop strings."""
 
+from collections.abc import Collection
+
 from orbitquant.runtime.support.options import Settings
 from orbitquant.runtime.text.prompts import CheckedPrompt, Prompter
 from orbitquant.runtime.text.replies.interface import Parser
@@ -19,6 +21,7 @@ class ReplyText:
         self.earlier_call_ids = prompt.call_ids
         self._parser: Parser | None = None
         self._detokenizer: Detokenizer | None = None
+        self._markup: Collection[int] = ()  # Special tokens that end no answer, for as long as none has begun.
         # A schema's grammar lets the model begin with whitespace, which is no part of the value.
         self._drops_leading_space = settings.json_schema is not None and not prompt.layout.begun
         if self.tokenizer is None:
@@ -31,6 +34,8 @@ class ReplyText:
         if is_plain_chat:
             layout = replies.plain_layout(prompt.request.prompt)
         self._parser = layout.parser()
+        if not layout.begun:
+            self._markup = layout.markers.keys()
 
         context = prompt.request.prompt if prompt.continues_text else ()
         markers = dict(layout.markers)
@@ -60,7 +65,9 @@ class ReplyText:
         parts = self._parse(self._detokenizer.push(token) if self._detokenizer else "")
         if was_thinking or self._is_thinking():
             self.reasoning_tokens += 1
-        parts.text = self._stops.push(self._trimmed(parts.text), token)
+        if parts.text:
+            self._markup = ()
+        parts.text = self._stops.push(self._trimmed(parts.text), None if token in self._markup else token)
         if len(parts.pieces) > len(parts.calls):  # A call is under way, so the text before it has ended.
             parts.text += self._stops.release()
         return parts
