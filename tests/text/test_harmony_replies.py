@@ -1,11 +1,16 @@
 """Replies in harmony: how they are read, and what their grammars allow."""
 
+import io
 import json
 import random
+import shutil
 
 import jsonschema
 import pytest
 
+from orbitquant.runtime.store.sources import open_folder
+from orbitquant.runtime.support.options import Sampling
+from orbitquant.runtime.text.defaults import ModelDefaults
 from orbitquant.runtime.text.tokens.streaming import Detokenizer
 from tests.text.chats import CLOCK, HI, WEATHER, calls, load, script
 
@@ -38,7 +43,7 @@ def read(harmony, tokens, *, was_cut, **options):
     return [*(parser.push(detokenizer.push(token)) for token in tokens), parser.finish(was_cut=was_cut)]
 
 
-@pytest.mark.parametrize("options", [{}, dict(tools=TOOLS), dict(tools=TOOLS, tool_choice="none")])
+@pytest.mark.parametrize("options", [{}, dict(tools=TOOLS)])
 @pytest.mark.parametrize(
     "written, reasoning, text",
     [
@@ -53,6 +58,22 @@ def read(harmony, tokens, *, was_cut, **options):
 def test_each_channel_becomes_its_part(harmony, options, written, reasoning, text):
     parts = harmony.reply(written, template_kwargs={}, **options)
     assert (parts.reasoning, parts.text, parts.calls) == (reasoning, text, [])
+
+
+@pytest.mark.parametrize("options", [dict(tools=TOOLS, tool_choice="none"), dict(json_schema=INTEGER)])
+def test_a_model_that_wants_a_call_which_it_may_not_make_must_answer(harmony, options):
+    _, matcher = harmony.prepare(**options)
+    encode = harmony.tokenizer.encode_rendered
+    assert harmony.follows(matcher, encode(THOUGHT))
+    assert not harmony.follows(matcher, encode("<|channel|>c"))
+    assert harmony.reply(f"{4 * THOUGHT}{FINAL}42", **options).text == "42"
+    assert harmony.reply(f"{5 * THOUGHT}{FINAL}42", **options) is None
+    assert harmony.reply("42", think=False, **options).text == "42"
+
+
+def test_a_calls_arguments_may_end_with_a_line_break(harmony):
+    parts = harmony.reply(f"{CALL}\n", tools=TOOLS)
+    assert (parts.text, parts.calls) == ("", OSLO)
 
 
 @pytest.mark.parametrize("choice", ["auto", "required", {"type": "function", "function": {"name": "weather"}}])
@@ -101,7 +122,7 @@ def test_the_grammar_forbids_what_the_request_does(harmony, written, options):
     "options", [dict(json_schema=INTEGER), dict(regex=r"\d+"), dict(grammar="start: /[0-9]/+"), dict(regex="(?s).*")]
 )
 def test_a_format_governs_the_final_message_alone(harmony, options, ending):
-    parts = harmony.reply(f"{THOUGHT}{PREAMBLE}{FINAL}42{ending}", **options)
+    parts = harmony.reply(f"{THOUGHT}{PREAMBLE}{FINAL}42{ending}", tools=TOOLS, **options)
     assert (parts.reasoning, parts.text) == ("Hm.\n\nI look.", "42")
     assert harmony.reply(4 * THOUGHT + CALL, tools=TOOLS, **options).calls == OSLO
     assert harmony.reply("42", think=False, **options).text == "42"
@@ -143,6 +164,10 @@ def test_whatever_the_grammar_of_a_required_call_allows_is_a_valid_call(harmony,
         ("<|channel|>analysis<|message|>Hm.<|end|>Yes.", "Hm.", "Yes."),
         ("<|channel|>analysis<|message|>Hm.<|end|><|start|>final<|message|>Yes.", "Hm.", "Yes."),
         ("<|channel|>commentary??<|message|>Yes.", "", "Yes."),
+        (f"<|channel|>commentary?{NEXT}{THOUGHT}{FINAL}Yes.", "Hm.", "Yes."),
+        (f"<|channel|>We think.{NEXT}{THOUGHT}{FINAL}Yes.", "We think.\n\nHm.", "Yes."),
+        (f"<|channel|>analysis<|message|>Hm.<|end|> 364<|start|>assistant{FINAL}Yes.", "Hm.\n\n364", "Yes."),
+        (f"One.{NEXT}Two.<|end|>", "", "One.\n\nTwo."),
         ("<|channel|>final<|constrain|>We think.<|message|>Yes.", "We think.", "Yes."),
         (f"{FINAL}Y<|message|>e<|constrain|>s.", "", "Yes."),
     ],
@@ -203,6 +228,25 @@ def test_a_stop_string_ends_only_the_answer(model, monkeypatch):
     assert (result.reasoning, result.text, result.stop_string) == ("Hm.", "One", ".")
 
 
+def test_a_special_token_as_a_stop_string_does_not_end_the_reply_before_its_answer(model, monkeypatch):
+    script(monkeypatch, model, f"{THOUGHT}{FINAL}One.{NEXT}{FINAL}Two.")
+    result = model.generate(HI, stop=["<|end|>", "<|start|>"])
+    assert (result.reasoning, result.text, result.stop_string) == ("Hm.", "One.", "<|end|>")
+
+
+def test_gpt_oss_samples_as_openai_recommends_unless_told_otherwise(tiny, tmp_path):
+    folder = shutil.copytree(tiny("gpt_oss"), tmp_path / "model")
+
+    def temperature_and_top_p(config, **given):
+        (folder / "generation_config.json").write_text(json.dumps(config))
+        sampling = ModelDefaults(open_folder(folder)).sampling(Sampling(**given))
+        return sampling.temperature, sampling.top_p
+
+    assert temperature_and_top_p({"do_sample": True}) == (1, 1)
+    assert temperature_and_top_p({"do_sample": False}) == (0, 1)
+    assert temperature_and_top_p({"top_p": 0.9}, temperature=0.5) == (0.5, 0.9)
+
+
 def test_draft_tokens_change_nothing_under_the_grammar(model):
     [end] = model.prompter.tokenizer.encode_rendered("<|end|>")
     options = dict(tools=[CLOCK], tool_choice="required", logit_bias={end: 100}, seed=1)
@@ -216,6 +260,16 @@ def test_draft_tokens_change_nothing_under_the_grammar(model):
 def test_a_prompt_without_the_start_of_a_reply_lets_the_model_write_it(harmony):
     options = dict(tools=TOOLS, template_kwargs={"add_generation_prompt": False})
     assert harmony.reply(f"<|start|>assistant{CALL}", **options).calls == OSLO
+
+
+def test_the_chat_command_keeps_only_the_answers(model, cli, monkeypatch, tmp_path):
+    script(monkeypatch, model, f"{THOUGHT}{FINAL}One.", f"{THOUGHT}{FINAL}Two.")
+    monkeypatch.setattr("orbitquant.runtime.load.load_text_model", lambda *_: model)
+    monkeypatch.setattr(model.scheduler, "shrinks_when_idle", True)  # A chat turns it off, and the model is shared.
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"Hi\nAgain\n/save {tmp_path / 'chat.json'}\n"))
+    status, out, err = cli("chat")
+    assert (status, out, err.count("Hm.")) == (0, "One.\nTwo.\n", 2)
+    assert "Hm." not in (tmp_path / "chat.json").read_text()
 
 
 def test_the_command_takes_an_effort_and_prints_thinking_on_standard_error(model, cli, monkeypatch):

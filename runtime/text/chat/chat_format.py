@@ -29,7 +29,7 @@ class ChatFormat:
     def render(self, messages: Messages, settings: Settings) -> tuple[RenderedChat, Layout]:
         """A chat's text up to where the model goes on, and the layout of what it is to write."""
         self._tokenizer.require_template()
-        given_messages = for_template(messages)
+        given_messages = self._writer.with_instructions(for_template(messages), settings)
         given_keywords = self._keywords(settings)
         if settings.continue_final_message and given_messages[-1]["role"] != "assistant":
             raise InputError("continue_final_message needs an assistant's message at the end. Add one.")

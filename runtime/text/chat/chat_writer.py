@@ -28,6 +28,10 @@ class ChatWriter(ABC):
 
     defuses_every_role = False  # Whether special tokens are plain text in a system's and an assistant's words too.
 
+    def with_instructions(self, messages: list[Json], settings: Settings) -> list[Json]:
+        """The checked messages, with whatever this format tells the model of the settings. By default that is nothing."""
+        return messages
+
     @abstractmethod
     def write(
         self, messages: list[Json], images: Mapping[str, ShownImage], keywords: Json, settings: Settings

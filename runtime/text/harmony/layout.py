@@ -24,8 +24,8 @@ from orbitquant.runtime.text.harmony.markup import (
 from orbitquant.runtime.text.harmony.parser import HarmonyParser
 from orbitquant.runtime.text.replies.interface import Layout, Parser, formatted_answer
 
-# So many messages of free text may come before a required call or a constrained answer. The model usually writes one
-# or two, but one that would rather say something else could go on for ever.
+# So many messages of free text may come before a call or an answer that the request insists on. The model usually writes
+# one or two, but one that would rather say something else could go on for ever.
 _MAX_ASIDES = 4
 
 
@@ -69,11 +69,12 @@ class _HarmonyGrammar:
         self._tokens = {text: f"<[{token}]>" for text, token in layout.ids.items()}
         marked_type = f'" "? {self._tokens[CONSTRAIN]} " "? /{MARKED_TYPE}/'
         self._header_end = self.lark.rule(f'({marked_type} | / {BARE_TYPE}/)? " "? {self._tokens[MESSAGE]}')
-        self._aside_channels = [ANALYSIS, COMMENTARY] if layout.may_think else [COMMENTARY]
-        call_channel = self.lark.rule(any_of(map(self._channel, self._aside_channels)))
-        self._calls = [self.lark.rule(self._call(name, schema, call_channel)) for name, schema in layout.tools.items()]
+        self._aside_channels = [ANALYSIS] if layout.may_think else []
+        if layout.tools:  # Otherwise a model that wants a call would write its arguments there, in place of an answer.
+            self._aside_channels.append(COMMENTARY)
+        self._calls = [self._call(name, schema) for name, schema in layout.tools.items()]
 
-        is_bound = layout.has_format or layout.requires_call
+        is_bound = layout.has_format or layout.requires_call or not layout.tools
         messages, contents = self._bound_reply() if is_bound else self._free_reply()
         if layout.open_channel:
             self.lark.start = contents[layout.open_channel]
@@ -89,10 +90,12 @@ class _HarmonyGrammar:
         return _Rules(messages, contents)
 
     def _bound_reply(self) -> _Rules:
-        """A few messages of free text, and then a call or an answer under the request's schema, regex or grammar."""
+        """A few messages of free text, and then a call or an answer, whichever the request allows."""
         answer = {}
         if not self._layout.requires_call:
-            answer[FINAL] = self.lark.rule(f"{formatted_answer(self.lark, self._settings)} {self._tokens[END]}?")
+            text = formatted_answer(self.lark, self._settings) if self._layout.has_format else ANY_TEXT
+            answer[FINAL] = self.lark.rule(f"{text} {self._tokens[END]}?")
+        # The rules are written from the last message backwards, since each names the one that follows it.
         messages = self._message(answer, list(answer))
         for _ in range(_MAX_ASIDES):
             contents = dict.fromkeys((ANALYSIS, COMMENTARY, FINAL), self._text_before(messages)) | answer
@@ -104,7 +107,7 @@ class _HarmonyGrammar:
         # The model at times addresses itself, or names a channel before the one that it means. If that were forbidden,
         # it would be left with a call that it did not want.
         to_itself = '" to=assistant"?'
-        false_start = f"({self._channel(COMMENTARY)} {to_itself})?"
+        false_start = f"({self._channel(COMMENTARY)} {to_itself})?" if self._calls else ""
         texts = [f"{self._channel(name)} {to_itself} {self._header_end} {contents[name]}" for name in channels]
         return self.lark.rule(f"{false_start} {any_of([*texts, *self._calls])}")
 
@@ -114,10 +117,14 @@ class _HarmonyGrammar:
     def _with_role(self, messages: str) -> str:
         return self.lark.rule(f'{self._tokens[START]} "assistant" {messages}')
 
-    def _call(self, name: str, schema: Schema, channel: str) -> str:
+    def _call(self, name: str, schema: Schema) -> str:
+        """The rule for a call, from after its role on. The model at times repeats the recipient or the channel."""
         recipient = literal(f" to={FUNCTIONS}{name}")
+        channel = self.lark.rule(any_of(map(self._channel, self._aside_channels)))
         header = any_of([f"{recipient} {channel} {recipient}?", f"{channel} {recipient} {channel}?"])
-        return f"{header} {self._header_end} {SOME_SPACE}? {JsonGrammar(self.lark, schema).rule()}"
+        # One token may hold the last brace and a line break. Without it, the model might go on with a value instead.
+        arguments = f"{SOME_SPACE}? {JsonGrammar(self.lark, schema).rule()} {SOME_SPACE}?"
+        return self.lark.rule(f"{header} {self._header_end} {arguments}")
 
     def _channel(self, name: str) -> str:
         return f"{self._tokens[CHANNEL]} {literal(name)}"

@@ -30,11 +30,13 @@ _MARKERS = "".join(STAND_INS.values())
 _MARKER_OR_WORDS = re.compile(f"[{_MARKERS}]|[^{_MARKERS}]+")
 _OPENS_HEADER = STAND_INS[START] + STAND_INS[CHANNEL]
 
+# The pieces of a header: a marker with the role or the channel, a marker with the type, and the fields after either.
 _ROLE_OR_CHANNEL = rf"[{_OPENS_HEADER}]\s*(?:assistant)?(?P<channel>{ANALYSIS}|{COMMENTARY}|{FINAL})?"
 _TYPE = rf"{STAND_INS[CONSTRAIN]}\s*(?:{MARKED_TYPE}(?=\s*(?:to=|[{_MARKERS}]|\Z)))?"
 _FIELDS = rf"(?:\s*to=(?P<recipient>[^\s{_MARKERS}]+)| {BARE_TYPE}\b)*"
 # A header falls into sections at its markers. Whatever else a section holds is stray.
 _SECTION = re.compile(rf"(?:{_ROLE_OR_CHANNEL}|{_TYPE}|\A){_FIELDS}(?P<stray>[^{_MARKERS}]*)")
+# A header without stray words. If a reply is cut off within one, a half-written name must not be taken for words.
 _SOUND_HEADER = regex.compile(rf"{_FIELDS}\s*(?:(?:{_ROLE_OR_CHANNEL}|{_TYPE}){_FIELDS}\s*)*")
 _LONGEST_HEADER = 400  # In characters. Past it, the model has evidently gone on to the content without MESSAGE.
 _NO_TOOLS = ("assistant", "user", "all")  # Recipients that make no call of a message.
@@ -74,6 +76,7 @@ class HarmonyParser:
         self._has_format = has_format
         self._writer = PartsWriter(expects_calls=bool(tool_names))
         self._header = ""
+        self._loose_words = ""  # Those outside any message. Only what follows shows whether they were the answer.
         self._write_content: Callable[[str], None] | None = None  # None within a header.
         self._has_text = False
         self._separator = ""  # It comes before the next text, if there is any.
@@ -96,6 +99,7 @@ class HarmonyParser:
         is_cut_header = was_cut and _SOUND_HEADER.fullmatch(self._header, partial=True)
         if not is_cut_header:
             self._end_message()
+        self._answer_with_loose_words()
         return self._writer.take(with_held_text=True)
 
     def _obey(self, marker: str) -> None:
@@ -116,7 +120,7 @@ class HarmonyParser:
     def _extend_header(self, piece: str) -> None:
         self._header += piece
         if len(self._header) > _LONGEST_HEADER:
-            self._abandon_header()
+            self._begin_without_marker(self._take_header())
 
     def _take_header(self) -> _Header:
         header = _read_header(self._header)
@@ -124,23 +128,37 @@ class HarmonyParser:
         return header
 
     def _close_header(self) -> None:
-        """Begins the content. Stray words of the header were not meant for the user, and count as thinking."""
+        """Begins the content. Words that came before it were not meant for the user, and count as thinking."""
         header = self._take_header()
-        if re.search(r"\w", header.stray_words):
-            self._writer.add_reasoning(_BETWEEN_MESSAGES + header.stray_words)
+        for words in (self._loose_words, header.stray_words):
+            if re.search(r"\w", words):
+                self._writer.add_reasoning(_BETWEEN_MESSAGES + words)
+        self._loose_words = ""
         self._begin_content(header.channel, header.recipient)
 
-    def _abandon_header(self) -> None:
-        """Deals with a header that MESSAGE has not closed. Its stray words are the content."""
-        header = self._take_header()
-        if header.stray_words or header.recipient:
-            write = self._begin_content(header.channel, header.recipient)
-            write(header.stray_words)
+    def _begin_without_marker(self, header: _Header) -> None:
+        """Takes the stray words of a header that MESSAGE has not closed for the start of the content."""
+        self._answer_with_loose_words()
+        write = self._begin_content(header.channel, header.recipient)
+        write(header.stray_words)
 
     def _end_message(self) -> None:
-        self._abandon_header()
+        """Ends a message, of which there may be no more than a header."""
+        header = self._take_header()
+        if header.recipient or (header.stray_words and header.channel in (ANALYSIS, FINAL)):
+            self._begin_without_marker(header)
+        elif header.stray_words:
+            separator = _BETWEEN_MESSAGES if self._loose_words else ""
+            self._loose_words += separator + header.stray_words
         self._write_content = None
         self.is_thinking = False
+
+    def _answer_with_loose_words(self) -> None:
+        """Gives out the words that no sound message has followed."""
+        if self._loose_words:
+            write = self._begin_content(FINAL, None)
+            write(self._loose_words)
+            self._loose_words = ""
 
     def _begin_content(self, channel: str | None, recipient: str | None) -> Callable[[str], None]:
         """Chooses where a message's content goes, and returns the function that takes it."""

@@ -12,6 +12,7 @@ from orbitquant.runtime.support.structure_checks import Json
 
 _SCALAR_TYPES = ("string", "number", "integer", "boolean")
 _IDLE_KEYWORDS = ("$schema", "title")  # They say nothing of the values.
+_NEXT_LINE = "\n// "  # Of a comment.
 
 
 def printable_tool(tool: Json) -> Json:
@@ -27,8 +28,14 @@ def printable_tool(tool: Json) -> Json:
         parameters["properties"] = {name: _printable_argument(each) for name, each in rest.pop("properties").items()}
     if _is_list_of_strings(rest.get("required")) and set(rest["required"]) <= parameters["properties"].keys():
         parameters["required"] = rest.pop("required")
-    description = _comment(str(function.get("description") or ""), rest)
+    # Harmony makes a comment of each line, and the template only of the first.
+    description = _comment(_NEXT_LINE.join(str(function.get("description") or "").splitlines()), rest)
     return tool | {"function": function | {"description": description, "parameters": parameters}}
+
+
+def compact_json(value: object) -> str:
+    """JSON as harmony and the model write it, with no spaces and no needless escapes."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def _printable_argument(schema: Any) -> Json:
@@ -63,8 +70,8 @@ def _comment(description: str, rest: Json) -> str:
     """A description with a further line for the keywords that are not printed. The template begins the first line."""
     if not rest:
         return description
-    line = f"JSON schema: {json.dumps(rest, ensure_ascii=False, separators=(',', ':'))}"
-    return f"{description}\n// {line}" if description else line
+    line = f"JSON schema: {compact_json(rest)}"
+    return f"{description}{_NEXT_LINE}{line}" if description else line
 
 
 def _without_idle_keywords(schema: Json) -> Json:

@@ -2,7 +2,8 @@
 
 gpt-oss's template keeps only the first system message and the first call of a turn. It takes words beside a call for
 thinking, refuses them if there is thinking too, and makes a JSON string of each result. Harmony itself has a form for
-all of these. Each such message passes through the template as a user's, and then gets its own header.
+all of these. The template also spells a call otherwise than the model does, so that the next prompt would have to compute
+that call again. Each such message passes through the template as a user's, and then gets its own header.
 """
 
 import secrets
@@ -16,12 +17,24 @@ from orbitquant.runtime.support.structure_checks import Json
 from orbitquant.runtime.text.chat.chat_writer import ChatWriter, check_roles, with_images
 from orbitquant.runtime.text.chat.image_marks import ShownImage, without_marks
 from orbitquant.runtime.text.chat.tool_messages import one_call_at_a_time, split_into_turns
-from orbitquant.runtime.text.harmony.markup import ANALYSIS, CHANNEL, COMMENTARY, FUNCTIONS, MESSAGE, START
-from orbitquant.runtime.text.harmony.tool_schemas import printable_tool
+from orbitquant.runtime.text.harmony.markup import (
+    ANALYSIS,
+    CALL,
+    CHANNEL,
+    COMMENTARY,
+    CONSTRAIN,
+    END,
+    FUNCTIONS,
+    MESSAGE,
+    START,
+)
+from orbitquant.runtime.text.harmony.tool_schemas import compact_json, printable_tool
 from orbitquant.runtime.text.replies.interface import ChatText
 from orbitquant.runtime.text.tokens.tokenizer import Tokenizer
 
-_OWN_HEADER = secrets.token_hex(16)  # No text can spell it, since it never leaves this process.
+# These mark where the template's own markup is to be replaced. No text can spell them, as they never leave this process.
+_OWN_HEADER = secrets.token_hex(16)
+_END_OF_CALL = secrets.token_hex(16)
 
 
 class HarmonyWriter(ChatWriter):
@@ -32,6 +45,14 @@ class HarmonyWriter(ChatWriter):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+
+    def with_instructions(self, messages: list[Json], settings: Settings) -> list[Json]:
+        """Shows the answer's schema, in the section that harmony has for it. The model thinks before a grammar binds it."""
+        if settings.json_schema is None:
+            return messages
+        section = f"# Response Formats\n\n## answer\n\n{compact_json(settings.json_schema)}"
+        leading = _leading_system_messages(messages)
+        return [*leading, {"role": "system", "content": section}, *messages[len(leading) :]]
 
     def write(
         self, messages: list[Json], images: Mapping[str, ShownImage], keywords: Json, settings: Settings
@@ -45,12 +66,14 @@ class HarmonyWriter(ChatWriter):
             keywords = keywords | {"tools": [printable_tool(tool) for tool in keywords["tools"]]}
         chat = without_marks(_for_template(messages), images, lambda role, marker: False)
         text = self._tokenizer.render(chat.messages, **keywords)
-        return with_images(text.replace(f"{START}user{MESSAGE}{_OWN_HEADER}", START), chat.images)
+        text = text.replace(f"{START}user{MESSAGE}{_OWN_HEADER}", START)
+        text = text.replace(f"{_END_OF_CALL}{END}", CALL)
+        return with_images(text, chat.images)
 
 
 def _for_template(messages: list[Json]) -> list[Json]:
     """The chat in messages of which the template keeps every word, but for the thinking of earlier answers."""
-    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    leading = _leading_system_messages(messages)
     instructions = "\n\n".join(message["content"] for message in leading if message["content"])
     converted = [{"role": "system", "content": instructions}] if leading else []
 
@@ -64,6 +87,10 @@ def _for_template(messages: list[Json]) -> list[Json]:
     return converted
 
 
+def _leading_system_messages(messages: list[Json]) -> list[Json]:
+    return list(takewhile(lambda message: message["role"] == "system", messages))
+
+
 def _is_answer(message: Json) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
@@ -75,7 +102,9 @@ def _single_message(message: Json) -> Json:
     if message["role"] == "tool":
         return _result(message, "unknown")
     if message["role"] == "assistant":
-        return {"role": "assistant", "content": message["content"], **_thinking_of(message)}
+        answer = {"role": "assistant", "content": message["content"]}
+        thinking = _thinking_of(message)
+        return answer | {"thinking": thinking} if thinking else answer
     return message
 
 
@@ -83,26 +112,32 @@ def _round(message: Json, results: list[Json], *, is_answered: bool) -> list[Jso
     """An assistant's thinking and words, and then each of its calls with that call's result."""
     converted = []
     thinking = _thinking_of(message)
+    if thinking and not is_answered:  # Harmony drops the thinking once an answer has followed it.
+        converted.append(_with_header(f"assistant{CHANNEL}{ANALYSIS}", thinking))
     if message["content"].strip():
-        if thinking and not is_answered:  # Harmony drops the thinking once an answer has followed it.
-            converted.append(_with_header(f"assistant{CHANNEL}{ANALYSIS}", thinking["thinking"]))
         converted.append(_with_header(f"assistant{CHANNEL}{COMMENTARY}", message["content"]))
-        thinking = {}
 
     tool_name = ""
-    for each in one_call_at_a_time({"role": "assistant", "content": "", **thinking}, message["tool_calls"], results):
+    for each in one_call_at_a_time(message, message["tool_calls"], results):
         if each["role"] == "tool":
             converted.append(_result(each, tool_name))
         else:
-            tool_name = each["tool_calls"][0]["function"]["name"]
-            converted.append(each)
+            function = each["tool_calls"][0]["function"]
+            tool_name = function["name"]
+            converted.append(_call(tool_name, function["arguments"]))
     return converted
 
 
-def _thinking_of(message: Json) -> Json:
-    """An assistant's thinking under the key that the template reads, or no key if it has none."""
-    thinking = message.get("reasoning_content") or message.get("thinking")
-    return {"thinking": check_text("the thinking of a message", thinking)} if thinking else {}
+def _thinking_of(message: Json) -> str:
+    thinking = message.get("reasoning_content") or message.get("thinking") or ""
+    return check_text("the thinking of a message", thinking)
+
+
+def _call(tool_name: str, arguments: Json | str) -> Json:
+    """A call as the model usually spells it. Arguments that are no JSON object stay as they came."""
+    header = f"assistant{CHANNEL}{COMMENTARY} to={FUNCTIONS}{tool_name} {CONSTRAIN}json"
+    content = arguments if isinstance(arguments, str) else compact_json(arguments)
+    return _with_header(header, f"{content}{_END_OF_CALL}")
 
 
 def _result(message: Json, default_name: str) -> Json:
