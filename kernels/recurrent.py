@@ -29,7 +29,7 @@ class States:
     """
 
     rows: Tensor
-    table: Tensor  # float32 [STATE_ROWS, size]. A prompt needs only the rows up to its sequence's.
+    table: Tensor  # float32 [STATE_ROWS, size]. It needs only the rows that `places` names, or that a prompt uses.
     is_prompt: bool
     places: Tensor | None = None  # int32 [STATE_ROWS]: the table's row for each state, if not its own number.
 
@@ -41,10 +41,10 @@ class States:
         """Raises ValueError unless the rows are sound, and each state has `size` floats."""
         count = len(self.rows)
         device = self.table.device
-        state_rows = len(self.table) if self.is_prompt else STATE_ROWS
+        state_rows = len(self.table) if self.is_prompt or self.places is not None else STATE_ROWS
         check_tensor("rows", self.rows, torch.int32, (count, ROW.words), device)
         check_floats("the states", self.table, (state_rows, size), device)
-        check_tensor("places", self.places, torch.int32, (len(self.table),), device)
+        check_tensor("places", self.places, torch.int32, (STATE_ROWS,), device)
         if count > MAX_DECODE_ROWS and not self.is_prompt:
             raise ValueError(f"a step has up to {MAX_DECODE_ROWS} rows, not {count}.")
 

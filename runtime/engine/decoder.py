@@ -181,9 +181,28 @@ class Decoder:
 
     # Decode steps
 
+    @property
+    def most_following_rows(self) -> int:
+        """How many rows of a step may follow another of their sequence. With recurrent states, each needs a spare one."""
+        if self._all_states:
+            return len(self.cache.allocator.free_indices())
+        return MAX_DECODE_ROWS - 1
+
+    @property
+    def _all_states(self) -> set[RecurrentStates]:
+        return {states for states in (self.cache.states, self.head_states) if states}
+
+    def _lend_states(self, rows: Sequence[Row]) -> None:
+        sequences = [row.sequence for row in rows]
+        following = [number for number, sequence in enumerate(sequences) if sequence in sequences[:number]]
+        for states in self._all_states if following else ():
+            free_indices = self.cache.allocator.free_indices()[: len(following)]
+            states.lend(dict(zip(following, free_indices, strict=True)))
+
     def set_rows(self, rows: Sequence[Row], first: int = 0) -> None:
         """Sets the inputs of the next step. A step then moves each row without a draft token on by itself."""
         self._rows[first : first + len(rows)] = ROW.tensor(self.row_records(rows))
+        self._lend_states(rows)
 
     def row_records(self, rows: Sequence[Row]) -> np.ndarray:
         """The rows as the ops take them."""
@@ -260,9 +279,8 @@ class Decoder:
 
     def keep_state_of_row(self, sequence: PagedSequence, row: int) -> None:
         """Lets a sequence's recurrent layers go on from a row of the latest step that was not its first."""
-        for states in {self.cache.states, self.head_states}:
-            if states:
-                states.take_row(sequence, row)
+        for states in self._all_states:
+            states.take_row(sequence, row)
 
     def forget_generator(self, generator: torch.Generator) -> None:
         """Drops the steps that were recorded with a request's own generator."""

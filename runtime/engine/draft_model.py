@@ -158,7 +158,7 @@ class ModelDrafter(HostDrafter):
     def _feed_known_tokens(self, sequence: PagedSequence, shape: StepShape, write_masks: WriteMasks | None) -> None:
         """Caches up to 8 known tokens in one step. The row of the latest known token draws the first draft token."""
         rows = []
-        for position in range(sequence.length, len(sequence.tokens))[:MAX_DECODE_ROWS]:
+        for position in range(sequence.length, len(sequence.tokens))[: 1 + self._decoder.most_following_rows]:
             is_latest = position == len(sequence.tokens) - 1
             rows.append(
                 Row(sequence, position, sequence.tokens[position], self._sampler if is_latest else IDLE_SAMPLER)

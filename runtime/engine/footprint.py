@@ -10,7 +10,7 @@ from orbitquant.kernels.cache import PAGE_POSITIONS, count_pages
 from orbitquant.kernels.host import available_memory_bytes
 from orbitquant.kernels.integer_attention import SEGMENT_POSITIONS
 from orbitquant.kernels.limits import MAX_BIASES, MAX_DECODE_ROWS
-from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, STATE_ROWS
+from orbitquant.kernels.recurrent import CONVOLUTION_TAPS
 from orbitquant.kernels.sdpa import MASKED_ROWS, MOST_MASK_ELEMENTS
 from orbitquant.runtime.engine.index_footprint import IndexFootprint, index_page_bytes
 from orbitquant.runtime.engine.sizes import (
@@ -20,6 +20,7 @@ from orbitquant.runtime.engine.sizes import (
     SHORT_PREFILL,
     context_bucket_for,
 )
+from orbitquant.runtime.engine.states import STORED_STATES
 from orbitquant.runtime.families.architecture import (
     Architecture,
     AttentionSpec,
@@ -33,6 +34,9 @@ _FLOAT_BYTES = 4
 _SNAPSHOT_SHARE = 1 / 8  # Of the host's available memory, which holds the snapshots of a GPU's states too.
 _LEAST_SNAPSHOTS = 3
 _MOST_SNAPSHOTS = 64
+# A chunk is halved until its workspace takes no more of a GPU than this, since a small card needs the room for pages.
+_CHUNK_SHARE = 1 / 32
+_LEAST_GPU_CHUNK = 512
 # On a GPU, a prompt of up to so many rows may keep partial results of attention as a step does, in so many bytes.
 _SPLIT_PROMPT_ROWS = 256
 _SPLIT_PROMPT_BYTES = 128 << 20
@@ -86,26 +90,22 @@ class Footprint:
         native: bool,
         quantized: bool,
         tower_bytes: int = 0,
+        gpu_bytes: int | None = None,
     ) -> None:
         """`native` is false on the torch back end. `quantized` says that the inputs of products are.
 
-        `tower_bytes` is what a vision tower takes at its peak.
+        `tower_bytes` is what a vision tower takes at its peak, and `gpu_bytes` all the memory of a GPU.
         """
         self._tower_bytes = tower_bytes
         self._architecture = architecture
         self._cache_dtype = cache_dtype
         self._native = native
         self._on_gpu = device_type == "cuda"
-        self.chunk_size = PREFILL_CHUNKS[device_type]
-        self._longest_chunk = max(self.chunk_size, LONGEST_TWO_WAY_SPAN if architecture.has_two_way_spans else 0)
 
         head = architecture.draft_head
         layers = [*architecture.layers, *(head.layers if head else ())]
         mixers = [layer.mixer for layer in layers]
         attentions = [mixer for mixer in mixers if isinstance(mixer, AttentionSpec)]
-        # A model without attention has one empty pool.
-        windows = dict.fromkeys(spec.window for spec in attentions if spec.stores) or [0]
-        self.pools = {window: self._pool(window, attentions) for window in windows}
         self.state_bytes = sum(map(_state_bytes, layers))
         if head:
             self.state_bytes += _FLOAT_BYTES * head.state_size
@@ -123,6 +123,15 @@ class Footprint:
         is_all_indexed = bool(self._indexed) and not self._attention_shapes
         self.has_native_prompts = native and (cache_dtype == torch.int8 or not self._on_gpu or is_all_indexed)
 
+        self.chunk_size = PREFILL_CHUNKS[device_type]
+        if gpu_bytes and self.has_native_prompts:
+            while self.chunk_size > _LEAST_GPU_CHUNK and self.chunk_size * self.row_bytes > _CHUNK_SHARE * gpu_bytes:
+                self.chunk_size //= 2
+        self._longest_chunk = max(self.chunk_size, LONGEST_TWO_WAY_SPAN if architecture.has_two_way_spans else 0)
+        # A model without attention has one empty pool.
+        windows = dict.fromkeys(spec.window for spec in attentions if spec.stores) or [0]
+        self.pools = {window: self._pool(window, attentions) for window in windows}
+
     @classmethod
     def of(
         cls,
@@ -133,9 +142,15 @@ class Footprint:
         quantized: bool,
         tower_bytes: int = 0,
     ) -> "Footprint":
-        native = backend.name != "torch"
+        device = backend.device
         return cls(
-            architecture, backend.device.type, cache_dtype, native=native, quantized=quantized, tower_bytes=tower_bytes
+            architecture,
+            device.type,
+            cache_dtype,
+            native=backend.name != "torch",
+            quantized=quantized,
+            tower_bytes=tower_bytes,
+            gpu_bytes=torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None,
         )
 
     def total_bytes(self, length: int) -> int:
@@ -149,14 +164,15 @@ class Footprint:
     def resting_bytes(self, length: int) -> int:
         """What is allocated once: recurrent states, position tables, a step's logits and the samplers."""
         sampler_bytes = _FLOAT_BYTES * (self._architecture.vocabulary + 2 * MAX_BIASES + length)
-        return STATE_ROWS * self.state_bytes + length * self._position_bytes + _SAMPLERS * sampler_bytes
+        return STORED_STATES * self.state_bytes + length * self._position_bytes + _SAMPLERS * sampler_bytes
 
     def working_bytes(self, length: int, max_length: int) -> int:
         """What comes and goes while it runs: a prefill's peak, the recorded steps and the snapshots.
 
-        A vision tower takes turns with the prefill if memory is short, so that text loses little context to it.
+        On a GPU, a vision tower takes turns with the prefill if memory is short, so that text loses little to it.
         """
-        peak = max(self.prefill_bytes(length), self._tower_bytes)
+        prefill = self.prefill_bytes(length)
+        peak = max(prefill, self._tower_bytes) if self._on_gpu else prefill + self._tower_bytes
         return peak + self.steps_bytes(length, max_length) + self.snapshots * self.snapshot_bytes
 
     def prefill_bytes(self, length: int) -> int:

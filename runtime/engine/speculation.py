@@ -69,8 +69,9 @@ class Speculator:
         plain_rows = sum([len(generation.sequences) for generation in batch])
         step = _StepEstimate(plain_rows, tokens=len(batch), drafting_s=0.0)
         least_gain = _LEAST_GAIN ** (1 / len(batch))  # Each generation has to bring its share.
+        most_rows = min(MAX_DECODE_ROWS, plain_rows + self._decoder.most_following_rows)
         for generation in batch:
-            order, step = self._best_order(generation, step, least_gain)
+            order, step = self._best_order(generation, step, least_gain, most_rows)
             if order:
                 plan[generation] = order
         return plan
@@ -109,11 +110,11 @@ class Speculator:
         return drafters
 
     def _best_order(
-        self, generation: Generation, step: _StepEstimate, least_gain: float
+        self, generation: Generation, step: _StepEstimate, least_gain: float, most_rows: int
     ) -> tuple[DraftChoice | None, _StepEstimate]:
         """The order that speeds a step up most, if any does so by `least_gain`, and the step with that order."""
         rows_per_token = len(generation.sequences)
-        most = min(generation.most_draft_tokens(), (MAX_DECODE_ROWS - step.rows) // rows_per_token)
+        most = min(generation.most_draft_tokens(), (most_rows - step.rows) // rows_per_token)
         if most <= 0:
             return None, step
         if generation not in self._drafters:

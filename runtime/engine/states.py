@@ -13,6 +13,7 @@ from orbitquant.kernels.recurrent import STATE_ROWS, States
 from orbitquant.runtime.engine.sequence import PagedSequence
 
 _SET_ASIDE = MAX_DECODE_ROWS  # The spare state of a step's first row, which follows no other and so never uses it.
+STORED_STATES = MAX_DECODE_ROWS + 1  # One for each sequence, and the one that is set aside.
 
 
 class StateOwner(Protocol):
@@ -22,17 +23,19 @@ class StateOwner(Protocol):
 
 
 class RecurrentStates:
-    """A table with a state for each sequence, and a spare state for each row of a step.
+    """A table with a state for each sequence.
 
-    A state cannot be rewound. So a row that follows another of its sequence, as a draft token's does, writes to its
-    spare state. Once the token has been accepted, the two states change places, which copies neither.
+    A state cannot be rewound. So a row that follows another of its sequence, as a draft token's does, writes to a spare
+    state, which it borrows from a sequence that is not open. Once the token has been accepted, the two states change
+    places, which copies neither.
     """
 
     def __init__(self, owners: Sequence[StateOwner], device: torch.device) -> None:
         sizes = [owner.state_size for owner in owners]
-        self.table = torch.empty(STATE_ROWS, sum(sizes), device=device)
+        self.table = torch.empty(STORED_STATES, sum(sizes), device=device)
         self._parts = dict(zip(owners, self.table.split(sizes, dim=1), strict=True))
-        self._places = np.arange(STATE_ROWS, dtype=np.int32)  # The table's row for each state.
+        self._places = np.arange(STATE_ROWS, dtype=np.int32) % STORED_STATES  # The table's row for each state.
+        self._lenders: dict[int, int] = {}  # For each row of the step that has a spare state, the sequence's index.
         self._places_on_device = torch.tensor(self._places, device=device)
 
     def for_rows(self, owner: StateOwner, rows: Tensor, *, is_prompt: bool) -> States:
@@ -44,9 +47,16 @@ class RecurrentStates:
         table = self.table if owner is None else self._parts[owner]
         return table[int(self._places[sequence.index])]
 
+    def lend(self, lenders: dict[int, int]) -> None:
+        """Gives some rows of the next step their spare states. `lenders` has a free sequence's index for each."""
+        self._lenders = lenders
+        for row, index in lenders.items():
+            self._places[MAX_DECODE_ROWS + row] = self._places[index]
+        upload(self._places_on_device, self._places)
+
     def take_row(self, sequence: PagedSequence, row: int) -> None:
         """Makes the state after a row of the latest step the sequence's. The row must have followed another."""
-        self._exchange(sequence.index, MAX_DECODE_ROWS + row)
+        self._exchange(sequence.index, self._lenders[row])
 
     def copy_to_host(self, sequence: PagedSequence) -> Tensor | None:
         """A copy of a sequence's state in the host's memory, or None if there is no room for one."""

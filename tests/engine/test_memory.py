@@ -27,6 +27,8 @@ ASK = dict(seed=1, max_new_tokens=6, ignore_eos=True)
 ON_CPU = dict(calibration="none", device="cpu", threads=1)
 ON_GPU = dict(calibration="none", device="cuda")
 LONG = dict(max_position_embeddings=65536)
+RTX_4090_BYTES = 25.2e9
+DRIVER_BYTES = 0.5e9  # What it takes for a process.
 
 
 def on_the_pretend_gpu(test):
@@ -43,35 +45,38 @@ def leave_free(monkeypatch, size):
     monkeypatch.setattr(budget, "free_bytes", lambda device: size)
 
 
+def plan_on_a_card(monkeypatch, architecture, weights, card, tower_bytes=0):
+    """A model's footprint on a card of so many bytes, and its default max_length there."""
+    leave_free(monkeypatch, card - DRIVER_BYTES - weights)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, card))
+    options = dict(native=True, quantized=True, tower_bytes=tower_bytes, gpu_bytes=card)
+    footprint = Footprint(architecture, "cuda", torch.int8, **options)
+    length = budget.default_max_length([footprint], torch.device("cuda", 0), architecture.context)
+    assert DRIVER_BYTES + weights + footprint.total_bytes(length) < card
+    return footprint, length
+
+
 def test_a_24_gb_card_holds_a_conversation_of_50000_tokens_with_qwen_27b(shared, monkeypatch):
     architecture = describe(json.loads((shared / "data/configs/Qwen3.5-27B.json").read_text()))
     coarse_head = architecture.vocabulary * architecture.width // 2
     weights = weight_bytes(architecture, 4.5, 8) + coarse_head
     assert 17.0e9 < weights < 17.2e9  # With the MTP layer.
-    card, context = 25.2e9, 0.5e9  # An RTX 4090, and what the driver takes for a process.
-    leave_free(monkeypatch, card - context - weights)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, card))
-
-    footprint = Footprint(architecture, "cuda", torch.int8, native=True, quantized=True)
-    length = budget.default_max_length([footprint], torch.device("cuda", 0), architecture.context)
+    footprint, length = plan_on_a_card(monkeypatch, architecture, weights, RTX_4090_BYTES)
     assert 50_000 < length < architecture.context
-    assert context + weights + footprint.total_bytes(length) < card
     # These are computed by hand from the config: 16 layers and the MTP layer with 4 heads of 256, 48 layers with a
     # state, and the MTP layer's hidden state.
     assert footprint.pools[0].page_bytes == PAGE_POSITIONS * 17 * 2 * 4 * (256 + 4)
     assert footprint.state_bytes == 48 * 4 * (3 * 10240 + 48 * 128 * 128) + 4 * 5120
 
 
-def test_a_24_gb_card_holds_a_conversation_of_50000_tokens_with_qwen4_35b_at_4_bits(monkeypatch):
+def test_a_24_gb_card_holds_a_conversation_of_50000_tokens_with_qwen4_35b(monkeypatch):
     architecture = describe(SHAPES["qwen4-35b-a3b"] | dict(ngram_vocab_size_base=20_000_000))
-    weights = stored_bytes(architecture, "w4a8", 4)  # With the MTP layer.
-    card, context = 25.2e9, 0.5e9
-    leave_free(monkeypatch, card - context - weights)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, card))
+    weights = stored_bytes(architecture, "w4a8", 4.5)  # With the MTP layer.
+    assert plan_on_a_card(monkeypatch, architecture, weights, RTX_4090_BYTES)[1] > 50_000
 
-    footprint = Footprint(architecture, "cuda", torch.int8, native=True, quantized=True)
-    assert budget.default_max_length([footprint], torch.device("cuda", 0), architecture.context) > 50_000
-    assert context + weights + footprint.total_bytes(50_000) < 24e9
+    # A tower's room shortens the default, which leaves two margins. A max_length that is given needs only one.
+    footprint, _ = plan_on_a_card(monkeypatch, architecture, weights, RTX_4090_BYTES, tower_bytes=1.11e9)
+    assert footprint.total_bytes(50_000) < budget.spare_bytes(torch.device("cuda", 0))
 
 
 def test_a_16_gb_card_holds_a_conversation_of_50000_tokens_with_gpt_oss_20b(shared, monkeypatch):
@@ -79,15 +84,20 @@ def test_a_16_gb_card_holds_a_conversation_of_50000_tokens_with_gpt_oss_20b(shar
     weights = stored_bytes(architecture, "w4a8", 4.5)
     experts = 24 * 32 * 3 * 2880 * 2880 * 17 // 32
     assert 1.8e9 < weights - experts < 1.9e9  # Attention, the two tables and the head's copy.
-    card, context = 16e9, 0.5e9
-    leave_free(monkeypatch, card - context - weights)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, card))
-
-    footprint = Footprint(architecture, "cuda", torch.int8, native=True, quantized=True)
-    length = budget.default_max_length([footprint], torch.device("cuda", 0), architecture.context)
+    footprint, length = plan_on_a_card(monkeypatch, architecture, weights, 16e9)
     assert length > 50_000
-    assert context + weights + footprint.total_bytes(length) < card
     assert footprint.pools[0].page_bytes == footprint.pools[128].page_bytes == PAGE_POSITIONS * 12 * 2 * 8 * (64 + 4)
+
+
+@pytest.mark.parametrize(
+    "card, cache_type, chunk_size", [(85e9, torch.int8, 2048), (25e9, torch.int8, 1024), (25e9, torch.bfloat16, 2048)]
+)
+def test_a_small_card_has_smaller_chunks_where_they_change_no_bit(shared, card, cache_type, chunk_size):
+    architecture = describe(json.loads((shared / "data/configs/Qwen3.5-27B.json").read_text()))
+    assert (
+        Footprint(architecture, "cuda", cache_type, native=True, quantized=True, gpu_bytes=card).chunk_size
+        == chunk_size
+    )
 
 
 def workspace_bytes(work):

@@ -122,6 +122,23 @@ def test_planted_drafts_change_nothing(
     assert outcome(model.generate(later[0], **later[1])) == outcome(plain.generate(later[0], **later[1]))
 
 
+def test_drafts_borrow_no_state_of_a_sequence_that_sits_a_step_out(loaded_once, monkeypatch):
+    model, plain = loaded_once("lfm3", device="cpu"), loaded_once("lfm3", device="cpu", speculation=False)
+    settings = dict(seed=1, max_new_tokens=30, ignore_eos=True, logprobs=0)
+    prompts = [random_ids(20, seed) for seed in range(5)]
+    expected = [plain.generate(prompt, **settings) for prompt in prompts]
+    jobs = [submit(model, prompt, **settings) for prompt in prompts]
+    plant_drafts(monkeypatch, lambda job: expected[jobs.index(job)].token_ids, share_right=1)
+    model.scheduler.run_until(lambda: all(job.tokens for job in jobs))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(model.scheduler, "_is_ready", lambda job: job is jobs[-1])
+        model.scheduler.run_until(lambda: jobs[-1].ended)
+    drain(model)
+    assert jobs[-1].drafts_held
+    assert [outcome(job.events[-1]) for job in jobs] == list(map(outcome, expected))
+
+
 @pytest.mark.parametrize("name", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("guidance", [{}, dict(negative_prompt=[7], cfg_scale=1.5)])
 def test_right_drafts_save_steps_and_leave_the_generator_as_it_would_be(load, free_rows, monkeypatch, name, guidance):

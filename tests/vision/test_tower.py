@@ -242,13 +242,12 @@ def test_a_tokenizer_with_another_placeholder_than_the_configs_is_refused(folder
         processor_of(open_folder(copy)).expansion(image())
 
 
-def test_the_plan_has_room_for_the_tower_or_a_prefill_whichever_is_larger(folder):
+def test_a_cpus_plan_has_room_for_the_tower_beside_a_prefill(folder):
     model = load(folder)
     tower_bytes = model.network.tower.working_bytes
     planned = model.scheduler.decoder.cache.footprint
     blind = Footprint.of(model.network.architecture, model.network.backend, torch.int8, quantized=True)
-    assert tower_bytes > blind.prefill_bytes(100)
-    assert planned.total_bytes(100) - blind.total_bytes(100) == tower_bytes - blind.prefill_bytes(100)
+    assert planned.total_bytes(100) - blind.total_bytes(100) == tower_bytes > 0
 
 
 def test_no_prefill_chunk_begins_while_the_tower_has_its_memory(folder):
