@@ -147,7 +147,7 @@ class Cache:
     def store(self, sequences: Tensor, positions: Tensor, keys: Tensor, values: Tensor, enabled: Tensor) -> None:
         """Writes float32 keys and values [rows, heads, head_size], unless the boolean scalar `enabled` is false."""
         pages, offsets = self.locate(sequences, positions)
-        index = (pages, slice(None), *self._on_position_axes(offsets))
+        index: tuple[Tensor | slice, ...] = (pages, slice(None), *self._on_position_axes(offsets))
         for stored, fresh in zip(self._by_position(*self._kv_tensors()), self._encode(keys, values), strict=True):
             before = stored[index]
             stored[index] = torch.where(enabled, fresh.reshape(before.shape), before)
