@@ -237,6 +237,7 @@ def test_a_model_that_cannot_fit_expanded_is_refused_before_it_is_quantized(tiny
 @pytest.mark.parametrize("kv", ["int8", "bf16"])
 def test_a_conversation_fills_the_default_length_of_a_small_gpu(tiny, monkeypatch, kv):
     monkeypatch.setattr(budget, "_GPU_MARGIN", 0)
+    monkeypatch.setattr("orbitquant.runtime.engine.footprint._CHUNK_SHARE", 0)  # So that both GPUs have small chunks.
     folder = tiny("qwen3_5_text", head_dim=64, num_key_value_heads=4, max_position_embeddings=16384)
     with orbitquant.load(folder, kv=kv, **ON_GPU) as roomy:
         needed = roomy.scheduler.decoder.cache.footprint.total_bytes(4096)

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.models import RandomCheckpoint
+from benchmarks.models import SHAPES, RandomCheckpoint
 from orbitquant.kernels.attention import AttentionSchedule
 from orbitquant.kernels.cpu import CpuBackend
-from orbitquant.kernels.recurrent import STATE_ROWS
+from orbitquant.kernels.recurrent import STATE_ROWS, States
 from orbitquant.runtime.families import describe
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import AttentionMixer, PromptSpan
@@ -40,6 +40,9 @@ LAYERS = {
     "Qwen3-30B-A3B": (config("qwen3_moe", 2048, 6144, 32, 4, head_dim=128, num_experts=16), 0),  # Of 128.
     "Qwen3.5-27B": (config("qwen3_5_text", 5120, 256, 24, 4, linear_num_value_heads=48), 0),
     "Granite-4.0-H-Tiny": (config("granitemoehybrid", 1536, 512, 12, 4, mamba_n_heads=48, mamba_d_state=128), 0),
+    "Qwen4-35B-A3B": (SHAPES["qwen4-35b-a3b-part"] | dict(num_experts=8), 3),  # Of 256.
+    "gpt-oss-20b": (SHAPES["gpt-oss-20b-part"] | dict(num_local_experts=2, num_experts_per_tok=2), 0),
+    "LFM3-1.7B": (dict(model_type="lfm3", intermediate_size=256), 0),
 }
 
 
@@ -48,13 +51,15 @@ def three_tokens_through(architecture, index, backend, run):
     torch.manual_seed(0)
     spec, device, checkpoint = architecture.layers[index], backend.device, RandomCheckpoint(architecture, "w4a8", 4.5)
     layer = Layer(spec, Loader(checkpoint, backend, checkpoint.activations), PositionTables(4, device))
-    start, rows = torch.randn(3, architecture.width), PromptSpan(0, 0).rows([0] * 3).to(device)
+    start, rows = torch.randn(3, architecture.residual_width), PromptSpan(0, 0).rows([0] * 3).to(device)
     residual, mixer = start.to(device, copy=True), layer.mixer
     if isinstance(mixer, AttentionMixer):
-        memory = mixer.empty_cache(1, 4, torch.int8)
+        mix = partial(mixer.ops, rows, mixer.empty_cache(1, 4, torch.int8), AttentionSchedule.ORDERED)
     else:
-        memory = torch.zeros(STATE_ROWS, mixer.state_size, device=device)
-    for op in layer.ops(residual, Workspace(3, device), partial(mixer.ops, rows, memory, AttentionSchedule.ORDERED)):
+        mix = partial(
+            mixer.ops, States(rows, torch.zeros(STATE_ROWS, mixer.state_size, device=device), is_prompt=False)
+        )
+    for op in layer.ops(residual, Workspace(3, device), mix):
         run(op)
     return residual.cpu() - start
 
