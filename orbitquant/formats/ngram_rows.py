@@ -16,7 +16,7 @@ from torch import Tensor
 
 from orbitquant.errors import InputError
 from orbitquant.formats.manifest import DamagedCheckpoint
-from orbitquant.formats.mapped_rows import MappedRows
+from orbitquant.formats.disk_rows import DiskRows
 from orbitquant.formats.tensor_files import FLOAT_TYPES, TensorFiles
 
 _PIECE_WEIGHTS = 1 << 20
@@ -30,7 +30,7 @@ _LEAST_SCALE = torch.finfo(torch.float32).tiny
 class NgramRows(ABC):
     """A table [rows, columns], of which only the rows that are asked for are read."""
 
-    def __init__(self, rows: int, columns: int, stored: MappedRows, tensor_names: list[str]) -> None:
+    def __init__(self, rows: int, columns: int, stored: DiskRows, tensor_names: list[str]) -> None:
         self.rows = rows
         self.columns = columns
         self.tensor_names = tensor_names  # Of all the tensors that it is made of.
@@ -80,7 +80,7 @@ class _SourceRows(NgramRows):
             unscaled = torch.arange(256, dtype=torch.uint8).view(_FP8_TYPES[self._dtype]).float()
             self._values_of_bytes = (unscaled * files[scale_name].float()).numpy()
         row_bytes = columns * np.dtype(_ELEMENT_TYPES[self._dtype]).itemsize
-        super().__init__(rows, columns, MappedRows(parts, row_bytes), names)
+        super().__init__(rows, columns, DiskRows(parts, row_bytes), names)
 
     def _decode(self, stored: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         elements = stored.view(_ELEMENT_TYPES[self._dtype])
@@ -120,7 +120,7 @@ class _QuantizedRows(NgramRows):
         seed = files.require(f"{module}.seed", (), ("I64",))
         self._seed = int(files[seed])
         self._way_out = way_out
-        super().__init__(rows, columns, MappedRows([files.location(records)], record_bytes(columns)), [records, seed])
+        super().__init__(rows, columns, DiskRows([files.location(records)], record_bytes(columns)), [records, seed])
 
     def _decode(self, stored: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         records = stored.view(_record_type(self.columns))[:, 0]

@@ -107,19 +107,19 @@ class _OpenFile:
 
         The library would read the whole tensor, or map the whole file, which Linux refuses if it exceeds the memory.
         """
-        self._check_not_overwritten()
-        data_start, entries = self._header
+        start = self._start_of(name)
+        _, entries = self._header
         entry = entries[name]
         *_, matrix_rows, columns = entry["shape"]
         dtype = _TORCH_TYPES[entry["dtype"]]
         row_bytes = columns * dtype.itemsize
-        offset = data_start + entry["data_offsets"][0] + (matrix * matrix_rows + rows.start) * row_bytes
+        offset = start + (matrix * matrix_rows + rows.start) * row_bytes
         content = torch.empty(len(rows) * row_bytes, dtype=torch.uint8)
         unread = content.numpy().data
         while unread:
             count = os.preadv(self._descriptor, [unread], offset)
             if count == 0:
-                raise InputError(f"{self.path} changed while it was being read. Try again once it is saved.")
+                raise self._changed()
             unread = unread[count:]
             offset += count
         return content.view(dtype).view(len(rows), columns)
@@ -133,11 +133,24 @@ class _OpenFile:
         tensor: Tensor = safe_open(self.lasting_path, "pt").get_tensor(name)
         return tensor
 
-    def place_of(self, name: str) -> tuple[int, int]:
-        """The file's descriptor, and the offset at which a tensor begins. Ask anew before each read."""
+    def request_spans(self, name: str, offsets: Sequence[int], size: int) -> None:
+        """Has the system start to read what `read_spans` will ask for."""
+        start = self._start_of(name)
+        with contextlib.suppress(AttributeError, OSError):  # It is only advice, and macOS lacks it.
+            for offset in offsets:
+                os.posix_fadvise(self._descriptor, start + offset, size, os.POSIX_FADV_WILLNEED)
+
+    def read_spans(self, name: str, offsets: Sequence[int], size: int) -> list[bytes]:
+        """Reads `size` bytes from each of these offsets within a tensor."""
+        start = self._start_of(name)
+        try:
+            spans = [os.pread(self._descriptor, size, start + offset) for offset in offsets]
+        except OSError as error:
+            raise InputError(f"cannot read {self.path} ({error.strerror}). Check its disk, or copy it again.") from None
         self._check_not_overwritten()
-        data_start, entries = self._header
-        return self._descriptor, data_start + entries[name]["data_offsets"][0]
+        if sum(map(len, spans)) < size * len(offsets):
+            raise self._changed()
+        return spans
 
     def words_in_place(self, name: str) -> Tensor:
         self._check_not_overwritten()
@@ -157,10 +170,20 @@ class _OpenFile:
         length = int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
         return 8 + length, json.loads(os.pread(self._descriptor, length, 8))
 
+    def _start_of(self, name: str) -> int:
+        """The offset in the file at which a tensor begins."""
+        self._check_not_overwritten()
+        data_start, entries = self._header
+        start: int = data_start + entries[name]["data_offsets"][0]
+        return start
+
     def _check_not_overwritten(self) -> None:
         now = os.fstat(self._descriptor)
         if now.st_size != self._opened.st_size or now.st_mtime_ns != self._opened.st_mtime_ns:
-            raise InputError(f"{self.path} changed while it was being read. Try again once it is saved.")
+            raise self._changed()
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self.path} changed while it was being read. Load the model again once it is saved.")
 
 
 class TensorHeader(NamedTuple):

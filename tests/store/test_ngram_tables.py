@@ -1,5 +1,7 @@
 """An n-gram table stays on disk, in any form that a source has it in, and damage to it never passes in silence."""
 
+import errno
+import json
 import os
 import shutil
 import threading
@@ -161,13 +163,50 @@ def test_any_damage_to_a_record_is_seen(tmp_path):
             rows.lookup(np.arange(3))
 
 
-def test_reading_a_whole_table_leaves_little_of_it_in_the_process(tmp_path):
-    rows = quantized_rows(tmp_path / "table", torch.ones(4096, 4096, dtype=torch.bfloat16))
-    for begin in range(0, 4096 - 16, 16):
-        rows.lookup(np.arange(begin, begin + 16))
-    _, _, mapping = Path("/proc/self/smaps").read_text().partition(str(tmp_path / "table" / FILE))
-    resident_kb = int(mapping.partition("Rss:")[2].split()[0])
-    assert 0 < resident_kb <= 4096  # Of 16 MiB. The system may map 2 MiB at a time.
+def test_reading_a_table_keeps_none_of_it_in_the_process(tmp_path):
+    rows = quantized_rows(tmp_path / "table", torch.ones(64, 64))
+    assert rows.lookup(np.arange(64)).all()
+    assert str(tmp_path / "table" / FILE) not in Path("/proc/self/maps").read_text()
+
+
+def test_rows_beyond_32_bits_are_found(tmp_path):
+    count = 2**32 + 3
+    entry = dict(dtype="F16", shape=[count, 2], data_offsets=[0, 4 * count])
+    header = json.dumps({"t.weight": entry}).encode()
+    numbers = np.array([count - 1, 2, 2**31 + 2, 2**30 + 2])
+    values = np.arange(1, 9, dtype=np.float16).reshape(4, 2)
+    with (tmp_path / "sparse").open("wb") as file:  # It takes a few pages of the disk.
+        file.write(len(header).to_bytes(8, "little") + header)
+        for number, row in zip(numbers, values, strict=True):
+            file.seek(8 + len(header) + 4 * number)
+            file.write(row.tobytes())
+    assert np.array_equal(open_rows(TensorFiles([tmp_path / "sparse"]), "t", count, 2).lookup(numbers), values)
+
+
+def cut(path):
+    os.truncate(path, 0)
+
+
+def overwrite(path):
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    os.utime(path, (0, 0))  # The clock of a file system may not have moved yet.
+
+
+def fail_like_a_disk(path):
+    raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+
+@pytest.mark.parametrize("mishap, complaint", [(cut, "changed"), (overwrite, "changed"), (fail_like_a_disk, "disk")])
+def test_a_mishap_in_the_middle_of_a_lookup_is_refused(tmp_path, monkeypatch, mishap, complaint):
+    """A source's rows have no checksums that would show it."""
+    path = tmp_path / "source"
+    save_file({"t.weight": torch.ones(3, 4)}, path)
+    rows = open_rows(TensorFiles([path]), "t", 3, 4)
+    assert rows.lookup(np.arange(3)).all()
+    pread = os.pread
+    monkeypatch.setattr(os, "pread", lambda *given: mishap(path) or pread(*given))
+    with pytest.raises(InputError, match=f"source .*{complaint}"):
+        rows.lookup(np.array([2]))
 
 
 def test_a_load_leaves_the_table_unread_and_its_damage_is_found_at_the_first_use(folder, monkeypatch, refusal):
@@ -201,7 +240,7 @@ def test_a_damaged_row_fails_only_what_needs_it_and_verify_finds_it(source, fold
     assert status == 1 and FILE in out
 
 
-def test_a_table_that_is_cut_while_it_is_mapped_is_refused(folder):
+def test_a_table_that_is_cut_while_its_model_runs_is_refused(folder):
     model = orbitquant.load(folder, device="cpu")
     model.logits(IDS)
     os.truncate(folder / FILE, 0)
@@ -246,7 +285,7 @@ def test_a_prompts_later_chunks_are_read_ahead_and_all_rows_are_asked_for_first(
         return lambda *given: events.append((event, threading.current_thread().name)) or function(*given)
 
     monkeypatch.setattr(os, "posix_fadvise", noting("ask", os.posix_fadvise))
-    monkeypatch.setattr(stored, "_gather", noting("read", stored._gather))
+    monkeypatch.setattr(os, "pread", noting("read", os.pread))
     monkeypatch.setattr(stored, "scattered", noting("chunk", stored.scattered))
     assert torch.equal(chunked.logits(ids, prefill=300), expected)
     assert [thread.startswith("n-grams") for event, thread in events if event == "chunk"] == [False, True, True]
