@@ -29,9 +29,7 @@ class Format(IntEnum):
     CODEBOOK5 = 4  # A nibble that picks one of 16 magnitudes, and a sign bit.
     TRELLIS4 = 5  # A nibble that picks one of 16 entries, and is added to the level eight columns later.
     TRELLIS3 = 6  # The same with even nibbles.
-    MXFP4 = (
-        7  # A nibble that picks one of FP4's values, with a power of two for every 32 columns. Only experts have it.
-    )
+    MXFP4 = 7  # A nibble that picks one of FP4's values, with a power of two for every 32 columns. Only for experts.
 
     @classmethod
     def of(cls, weight: Weight) -> "Format":

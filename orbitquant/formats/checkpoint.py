@@ -9,7 +9,6 @@ from torch import Tensor
 from orbitquant.formats.mxfp4 import Mxfp4Part
 from orbitquant.formats.tensor_files import TensorFiles
 from orbitquant.method.codebook import Codebook
-from orbitquant.method.mxfp4 import expand
 from orbitquant.method.weights import Weight
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -92,9 +91,7 @@ class Checkpoint:
     def weight(self, linear: Linear) -> Weight:
         """Reads a module's weight as [outputs, inputs]."""
         if linear.mxfp4:
-            stored = linear.mxfp4.read(self.files)
-            assert stored.scales is not None
-            return Weight.dense(expand(stored.data, stored.scales))
+            return Weight.dense(linear.mxfp4.expanded(self.files, "cpu"))
         matrix = self.files[f"{linear.name}.weight"]
         return Weight.dense(matrix.T if linear.transposed else matrix)
 

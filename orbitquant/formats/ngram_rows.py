@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from orbitquant.errors import InputError
-from orbitquant.formats.manifest import DamagedCheckpoint
 from orbitquant.formats.disk_rows import DiskRows
+from orbitquant.formats.manifest import DamagedCheckpoint
 from orbitquant.formats.tensor_files import FLOAT_TYPES, TensorFiles
 
 _PIECE_WEIGHTS = 1 << 20

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from orbitquant.formats.checkpoint import Linear
 from orbitquant.kernels.experts import Routing
 from orbitquant.kernels.host import release_freed_memory
 from orbitquant.kernels.matmul import ClampedGate, Combine
@@ -72,10 +73,17 @@ def _joined_matrix(spec: ProjectionSpec, loader: Loader) -> Tensor:
     matrix = torch.empty(rows, spec.inputs, dtype=product_dtype(device), device=device)
     begin = 0
     for linear in spec.linears:
-        for chunk in loader.checkpoint.row_chunks(linear):
+        for chunk in _row_chunks(linear, loader):
             matrix[begin : begin + len(chunk)] = chunk
             begin += len(chunk)
     return matrix
+
+
+def _row_chunks(linear: Linear, loader: Loader) -> Iterable[Tensor]:
+    """Calibration reads each matrix four times or more, so a GPU would wait for minutes if the host expanded MXFP4."""
+    if linear.mxfp4:
+        return [linear.mxfp4.expanded(loader.checkpoint.files, loader.backend.device)]
+    return loader.checkpoint.row_chunks(linear)
 
 
 class FloatProjection:
