@@ -78,7 +78,12 @@ def _is_mxfp4(module: str, quantization: object) -> bool:
     if not isinstance(quantization, dict) or quantization.get("quant_method") != "mxfp4":
         return False
     exempt = quantization.get("modules_to_not_convert") or ()
-    return not any(fnmatchcase(module, name) or fnmatchcase(module, f"{name}.*") for name in exempt)
+    return not any(_is_named(module, name) for name in exempt)
+
+
+def _is_named(module: str, name: str) -> bool:
+    """As in Transformers, a name may be the module's own, that of one around it, or just its end."""
+    return fnmatchcase(module, name) or fnmatchcase(module, f"{name}.*") or module.endswith(name)
 
 
 def _clamped_gate(config: Any) -> ClampedGate:

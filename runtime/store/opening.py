@@ -23,6 +23,7 @@ from orbitquant.formats.lora import (
     untied_head,
 )
 from orbitquant.formats.manifest import DamagedCheckpoint, read_manifest
+from orbitquant.formats.mxfp4 import check_stored_as_configured
 from orbitquant.formats.quantized_format import QuantizedCheckpoint, open_quantized
 from orbitquant.formats.tensor_files import TensorFiles, transformers_files
 from orbitquant.formats.upstream import RELEASE_MANIFEST, UpstreamCheckpoint, open_release
@@ -172,6 +173,7 @@ def _split_fused_experts(files: TensorFiles, architecture: Architecture) -> None
         downs = [mlp.down for mlp in experts.mlps]
         transposed = _are_transposed(files, experts)
         for fused_name, projections in zip(experts.fused, (ups, downs), strict=True):
+            check_stored_as_configured(files, fused_name, in_mxfp4=projections[0].is_mxfp4)
             if fused_name not in files:
                 continue
             parts = [[f"{linear.name}.weight" for linear in projection.linears] for projection in projections]

@@ -47,6 +47,27 @@ def test_with_precise_attention_the_model_is_close_to_transformers(tiny, options
     assert max(map(relative_error, logits, reference_logits(source, ids))) < 0.03
 
 
+def like_a_trained_model(tensors):
+    """Makes all floats bfloat16, some scales extreme, one channel of the residual huge, and some key biases large."""
+    tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items() if tensor.is_floating_point()}
+    tensors[f"{STACKS}.gate_up_proj_scales"][:, ::7, 0] = 0
+    tensors[f"{STACKS}.down_proj_scales"][:, ::5, 1] = 3
+    tensors[f"{STACKS}.down_proj_bias"][:, 9] = 50_000
+    tensors["model.norm.weight"] *= 1000
+    tensors["model.norm.weight"][9] = 0  # The logits would otherwise show nothing but that channel.
+    for layer in range(2):
+        tensors[f"model.layers.{layer}.self_attn.k_proj.bias"][15::16] = 100
+
+
+def test_with_few_chosen_experts_and_extreme_values_most_positions_are_close(tiny, tmp_path, device):
+    """A near tie may send a token to another expert, but a fault in routing or in an expert would show in many."""
+    source = edited_copy(tiny(FAMILY, spread=0.05), tmp_path / "model", tensors=like_a_trained_model)
+    ids = random_ids(40)
+    model = orbitquant.load(source, recipe="w8", calibration="quick", kv="int8", device=device)
+    errors = map(relative_error, model.logits(ids, prefill=30).cpu(), reference_logits(source, ids))
+    assert sum(error > 0.06 for error in errors) <= 3  # Rounding costs up to 0.04, and another expert about 0.2.
+
+
 def test_the_estimate_of_the_size_counts_the_experts_as_they_are(tiny, cli, tmp_path):
     source = tiny(FAMILY, hidden_size=256, intermediate_size=256, num_hidden_layers=1)
     assert cli("quantize", "--model", source, "--output", tmp_path, "--recipe", "w8", "--calibration", "none")[0] == 0
@@ -97,13 +118,25 @@ def test_a_misshapen_tensor_is_refused_by_name(tiny, tmp_path, family, name, dam
         open_folder(edited_copy(tiny(family), tmp_path / "model", tensors=change))
 
 
-def test_experts_that_the_config_exempts_are_read_unquantized(tiny, tmp_path):
-    def exempting(*modules):
-        return lambda settings: settings.update(quantization_config=MXFP4 | dict(modules_to_not_convert=modules))
+def exempting(*modules):
+    return lambda settings: settings.update(quantization_config=MXFP4 | dict(modules_to_not_convert=modules))
 
-    assert open_folder(edited_copy(tiny("gpt_oss"), tmp_path / "exempt", config=exempting("model.layers.*.mlp")))
-    with pytest.raises(InputError, match=r"lacks the tensor .*gate_up_proj_blocks"):
-        open_folder(edited_copy(tiny("gpt_oss"), tmp_path / "model", config=exempting()))
+
+@pytest.mark.parametrize("name", ["model.layers.*.mlp", "model.layers.*.mlp.experts", "experts"])
+def test_experts_that_the_config_exempts_are_read_unquantized(tiny, tmp_path, name):
+    assert open_folder(edited_copy(tiny("gpt_oss"), tmp_path / "exempt", config=exempting(name)))
+
+
+@pytest.mark.parametrize(
+    "family, change, way_out",
+    [
+        ("gpt_oss", exempting(), "Remove quantization_config"),
+        (FAMILY, lambda settings: settings.pop("quantization_config"), "Restore the quantization_config"),
+    ],
+)
+def test_a_config_that_is_wrong_about_the_experts_gets_the_blame(tiny, tmp_path, family, change, way_out):
+    with pytest.raises(InputError, match=way_out):
+        open_folder(edited_copy(tiny(family), tmp_path / "model", config=change))
 
 
 def write_adapter(folder, module, outputs, inputs, rank, **settings):
