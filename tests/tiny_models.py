@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -80,7 +82,7 @@ FAMILIES = {
 FAMILIES["qwen4_text"] = FAMILIES["qwen3_5_text"] | dict(
     hc_lowrank=24,
     output_gate_type="sigmoid",
-    indexer_n_heads=16,
+    indexer_n_heads=4,
     indexer_kv_heads=1,
     indexer_head_dim=32,
     indexer_budget=8,
@@ -165,12 +167,20 @@ def _put_experts_in_mxfp4(folder, spread):
     (folder / "config.json").write_text(json.dumps(settings | dict(quantization_config=MXFP4)))
 
 
+def with_stable_ties(model):
+    """Has any indexer of Transformers prefer the earlier of two equal blocks. By default it takes either."""
+    for module in {sys.modules[type(part).__module__] for part in model.modules()}:
+        if hasattr(module, "select_topk_indices"):
+            module.select_topk_indices = partial(module.select_topk_indices, deterministic=True)
+    return model
+
+
 def reference_model(folder):
     options = dict(dtype=torch.float32, attn_implementation="eager")
     if json.loads(Path(folder, "config.json").read_text()).get("quantization_config") == MXFP4:
         options["quantization_config"] = Mxfp4Config(dequantize=True)
         return AutoModelForCausalLM.from_pretrained(folder, **options).float()
-    return AutoModelForCausalLM.from_pretrained(folder, **options)
+    return with_stable_ties(AutoModelForCausalLM.from_pretrained(folder, **options))
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from orbitquant import InputError
 from orbitquant.runtime.engine.teacher_forcing import forced_logits
 from orbitquant.runtime.store.sources import open_folder
 from tests.backends import relative_error
+from tests.tiny_models import with_stable_ties
 from tests.vision.prompts import image, processor_of, prompt_of
 from tests.vision.tiny_vision import FIRST_IMAGE_TOKEN, SEEING, seeing_folder
 
@@ -87,6 +88,7 @@ class Reference:
     @torch.no_grad()
     def logits(self, folder, ids, pictures):
         model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        with_stable_ties(model)
         inputs = self.inputs(pictures)
         for unused in ("num_crops", "num_soft_tokens_per_image", "rows", "cols"):
             inputs.pop(unused, None)
