@@ -104,7 +104,7 @@ class RandomCheckpoint(Checkpoint):
         self.activations = ACTIVATIONS[recipe]
         self._widths = choose_widths(architecture.layers, bits, costs={})
         self._shapes = architecture.shapes()
-        self._tables = architecture.tables
+        self._with_8_bits = architecture.tables | architecture.index_linears
         self.bases = {width: Basis(Rotation.draw(width)) for width in {m.inputs for m in architecture.linears()}}
 
     def weight(self, linear: Linear) -> Weight:
@@ -115,7 +115,7 @@ class RandomCheckpoint(Checkpoint):
         )
         if self.recipe == "none":
             return Weight.dense(levels.bfloat16().mul_(width**-0.5 / 74))
-        if linear in self._tables:
+        if linear in self._with_8_bits:
             return Weight(levels, width, torch.full((rows,), width**-0.5 / 74), None, self.bases[width])
         if linear.mxfp4:
             exponents = torch.full((rows, width // GROUP_COLUMNS), 127 + round(math.log2(width**-0.5 / 6)))

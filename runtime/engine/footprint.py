@@ -50,9 +50,12 @@ _SAMPLERS = 1 + MAX_DECODE_ROWS
 def weight_bytes(architecture: Architecture, layer_bits: float, table_bits: float) -> int:
     """The bytes of a model's matrices, given the mean bits of a weight in its layers and in its embedding and head."""
     tables = architecture.tables
+    of_indexers = architecture.index_linears
     bits = 0.0
     for linear in architecture.linears():
         weight_bits = table_bits if linear in tables else layer_bits
+        if linear in of_indexers:
+            weight_bits = max(weight_bits, 8)
         bits += linear.inputs * linear.outputs * weight_bits
     return int(bits / 8)
 
@@ -306,7 +309,7 @@ def _workspace_row_bytes(architecture: Architecture, activation_bytes: int) -> i
         floats |= {(use, architecture.layer_inputs.table.inputs) for use in ("layer inputs", "projected")}
     for layer in architecture.layers:
         mixed = layer.out.inputs
-        floats |= {("qkv", layer.qkv.outputs), ("mixed", mixed)}
+        floats |= {("qkv", layer.mixer_inputs), ("mixed", mixed)}
         inputs.add(("row", mixed))
         if isinstance(layer.mixer, RecurrenceSpec):
             floats |= {("convolved", layer.mixer.channels), ("read", mixed), ("ungated", mixed)}

@@ -131,7 +131,7 @@ class AttentionSpec:
     first_key: int = 0  # Later queries do not see the positions before it.
     two_way_spans: bool = False  # The tokens of an image also see its later ones.
     sinks: str | None = None  # A tensor [heads]: for each, a score that joins the softmax without a value.
-    indexer: IndexerSpec | None = None  # The projection then ends with its queries and its key.
+    indexer: IndexerSpec | None = None  # Its layer then has an `index_projection`.
 
     @property
     def gate_width(self) -> int:
@@ -339,6 +339,14 @@ class LayerSpec:
     parallel: bool = False  # The MLP reads the layer's input instead of the mixer's output.
     scalar: str | None = None  # A tensor [1] that multiplies the layer's output; needs a norm at its end.
     streams: StreamsSpec | None = None
+    # Gives an indexer its queries and its key, from the input of `qkv`. It keeps 8 bits in every recipe, since coarser
+    # weights would choose other blocks, which calibration cannot see.
+    index_projection: ProjectionSpec | None = None
+
+    @property
+    def mixer_inputs(self) -> int:
+        """The width of the rows that the mixer takes: the result of `qkv`, and then that of any `index_projection`."""
+        return self.qkv.outputs + (self.index_projection.outputs if self.index_projection else 0)
 
     @property
     def residual_width(self) -> int:
@@ -349,6 +357,8 @@ class LayerSpec:
     def projections(self) -> tuple[ProjectionSpec, ...]:
         """Every projection of the layer, those of all its experts included."""
         projections = [self.qkv, self.out, *(self.streams.projections if self.streams else ())]
+        if self.index_projection:
+            projections.append(self.index_projection)
         expert_mlps = self.experts.mlps if self.experts else ()
         for mlp in (*expert_mlps, self.mlp, self.own_input):
             if mlp:
@@ -475,6 +485,12 @@ class Architecture:
         if self.layer_inputs:
             tables.add(self.layer_inputs.table)
         return tables
+
+    @property
+    def index_linears(self) -> set[Linear]:
+        """The matrices of the indexers, which never have fewer than 8 bits."""
+        projections = filter(None, (layer.index_projection for layer in self.stored_layers))
+        return {linear for projection in projections for linear in projection.linears}
 
     @property
     def has_two_way_spans(self) -> bool:

@@ -68,7 +68,7 @@ def _parse(settings: dict[str, Any]) -> Any:
         refuse("per_layer_config", settings["per_layer_config"], "but all layers must have the same settings")
     if settings.get("is_causal") is False:
         refuse("is_causal", False, "but attention is always causal here")
-    unsupported = ["mlp_only_layers"]
+    unsupported = ["mlp_only_layers", "attention_bias"]
     if settings["model_type"] == "qwen4_text":  # Transformers has no n-gram embeddings in the type without experts.
         unsupported.append("ple_layer_ids")
     # We keep the state in float32, whatever type is asked for.
@@ -98,9 +98,7 @@ def _indexed_layer(config: Any, index: int, attention: AttentionSpec) -> LayerSp
     layer = qwen3_5.attention_layer(config, index, replace(attention, indexer=indexer))
     name = f"model.layers.{index}.self_attn.indexer.index_qk_proj"
     linear = Linear(name, (indexer.heads + 1) * indexer.head_size, config.hidden_size)
-    if config.attention_bias:  # The indexer's projection would be the only one of its stack without a bias.
-        refuse("attention_bias", True)
-    return replace(layer, qkv=replace(layer.qkv, linears=(*layer.qkv.linears, linear)))
+    return replace(layer, index_projection=ProjectionSpec((linear,)))
 
 
 def _streams(config: Any, index: int, entry: StreamsEntry) -> StreamsSpec:

@@ -48,6 +48,8 @@ class Layer:
             spec.qkv: self._load_projection(spec.qkv, loader, qkv_bias),
             spec.out: self._load_projection(spec.out, loader),
         }
+        if spec.index_projection:
+            self.projections[spec.index_projection] = self._load_projection(spec.index_projection, loader)
         if spec.own_input:
             for projection in spec.own_input.projections:
                 self.projections[projection] = self._load_projection(projection, loader)
@@ -123,11 +125,18 @@ class Layer:
     def _mixer_ops(self, residual: Tensor, mixed: Tensor, work: Workspace, mix: MixTokens) -> Iterator[Op]:
         """Yields the ops that fill `mixed`, and that add its projection to the residual unless the MLP is parallel."""
         spec = self.spec
-        qkv = work.floats("qkv", spec.qkv.outputs)
-        yield from self.projections[spec.qkv].ops(residual, qkv, work)
+        qkv = work.floats("qkv", spec.mixer_inputs)
+        yield from self.projections[spec.qkv].ops(residual, qkv[:, : spec.qkv.outputs], work)
+        yield from self._index_projection_ops(residual, qkv, work)
         yield from mix(qkv, mixed, work)
         if not spec.parallel:
             yield from self._add_to(residual, spec.out, mixed, work)
+
+    def _index_projection_ops(self, x: Tensor, qkv: Tensor, work: Workspace) -> Iterator[Op]:
+        """Yields the ops that fill the last columns of `qkv` with an indexer's queries and key, if there is one."""
+        spec = self.spec
+        if spec.index_projection:
+            yield from self.projections[spec.index_projection].ops(x, qkv[:, spec.qkv.outputs :], work)
 
     def _feed_forward_ops(
         self, residual: Tensor, mixed: Tensor, work: Workspace, own_input: Tensor | None
@@ -157,10 +166,12 @@ class Layer:
             yield from self.streams.before_mixer(
                 residual, work.floats("mixer's gates", self.streams.spec.count**2), work
             )
-        qkv = work.floats("qkv", self.spec.qkv.outputs)
+        x = residual[:, : self.spec.qkv.inputs]
+        qkv = work.floats("qkv", self.spec.mixer_inputs)
         projection = self.projections[self.spec.qkv]
         assert isinstance(projection, Projection)
-        yield from projection.ops_from(self.attention.first_key_column, residual[:, : self.spec.qkv.inputs], qkv, work)
+        yield from projection.ops_from(self.attention.first_key_column, x, qkv[:, : self.spec.qkv.outputs], work)
+        yield from self._index_projection_ops(x, qkv, work)
         yield from self.attention.caching_ops(rows, cache, chunk, qkv, work)
 
     def _expert_ops(self, spec: ExpertsSpec, residual: Tensor, work: Workspace, scale: float) -> Iterator[Op]:

@@ -31,7 +31,8 @@ class NearestRounding(Checkpoint):
         self.device = backend.device
         self._tables = architecture.tables
         self._bases: dict[int, Basis] = {}
-        self.widths: dict[Linear, int] = {}  # In bits. A matrix that is not listed gets 4.
+        # In bits. A matrix that is not listed gets 4.
+        self.widths: dict[Linear, int] = dict.fromkeys(architecture.index_linears, OUTLIER_BITS)
 
     def basis(self, width: int, channel_scales: Tensor | None = None) -> Basis:
         """A basis with these channel scales, and with the one rotation that all matrices of this width share."""

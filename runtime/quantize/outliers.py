@@ -77,7 +77,7 @@ def _measure_peaks(layer: FloatLayer, samples: Sequence[CalibrationSequence]) ->
     of_projection = {spec: parts for stack, parts in zip(stacks, token_peaks, strict=True) for spec in stack}
     for sample in samples:
         for product in layer.products(sample):
-            if not product.projection.spec.is_mxfp4:
+            if product.projection.spec in of_projection:
                 of_projection[product.projection.spec].append(product.inputs.abs().amax(dim=1))
     ratios = [float(peaks.max() / peaks.median().clamp_min(1e-30)) for peaks in map(torch.cat, token_peaks)]
     return dict(zip(stacks, ratios, strict=True))

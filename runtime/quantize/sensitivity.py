@@ -14,6 +14,7 @@ from orbitquant.method.rounding import channel_scales
 from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.float_layer import CalibrationSequence, FloatHead, FloatLayer, FloatProjection
+from orbitquant.runtime.quantize.widths import stacks_of
 
 
 @dataclass
@@ -81,10 +82,11 @@ def _backpropagate(
     tallies: dict[ProjectionSpec, "_Tally"],
 ) -> Tensor:
     """Takes one sample's gradient back through a layer, and returns it. Each product's is added to its tally."""
+    with_width_to_choose = {projection for stack in stacks_of(layer.spec) for projection in stack}
     with torch.enable_grad():
         layer_input.requires_grad_()
         sample = replace(sample, residual=layer_input.clone())
-        products = [product for product in layer.products(sample) if not product.projection.spec.is_mxfp4]
+        products = [product for product in layer.products(sample) if product.projection.spec in with_width_to_choose]
         outputs = [product.outputs for product in products if product.outputs is not None]
         input_gradient, *gradients = torch.autograd.grad(sample.residual, [layer_input, *outputs], output_gradient)
     for product, gradient in zip(products, gradients, strict=True):

@@ -47,7 +47,7 @@ def choose_widths(
 def stacks_of(layer: LayerSpec) -> Iterator[Projections]:
     """The projections that run as one matrix. Each stack has one width, so that mixing widths adds no launch.
 
-    Experts in MXFP4 are left out, since they are never rounded.
+    Experts in MXFP4 are left out, since they are never rounded, and so is an indexer's projection, which has 8 bits.
     """
     of_experts: set[ProjectionSpec] = set()
     if layer.experts:
@@ -58,7 +58,7 @@ def stacks_of(layer: LayerSpec) -> Iterator[Projections]:
             yield downs
         of_experts = {*ups, *downs}
     for projection in layer.projections:
-        if projection not in of_experts:
+        if projection not in of_experts and projection != layer.index_projection:
             yield (projection,)
 
 

@@ -22,8 +22,10 @@ def stored_bytes(architecture: Architecture, recipe: str, bits: float, *, coarse
     stored but not always loaded.
     """
     tables = architecture.tables
-    layers = [linear for linear in architecture.linears() if linear not in tables]
+    of_indexers = architecture.index_linears
+    layers = [linear for linear in architecture.linears() if linear not in tables and linear not in of_indexers]
     total = _matrix_bytes(layers, _GROUPED_INT8_BITS if recipe == "w8" else bits)
+    total += _matrix_bytes(of_indexers, _GROUPED_INT8_BITS if recipe == "w8" else 8)
     total += _matrix_bytes(tables, 16 if recipe == "w4a4" else 8)
     if coarse_head and recipe != "w4a4":
         total += _matrix_bytes(architecture.head.linears, 4)

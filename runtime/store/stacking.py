@@ -58,6 +58,8 @@ def _groups(architecture: Architecture) -> Iterator[_Group]:
     for layer in architecture.stored_layers:
         yield _projection_group(layer.qkv)
         yield _projection_group(layer.out)
+        if layer.index_projection:
+            yield _projection_group(layer.index_projection)
         if layer.streams:
             yield from map(_projection_group, layer.streams.projections)
         if layer.own_input:
