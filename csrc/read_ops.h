@@ -136,7 +136,7 @@ inline void read(py::handle source, IndexAppend& to) {
 }
 inline void read(py::handle source, ChooseBlocks& to) {
   READ(rows), READ(queries), READ(norm), READ(eps), READ(rope), READ(cache), READ(chosen), READ(most_chosen);
-  READ(attention_queries), READ(reach);
+  READ(fault_marks), READ(reach);
 }
 inline void read(py::handle source, Attention& to) {
   READ(rows), READ(queries), READ(cache), READ(scale), READ(window), READ(key_bias), READ(rope), READ(layout);

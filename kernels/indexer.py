@@ -81,7 +81,10 @@ class IndexAppend(_IndexerOp):
 
 
 def _write(table: Tensor, places: tuple[Tensor, ...], entries: Tensor, enabled: Tensor) -> None:
-    """Writes the entries of the enabled rows. Graph capture needs fixed shapes, so the others repeat the first of them."""
+    """Writes the entries of the enabled rows. Graph capture needs fixed shapes, so the others repeat the first of them.
+
+    If no row is enabled, all go to the first row's place, and write back what it holds.
+    """
     writer = torch.where(enabled, torch.arange(len(enabled), device=enabled.device), enabled.int().argmax())
     places = tuple(each[writer] for each in places)
     table[places] = torch.where(enabled.any(), entries[writer], table[places])
@@ -94,7 +97,8 @@ class ChooseBlocks(_IndexerOp):
     kernel = "choose_blocks"
     queries: Tensor  # float32 [rows, heads * head_size]
     chosen: Tensor  # The output, int32 [rows, most_chosen + 1]. A list is filled up with zeros.
-    attention_queries: Tensor  # float32 [rows, any]. A row's first becomes NaN if it has a score that is not finite.
+    # float32 [rows, any]. A list cannot say that a row had a score that is not finite, so its first here becomes NaN.
+    fault_marks: Tensor
     prompt_end: int | None = None  # If the rows are a prompt's, the position after their last.
 
     def __post_init__(self) -> None:
@@ -104,8 +108,7 @@ class ChooseBlocks(_IndexerOp):
         heads = min(max(self.queries.shape[-1] // size, 1), MAX_INDEX_HEADS)
         check_floats("queries", self.queries, (len(self.rows), heads * size), device)
         check_tensor("chosen", self.chosen, torch.int32, (len(self.rows), max(self.most_chosen, 1) + 1), device)
-        attention_shape = (len(self.rows), self.attention_queries.shape[-1])
-        check_floats("attention_queries", self.attention_queries, attention_shape, device)
+        check_floats("fault_marks", self.fault_marks, (len(self.rows), self.fault_marks.shape[-1]), device)
 
     @property
     def most_chosen(self) -> int:
@@ -142,7 +145,7 @@ class ChooseBlocks(_IndexerOp):
             rows = slice(first, first + rows_at_once)
             scores = _scores(queries[rows], keys, key_scales).where(blocks < complete[rows, None], -1.0)
             is_faulty = ~scores.isfinite().all(dim=1) & (complete[rows] > self.most_chosen)
-            self.attention_queries[rows, 0].masked_fill_(is_faulty, torch.nan)
+            self.fault_marks[rows, 0].masked_fill_(is_faulty, torch.nan)
             ranking = scores.nan_to_num(torch.inf, torch.inf).argsort(dim=1, descending=True, stable=True)
             lists.append(ranking[:, : self.most_chosen].sort(dim=1).values)
         return torch.cat(lists)

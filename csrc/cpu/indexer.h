@@ -151,7 +151,7 @@ class BlockChooser {
       faults |= ~is_finite;
       store(scores + i, is_finite ? load(scores + i) : splat(kInfinity));
     }
-    if (any(faults)) op_.attention_queries[row][0] = std::numeric_limits<float>::quiet_NaN();
+    if (any(faults)) op_.fault_marks[row][0] = std::numeric_limits<float>::quiet_NaN();
 
     int32_t least = 0;
     for (int32_t bit = 1 << 30; bit; bit /= 2) {

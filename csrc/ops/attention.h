@@ -165,7 +165,9 @@ struct Attention {
 
   // The same, counting only the positions of chosen blocks, if there is a choice. position_of() undoes that.
   ORBITQUANT_SHARED int first_counted(int row) const {
-    return chosen && chosen_by(row)[0] ? 0 : first_visible(rows[row].position);
+    // With a choice, only block 0 can hold hidden positions. A list rises, so that block is its first or is not in it.
+    const bool skips_block_0 = chosen && chosen_by(row)[0] != 0;
+    return skips_block_0 ? 0 : first_visible(rows[row].position);
   }
   ORBITQUANT_SHARED int last_counted(int row) const {
     const int skipped = (rows[row].position + 1) / kBlockPositions - most_chosen;

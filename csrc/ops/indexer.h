@@ -70,8 +70,9 @@ struct IndexAppend {
 //
 //   score = float(the sum over the heads of max(query . block's key, 0)) * key scale * query scale
 //
-// Of equal scores, the earlier block wins. If a row has to choose and a score is not finite, its first element of
-// `attention_queries` becomes NaN, so that the fault shows in the result.
+// Of equal scores, the earlier block wins. A list cannot say that a score was not finite, so a row that has to choose
+// among such scores gets NaN as its first element of `fault_marks`. A layer passes its attention's queries there, so
+// that the fault shows in the result. Nothing else of them is read or written.
 struct ChooseBlocks {
   const Row* rows;
   Floats queries;
@@ -81,7 +82,7 @@ struct ChooseBlocks {
   IndexCache cache;
   int32_t* chosen;  // [rows, most_chosen + 1]
   int32_t most_chosen;
-  Floats attention_queries;
+  Floats fault_marks;
   int32_t reach;  // No row's position reaches it.
 
   ORBITQUANT_SHARED int heads() const { return queries.columns / cache.head_size; }

@@ -4,7 +4,7 @@
 namespace orbitquant::gpu {
 
 void plan_gathered_attention(Plan& plan, const Attention& op) {
-  for (int first = 0; first < op.queries.rows; first += kSliceRows) {
+  for (int first = 0; first < op.queries.rows; first += kRowsPerLaunch) {
     Attention slice = op;
     slice.is_prompt = false;
     slice.rows += first;

@@ -1,12 +1,15 @@
 // ChooseBlocks in one launch. The grid is (row, part), and each warp scores a page of block keys at a time, on tensor
 // cores. The last of a row's parts to finish finds the cut among the scores, as the sampler does for top-k.
+//
+// Here a block is always one of positions. CUDA's block of threads is called a part.
 #include "indexer/slices.cuh"
 #include "int8-kv/append.cuh"
 #include "sampler/select.cuh"
 
 namespace orbitquant::gpu {
 
-constexpr int kChooseWarps = kSliceThreads / kWarp;
+constexpr int kChooseThreads = kSliceThreads;  // The sampler's Selector needs just so many.
+constexpr int kChooseWarps = kChooseThreads / kWarp;
 constexpr int kKeyLoads = 8;  // Of 16 bytes, that a lane has in flight.
 static_assert(kChooseWarps == kMaxIndexHeads && 16 * kKeyLoads == HeadLevels::kRunElements);
 
@@ -23,14 +26,14 @@ ORBITQUANT_SHARED int scores_per_row(const ChooseBlocks& op) {
 
 // A warp for each head. Those past the last get zeros, which add nothing. Returns the scale, and ends with a barrier.
 __device__ inline float quantize_queries(const ChooseBlocks& op, int row) {
-  ChooseShared& block = shared<ChooseShared>();
+  ChooseShared& memory = shared<ChooseShared>();
   const int size = op.cache.head_size;
   const bool exists = warp_index() < op.heads();
   const float* raw = op.queries[row] + (exists ? warp_index() : 0) * size;
   HeadLevels levels(HeadVector(raw, size, op.norm, op.eps, rope_row(op.rope, op.rows[row]), op.rope.pairs), size);
   levels.rotate(op.cache.rotation_block());
-  const AbsmaxGrid grid(block.reducer.reduce(levels.lane_peak(), Max{}));
-  levels.quantize(grid, [&](int word, uint32_t four) { block.query_words[warp_index()][word] = exists ? four : 0; });
+  const AbsmaxGrid grid(memory.reducer.reduce(levels.lane_peak(), Max{}));
+  levels.quantize(grid, [&](int word, uint32_t four) { memory.query_words[warp_index()][word] = exists ? four : 0; });
   __syncthreads();
   return grid.scale();
 }
@@ -65,11 +68,11 @@ __device__ inline int32_t sum_over_heads(const IndexCache& cache, int64_t page_i
   }
   int32_t own = 0;
 #pragma unroll
-  for (int block = 0; block < 8; ++block) {
-    int32_t sum = max(sums[block % 4].at[block / 4], 0) + max(sums[block % 4].at[2 + block / 4], 0);
+  for (int i = 0; i < 8; ++i) {  // For the page's block 8 * t + i.
+    int32_t sum = max(sums[i % 4].at[i / 4], 0) + max(sums[i % 4].at[2 + i / 4], 0);
 #pragma unroll
     for (int distance = 4; distance < kWarp; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    if (block == g) own = sum;
+    if (i == g) own = sum;
   }
   return own;
 }
@@ -77,19 +80,19 @@ __device__ inline int32_t sum_over_heads(const IndexCache& cache, int64_t page_i
 // Each thread takes a run of the blocks, so that a prefix sum tells it where its own go in the list.
 __device__ inline void list_best(const ChooseBlocks& op, int row, const uint32_t* scores) {
   constexpr int kDepth = 8;
-  ChooseShared& block = shared<ChooseShared>();
+  ChooseShared& memory = shared<ChooseShared>();
   const int count = op.complete_blocks(row);
   const auto load = [&](int i) { return scores[i]; };
   const auto for_each = [&](auto visit) {
-    for_each_loaded<kDepth>(thread_index(), kSliceThreads, count, load, [&](int, uint32_t score) { visit(score, 0); });
+    for_each_loaded<kDepth>(thread_index(), kChooseThreads, count, load, [&](int, uint32_t score) { visit(score, 0); });
   };
-  const uint32_t least = block.selector.find_cut(for_each, {}, {uint32_t(op.most_chosen), 0}).least_key;
+  const uint32_t least = memory.selector.find_cut(for_each, {}, {uint32_t(op.most_chosen), 0}).least_key;
 
-  const int run = ceil_div(count, kSliceThreads), begin = thread_index() * run, end = min(begin + run, count);
+  const int run = ceil_div(count, kChooseThreads), begin = thread_index() * run, end = min(begin + run, count);
   uint64_t counts = 0;  // Of better scores in the upper half, and of ties in the lower.
   for_each_loaded<kDepth>(begin, 1, end, load,
                           [&](int, uint32_t score) { counts += uint64_t{score > least} << 32 | (score == least); });
-  const PrefixSum sums = block.reducer.prefix_sum(counts);
+  const PrefixSum sums = memory.reducer.prefix_sum(counts);
   const int winning_ties = op.most_chosen - int(sums.total >> 32);
   int ties = int(uint32_t(sums.before));
   int32_t* next = op.chosen_by(row) + int(sums.before >> 32) + min(ties, winning_ties);
@@ -100,14 +103,14 @@ __device__ inline void list_best(const ChooseBlocks& op, int row, const uint32_t
   if (thread_index() == 0) op.chosen_by(row)[op.most_chosen] = op.fixed_entry(row, op.most_chosen);
 }
 
-__global__ void __launch_bounds__(kSliceThreads)
+__global__ void __launch_bounds__(kChooseThreads)
     choose_blocks(const __grid_constant__ ChooseBlocks op, Context context) {
   const KernelScope scope(context);
   const int row = blockIdx.x, part = blockIdx.y, count = op.complete_blocks(row);
   const int parts = min(int(gridDim.y), ceil_div(count, kChooseWarps * kPageBlocks));
   wait_for_previous_kernel();
   if (!op.has_to_choose(row)) {
-    for (int entry = thread_index(); part == 0 && entry <= op.most_chosen; entry += kSliceThreads) {
+    for (int entry = thread_index(); part == 0 && entry <= op.most_chosen; entry += kChooseThreads) {
       op.chosen_by(row)[entry] = op.fixed_entry(row, entry);
     }
     return;
@@ -123,7 +126,7 @@ __global__ void __launch_bounds__(kSliceThreads)
     const uint32_t score = key_of(float(sum_over_heads(op.cache, index)) * key_scale * query_scale);
     const int block = page * kPageBlocks + own_block();
     scores[block] = score;
-    if (block < count && score == kKeyOfInfinity) op.attention_queries[row][0] = NAN;
+    if (block < count && score == kKeyOfInfinity) op.fault_marks[row][0] = NAN;
   }
   uint32_t* arrivals = static_cast<uint32_t*>(context.zeroed) + row;
   if (shared<ChooseShared>().reducer.is_last_to_arrive(arrivals, parts)) list_best(op, row, scores);
@@ -131,17 +134,17 @@ __global__ void __launch_bounds__(kSliceThreads)
 
 void plan_choose_blocks(Plan& plan, const ChooseBlocks& op) {
   require_aligned(op.cache.keys, "the blocks' keys");
-  for (int first = 0; first < op.queries.rows; first += kSliceRows) {
+  for (int first = 0; first < op.queries.rows; first += kRowsPerLaunch) {
     ChooseBlocks slice = op;
     slice.rows += first;
     slice.chosen = op.chosen_by(first);
     slice.queries = slice_from(op.queries, first);
-    slice.attention_queries = slice_from(op.attention_queries, first);
+    slice.fault_marks = slice_from(op.fault_marks, first);
     const int rows = slice.queries.rows, most_parts = ceil_div(scores_per_row(op), kChooseWarps * kPageBlocks);
     const dim3 grid(rows, std::max(1, std::min(plan.device.multiprocessors / rows, most_parts)));
     plan.reserve_zeroed(sizeof(uint32_t) * rows);
     plan.reserve_work(sizeof(uint32_t) * rows * scores_per_row(op));
-    add_launch(plan, "choose_blocks", choose_blocks, {grid, kSliceThreads, sizeof(ChooseShared)}, slice);
+    add_launch(plan, "choose_blocks", choose_blocks, {grid, kChooseThreads, sizeof(ChooseShared)}, slice);
   }
 }
 

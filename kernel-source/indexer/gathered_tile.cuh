@@ -19,7 +19,7 @@ class GatheredTile {
 
   __device__ GatheredTile(const Int8AttentionArgs& args, Shared& own) : args_(args), indices_(own.indices) {}
 
-  // Finds the blocks, and starts them on their way to L2. The last one stands in for those past it.
+  // Finds the blocks, and starts their keys and values on the way to L2. The last block stands in for those past it.
   __device__ void open(const Batch& batch, const QueryTable& table, int first_position) {
     const Attention& op = args_.op;
     const int block = lane_index() % kTileBlocks;
@@ -29,6 +29,7 @@ class GatheredTile {
     __syncwarp();
 #pragma unroll 1
     for (int i = 0; args_.prefetches_values && i < kTileBlocks; ++i) {
+      prefetch_range(op.cache.indexed_key_level(indices_[i], 0), kBlockPositions * op.cache.head_size);
       prefetch_range(op.cache.indexed_value_level(indices_[i], 0), kBlockPositions * op.cache.head_size);
     }
   }

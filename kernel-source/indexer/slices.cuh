@@ -5,11 +5,11 @@
 
 namespace orbitquant::gpu {
 
-constexpr int kSliceRows = 256;  // runtime/engine/footprint.py plans for it.
+constexpr int kRowsPerLaunch = 256;  // runtime/engine/index_footprint.py plans for it.
 
 // The slice of a table that starts at this row.
 inline Floats slice_from(const Floats& table, int first) {
-  return {table[first], std::min(kSliceRows, table.rows - first), table.columns, table.stride};
+  return {table[first], std::min(kRowsPerLaunch, table.rows - first), table.columns, table.stride};
 }
 
 }  // namespace orbitquant::gpu

@@ -41,7 +41,7 @@ struct Int8AttentionArgs {
   int batch_queries;        // The most that a block takes.
   int partials_per_query;   // A query's segments, at most. With 0, a step has only one, and needs no second launch.
   int prefetched_segments;  // So many of each sequence set out for L2 before the dependency wait.
-  bool prefetches_values;   // L2 has room for those of all the segments that are read at once.
+  bool prefetches_values;   // L2 has room for the keys and values of all the segments that are read at once.
 
   // The strides of QueryTable, whose padding spreads a warp's loads over the banks.
   ORBITQUANT_SHARED int word_stride() const { return round_up(op.cache.head_size, HeadLevels::kRunElements) / 4 + 8; }

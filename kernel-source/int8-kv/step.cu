@@ -62,13 +62,16 @@ void add_step_launches(Plan& plan, const std::string& name, Int8AttentionKernel 
   const int64_t prefetch_bytes = int64_t{plan.device.l2_bytes} * plan.tuning.prefetch_percent / 100;
   args.prefetched_segments = prefetch_bytes / (2 * kSegmentPositions * size * op.cache.heads);
   const int resident_blocks = plan.device.multiprocessors * blocks.per_multiprocessor;
-  args.prefetches_values = 2 * resident_blocks * kSegmentPositions * size <= plan.device.l2_bytes;
 
   // One sequence fills the GPU once. More blocks would only prepare the same queries again, or find nothing to do.
   const int heads = op.cache.heads * blocks.per_cache_head;
   const int batches = op.is_prompt ? ceil_div(op.queries.rows * op.group(), args.batch_queries)
                                    : op.queries.rows * ceil_div(op.group(), args.batch_queries);
-  const int depth = std::clamp(resident_blocks / (op.is_prompt ? batches * heads : heads), 1, segments);
+  // A prompt's rows that have chosen their own blocks come as a step with many rows.
+  const bool is_one_sequence = op.is_prompt || op.queries.rows > kMaxDecodeRows;
+  const int depth = std::clamp(resident_blocks / (is_one_sequence ? batches * heads : heads), 1, segments);
+  const int running_blocks = std::min(resident_blocks, batches * heads * depth);
+  args.prefetches_values = 2 * running_blocks * kSegmentPositions * size <= plan.device.l2_bytes;
   const dim3 grid(batches, heads, depth);
   add_launch(plan, args.fused ? "kv_append+" + name : name, kernel, {grid, blocks.threads, blocks.shared_bytes}, args);
   if (!args.partials_per_query) return;

@@ -8,18 +8,23 @@ from orbitquant.kernels.index_cache import IndexCache
 from orbitquant.kernels.indexer import ChooseBlocks, IndexAppend
 from orbitquant.kernels.kv_append import Rope
 from orbitquant.runtime.families.architecture import IndexerSpec
+from orbitquant.runtime.network.balance import balancing_factors
 from orbitquant.runtime.network.projection import LoadedNorm, Loader
 from orbitquant.runtime.network.workspace import Workspace
 
 
 class Indexer:
-    """Its ops take the layer's whole projection `qkv`, whose last `width` columns are its queries and its key."""
+    """Its ops take the mixer's whole input `qkv`, whose last `width` columns are its queries and its key."""
 
-    def __init__(self, spec: IndexerSpec, loader: Loader) -> None:
+    def __init__(self, spec: IndexerSpec, loader: Loader, rope_pairs: int) -> None:
         self.spec = spec
         self.width = (spec.heads + 1) * spec.head_size
-        self._query_norm = LoadedNorm(spec.query_norm, loader).weight
-        self._key_norm = LoadedNorm(spec.key_norm, loader).weight
+        query_norm = LoadedNorm(spec.query_norm, loader).weight
+        key_norm = LoadedNorm(spec.key_norm, loader).weight
+        # These factors change no float32 score, so one pair of norms serves every type of cache.
+        factors = balancing_factors(query_norm, key_norm, spec.head_size, rope_pairs).flatten()
+        self._query_norm = query_norm * factors
+        self._key_norm = key_norm / factors
 
     def empty_cache(self, pages: int, page_size: int, rope: Rope, dtype: torch.dtype) -> IndexCache:
         return IndexCache.empty(pages, page_size, self.spec.head_size, rope.pairs, dtype, rope.table.device)
@@ -47,6 +52,6 @@ class Indexer:
             spec.query_norm.eps,
             queries=qkv[:, -self.width : -spec.head_size],
             chosen=work.floats("chosen blocks", spec.most_chosen + 1).view(torch.int32),
-            attention_queries=attention_queries,
+            fault_marks=attention_queries,  # So a score that is not finite makes attention's result NaN.
             prompt_end=prompt_end,
         )

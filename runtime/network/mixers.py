@@ -85,7 +85,7 @@ class AttentionMixer:
             self._int8_norms = _QueryKeyNorms(_times_factors(query_norm, self._key_divisors), int8_key_norm)
 
         self._sinks = loader.vector(spec.sinks) if spec.sinks else None
-        self._indexer = Indexer(spec.indexer, loader) if spec.indexer else None
+        self._indexer = Indexer(spec.indexer, loader, self.rope.pairs) if spec.indexer else None
 
         # Attention adds the key bias itself, to keep it out of the cache, unless a key norm has to come after it.
         # It drops what RoPE does not turn, since that shifts all scores alike. But it would not shift a sink.
@@ -95,7 +95,8 @@ class AttentionMixer:
             keys_begin = spec.heads * spec.head_size
             key_part = qkv_bias[keys_begin : keys_begin + spec.kv_heads * spec.head_size]
             # Without RoPE, a key bias adds the same amount to all of a query's scores, which softmax ignores.
-            if self.rope.pairs:
+            # One of zeros would only cost time.
+            if self.rope.pairs and key_part.any():
                 self._key_bias = key_part.clone()
             key_part.zero_()
 

@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+import orbitquant
 from orbitquant.kernels.attention import AttentionSchedule
 from tests.backends import ORACLE, relative_error, run, run_beside_oracle
 from tests.kernels.test_attention import CACHE_TYPES, attend, in_steps, prompt
+from tests.tiny_models import edited_copy
 
 SINKS = torch.tensor([6.0, -3.0, 9.5, -torch.inf, 0.0, 200.0])  # For two cache heads, with groups of three.
 
@@ -46,6 +48,14 @@ def test_a_prompt_with_sinks_equals_its_steps(backend, float32_sdpa, dtype, star
     is_exact = dtype == torch.int8 or backend.name == "cpu"
     assert relative_error(result, *run(backend, in_steps(build, 8))) <= (0 if is_exact else 1e-4)
     assert relative_error(result, in_torch) <= (0 if dtype == torch.int8 and not biased else 1e-3)
+
+
+def test_a_key_bias_of_zeros_is_left_out(tiny, tmp_path):
+    def zero_one(tensors):
+        tensors["model.layers.0.self_attn.k_proj.bias"].zero_()
+
+    model = orbitquant.load(edited_copy(tiny("gpt_oss"), tmp_path / "model", tensors=zero_one), recipe="none")
+    assert [layer.attention._key_bias is None for layer in model.network.layers] == [True, False]
 
 
 def test_sinks_are_refused_beside_a_key_bias_that_does_not_wholly_turn():
