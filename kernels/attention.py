@@ -12,12 +12,15 @@ from orbitquant.kernels.integer_attention import SEGMENT_POSITIONS, attend_in_in
 from orbitquant.kernels.kv_append import Rope, check_heads
 from orbitquant.kernels.limits import BLOCK_POSITIONS
 from orbitquant.kernels.op import Op, check_floats, check_tensor, round_up, row_fields
-from orbitquant.kernels.sdpa import attend_causally, sdpa_dtype, visible_keys
+from orbitquant.kernels.sdpa import attend_causally, attend_to_blocks, sdpa_dtype, visible_keys
 
 _MOST_SCORES = 1 << 22  # The reference of a prompt over an INT8 cache holds no more scores than this at once.
 # A GPU gathers a long prefix in multiples of this, so that torch's allocator can reuse one chunk's copy for the next.
 _GATHERED_POSITIONS = 8192
-MOST_PICKED = 1 << 23  # The reference holds no more elements of chosen keys than this at once, or else one row's.
+# By the type of device: the reference holds no more elements of chosen keys than this at once, or else one row's.
+MOST_PICKED = {"cpu": 1 << 23, "cuda": 1 << 26}
+# Up to so many times an indexer's budget, it is quicker to mask a prompt's float keys than to gather each row's.
+MOST_MASKED_BUDGETS = 16
 
 
 class AttentionSchedule(IntEnum):
@@ -122,7 +125,7 @@ class Attention(Op):
         last_counted = positions - skipped * BLOCK_POSITIONS
 
         queries = self.queries.view(len(sequences), cache.heads, -1, cache.head_size)
-        rows_at_once = max(1, MOST_PICKED // (count * cache.heads * cache.head_size))
+        rows_at_once = max(1, MOST_PICKED[chosen.device.type] // (count * cache.heads * cache.head_size))
         for first_row in range(0, len(sequences), rows_at_once):
             rows = slice(first_row, first_row + rows_at_once)
             picked = chosen[rows, entries].long() * BLOCK_POSITIONS + counted % BLOCK_POSITIONS
@@ -185,8 +188,8 @@ class PromptAttention(Attention):
         return self.first_position + len(self.rows)
 
     def reference(self) -> None:
-        has_skipped_blocks = self.reach // BLOCK_POSITIONS > self.most_chosen
-        if self.chosen is not None and (self.cache.is_int8 or has_skipped_blocks):
+        is_too_long_to_mask = self.reach > MOST_MASKED_BUDGETS * self.most_chosen * BLOCK_POSITIONS
+        if self.chosen is not None and (self.cache.is_int8 or self.sinks is not None or is_too_long_to_mask):
             self._attend_to_chosen(self.chosen)
         elif self.cache.is_int8:
             self._attend_in_integers()
@@ -211,7 +214,10 @@ class PromptAttention(Attention):
             values = values.clone()
         last_keys = None if self.last_keys is None else self.last_keys - begin
         queries = self._by_head(self.queries)
-        mixed = attend_causally(queries, keys, values, self.scale, self.window, last_keys, self.sinks)
+        if self.chosen is not None and self.reach // BLOCK_POSITIONS > self.most_chosen:
+            mixed = attend_to_blocks(queries, keys, values, self.scale, self.chosen[:, :-1])
+        else:
+            mixed = attend_causally(queries, keys, values, self.scale, self.window, last_keys, self.sinks)
         self.out.copy_(mixed.permute(2, 0, 1, 3).flatten(1))
 
     def _attend_in_integers(self) -> None:

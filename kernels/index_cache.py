@@ -63,6 +63,24 @@ class IndexCache:
     def tensors(self) -> list[Tensor]:
         return [part for part in (self.token_keys, self.angles, self.keys, self.scales) if part is not None]
 
+    def written_at(self, pages: Tensor, offsets: Tensor) -> list[Tensor]:
+        """For each of `tensors`, what the positions at these offsets in these pages have written: [positions, any].
+
+        A position that writes nothing to a tensor has zeros.
+        """
+        blocks = offsets // BLOCK_POSITIONS
+        places = offsets % BLOCK_POSITIONS
+        ends_block = (places == BLOCK_POSITIONS - 1)[:, None]
+        keys = keys_by_block(self.keys)[pages, blocks // PAGE_BLOCKS, blocks % PAGE_BLOCKS]
+        written = [
+            self.token_keys[pages, blocks, places.clamp_max(BLOCK_POSITIONS - 2)].where(~ends_block, 0),
+            self.angles[pages, blocks].where(places[:, None] == 0, 0),
+            keys.flatten(1).where(ends_block, 0),
+        ]
+        if self.scales is not None:
+            written.append(self.scales[pages, blocks][:, None].where(ends_block, 0))
+        return written
+
     def element_positions(self) -> list[Tensor]:
         """For each of `tensors`, the position that writes each element of a page: int16 [1, ...] on the CPU."""
         firsts = BLOCK_POSITIONS * torch.arange(self.page_blocks, dtype=torch.int16)

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from orbitquant.kernels.limits import BLOCK_POSITIONS
+
 GPU_SDPA_DTYPE = torch.bfloat16
 # cuDNN's kernel is left out, because it builds a plan for every new prompt length.
 _SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -61,6 +63,34 @@ def attend_causally(
     is_plain = last_keys is None and sinks is None
     mixed = _attend(*arguments) if is_plain else _attend_under_masks(*arguments, last_keys, sinks)
     return mixed.masked_fill(spoilt_rows[:, None, :, None], torch.nan)
+
+
+def attend_to_blocks(queries: Tensor, keys: Tensor, values: Tensor, scale: float, chosen: Tensor) -> Tensor:
+    """Like `attend_causally`, but a row sees only its unfinished block and the complete ones in `chosen` [rows, any]."""
+    _, group, rows, _ = queries.shape
+    length = keys.shape[1]
+    is_broken = ~(keys.isfinite() & values.isfinite()).all(dim=2)
+    keys = keys.nan_to_num(0, 0, 0)[None]
+    values = values.nan_to_num(0, 0, 0)[None]
+    positions = torch.arange(length - rows, length, device=keys.device)
+    rows_at_once = min(MASKED_ROWS, max(1, MOST_MASK_ELEMENTS // (group * length)))
+    parts = []
+    for first_row in range(0, rows, rows_at_once):
+        own = slice(first_row, first_row + rows_at_once)
+        mask = _keys_of_blocks(positions[own], chosen[own], length)
+        own_queries = queries[:, :, own]
+        mixed = sdpa(own_queries.flatten(1, 2)[None], keys, values, scale, keys.dtype, attn_mask=mask.repeat(group, 1))
+        is_spoilt = (mask & is_broken[:, None]).any(dim=2)[:, None] | own_queries.isnan().any(dim=3)
+        parts.append(mixed[0].unflatten(1, (group, -1)).masked_fill(is_spoilt[..., None], torch.nan))
+    return torch.cat(parts, dim=2)
+
+
+def _keys_of_blocks(positions: Tensor, chosen: Tensor, length: int) -> Tensor:
+    """Which of the first `length` keys the row at each position sees: bool [rows, length]."""
+    blocks = torch.arange(length // BLOCK_POSITIONS + 1, device=positions.device)
+    is_unfinished = blocks == (positions[:, None] + 1) // BLOCK_POSITIONS
+    is_seen = is_unfinished.scatter_(1, chosen.long(), True).repeat_interleave(BLOCK_POSITIONS, dim=1)
+    return is_seen[:, :length] & visible_keys(positions, 0, length, window=0)
 
 
 def _remove_non_finite(keys: Tensor, values: Tensor, rows: int, window: int) -> Tensor:

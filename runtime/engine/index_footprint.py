@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from orbitquant.kernels.attention import MOST_PICKED
+from orbitquant.kernels.attention import MOST_MASKED_BUDGETS, MOST_PICKED
 from orbitquant.kernels.cache import TILE_POSITIONS
 from orbitquant.kernels.index_cache import IndexCache
 from orbitquant.kernels.indexer import MOST_PRODUCTS
 from orbitquant.kernels.integer_attention import SEGMENT_POSITIONS
 from orbitquant.kernels.op import round_up
+from orbitquant.kernels.sdpa import MASKED_ROWS, MOST_MASK_ELEMENTS
 from orbitquant.runtime.families.architecture import AttentionSpec
 
 _FLOAT_BYTES = 4
@@ -21,6 +22,7 @@ _BF16_CHUNKS = 32  # A GPU splits the chosen positions of a BF16 cache into no m
 # The torch ops gather, widen and mask. These are for an element of a key, and for its product with a query.
 _TORCH_ELEMENT_BYTES = 20
 _TORCH_PRODUCT_BYTES = 40
+_TORCH_MASK_BYTES = 8  # For an element of a mask: PyTorch makes a float of it, and it is built from several booleans.
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,18 @@ class IndexFootprint:
             return at_once * self.row_bytes(positions, cache_dtype, native=True, on_gpu=on_gpu)
         blocks = positions // self.block_size
         products = min(rows * blocks * self.index_heads, MOST_PRODUCTS)
-        for_a_row = self._picked_elements(positions)
-        picked = min(rows * for_a_row, max(for_a_row, MOST_PICKED))
-        return max(self._torch_key_bytes(blocks) + products * _TORCH_PRODUCT_BYTES, picked * _TORCH_ELEMENT_BYTES)
+        peak = self._torch_key_bytes(blocks) + products * _TORCH_PRODUCT_BYTES
+        masked = 0 if cache_dtype == torch.int8 else min(positions, MOST_MASKED_BUDGETS * self.budget)
+        if masked < positions:
+            for_a_row = self._picked_elements(positions)
+            picked = min(rows * for_a_row, max(for_a_row, MOST_PICKED["cuda" if on_gpu else "cpu"]))
+            peak = max(peak, picked * _TORCH_ELEMENT_BYTES)
+        return max(peak, self._masking_bytes(rows, masked))
+
+    def _masking_bytes(self, rows: int, positions: int) -> int:
+        """What PyTorch's attention takes under a mask of the chosen blocks, with the copies of the keys and values."""
+        mask = min(min(rows, MASKED_ROWS) * self.heads // self.kv_heads * positions, MOST_MASK_ELEMENTS)
+        return positions * self.kv_heads * self.head_size * _TORCH_ELEMENT_BYTES + mask * _TORCH_MASK_BYTES
 
     def _visible(self, positions: int) -> int:
         return round_up(min(positions, self.budget + self.block_size), TILE_POSITIONS)

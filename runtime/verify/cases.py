@@ -15,6 +15,7 @@ from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.sequence import PagedSequence
 from orbitquant.runtime.engine.teacher_forcing import TeacherForcing, checked_finite
+from orbitquant.runtime.families.architecture import Architecture, AttentionSpec
 from orbitquant.runtime.support.options import Sampling
 from orbitquant.runtime.verify.metrics import Decision, decisions, divergences, error_of_mean, least_cosine
 
@@ -72,6 +73,10 @@ def _cached_bytes(scheduler: Scheduler, sequence: PagedSequence, positions: slic
                 part = copy.flatten(1).view(torch.uint8)
                 part[:freed] = 0
                 parts.append(part)
+            if cache.index:
+                each = torch.arange(positions.start, positions.stop, device=cache.keys.device)
+                written = cache.index.written_at(*cache.locate(torch.full_like(each, sequence.index), each))
+                parts += [tensor.contiguous().view(torch.uint8) for tensor in written]
     return torch.cat(parts, dim=1)
 
 
@@ -92,13 +97,22 @@ class CaseResult:
     steps: list[Decision]
 
 
+def _prompt_tokens(name: str, architecture: Architecture) -> int:
+    """The length of the named prompt. The long one makes any indexer leave out a third of the positions."""
+    if name != "long":
+        return PROMPT_TOKENS[name]
+    attentions = [layer.mixer for layer in architecture.layers if isinstance(layer.mixer, AttentionSpec)]
+    budget = max((spec.indexer.budget for spec in attentions if spec.indexer), default=0)
+    return max(PROMPT_TOKENS[name], budget * 3 // 2)
+
+
 def run_case(name: str, subject: Scheduler, reference: Scheduler, text: Sequence[int], context: int) -> CaseResult:
     """Compares the subject with the reference on the named prompt.
 
     Both are teacher-forced along the reference's greedy continuation, and the subject also generates on its own.
     """
     steps = min(STEPS, context // 2)
-    prompt = list(islice(cycle(text), min(PROMPT_TOKENS[name], context - steps)))
+    prompt = list(islice(cycle(text), min(_prompt_tokens(name, subject.network.architecture), context - steps)))
     if name == "growing":
         subject = Scheduler(subject.network, replace(subject.options, saves_memory=True))
     expected_tokens = greedy_tokens(reference, prompt, steps)

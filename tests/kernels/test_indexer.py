@@ -277,3 +277,20 @@ def test_attention_refuses_a_choice_that_it_cannot_honour():
     for change in (dict(chosen=None), dict(window=4), dict(cache=replace(op.cache, index=None))):
         with pytest.raises(ValueError, match="chosen blocks"):
             replace(op, **change)
+
+
+@pytest.mark.parametrize("most_chosen", [2, 9])
+def test_a_prompt_under_a_mask_equals_one_that_gathers_with_its_nans(monkeypatch, most_chosen):
+    def build(backend):
+        ops, outputs = Layer(torch.float32, 70, most_chosen).in_chunks(41)(backend)
+        ops[0].qkv[21, -1] = torch.nan  # A value.
+        ops[6].queries[5, 0] = torch.nan  # An indexer's query.
+        return ops, outputs[:70]
+
+    monkeypatch.setattr("orbitquant.kernels.sdpa.MASKED_ROWS", 16)
+    masked = torch.stack(run(ORACLE, build))
+    monkeypatch.setattr("orbitquant.kernels.attention.MOST_MASKED_BUDGETS", 0)
+    gathered = torch.stack(run(ORACLE, build))
+    is_spoilt = gathered.isnan().any(dim=1)
+    assert torch.equal(masked.isnan().any(dim=1), is_spoilt) and is_spoilt[46] and not is_spoilt[22:].all()
+    assert relative_error(masked[~is_spoilt], gathered[~is_spoilt]) < 1e-5
