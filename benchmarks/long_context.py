@@ -43,12 +43,13 @@ def measure(name: str, backend: Backend, arguments: argparse.Namespace) -> harne
     new = arguments.new
     with models.load(name, LoadOptions(kv="int8", backend=backend, max_length=positions + 2 * new + 2)) as model:
         field = {"ours": contenders.ours(model, positions, new)}
-        if isinstance(backend, CudaBackend):
+        is_indexed = bool(model.network.architecture.index_linears)  # Such attention is never PyTorch's.
+        if isinstance(backend, CudaBackend) and not is_indexed:
             field["torch"] = with_torch_attention(contenders.ours(model, positions, 1), backend)
         results = harness.interleaved(field, arguments.runs)
         row = {"model": name, **results["ours"], "reuse is exact": reuse_is_exact(model, positions, new)}
     if isinstance(backend, CudaBackend):
-        row["prefill/s with PyTorch's attention"] = results["torch"]["prefill/s"]
+        row["prefill/s with PyTorch's attention"] = None if is_indexed else results["torch"]["prefill/s"]
         row["peak so far, GB"] = torch.cuda.max_memory_reserved(backend.device) / 1e9
     return row
 
@@ -56,7 +57,7 @@ def measure(name: str, backend: Backend, arguments: argparse.Namespace) -> harne
 def main(argv: list[str] | None = None) -> None:
     flags = harness.parser(__doc__)
     flags.set_defaults(runs=1)
-    shapes = ["qwen3-8b-part", "qwen3-30b-a3b-part", "qwen3.5-4b-part"]
+    shapes = ["qwen3-8b-part", "qwen3-30b-a3b-part", "qwen3.5-4b-part", "qwen4-35b-a3b-part", "gpt-oss-20b-part"]
     flags.add_argument("--models", nargs="+", default=shapes, help="shapes, folders or hub ids")
     flags.add_argument("--positions", type=int, default=32000, help="tokens of the prompt")
     flags.add_argument("--new", type=int, default=32, help="decode steps in a turn")

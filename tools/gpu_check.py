@@ -60,6 +60,7 @@ class _Sizes:
     common_flags: tuple[str, ...] = ()
     attention_flags: tuple[str, ...] = ()
     long_context_flags: tuple[str, ...] = ()
+    long_steps_flags: tuple[str, ...] = ()
 
 
 _REAL_SIZES = _Sizes(
@@ -84,6 +85,7 @@ _TINY_SIZES = _Sizes(
     common_flags=("--runs", "1", "--sweep-mb", "1"),
     attention_flags=("--model", "tiny", "--rows", "1"),
     long_context_flags=("--models", "tiny", "--new", "2"),
+    long_steps_flags=("--models", "tiny", "--positions", "2", "8", "--new", "2"),
 )
 
 
@@ -184,14 +186,15 @@ def _benchmark_phases(folder: Path, sizes: _Sizes) -> list[Phase]:
     decode = ("end_to_end", "--long", 0, "--new", sizes.new_tokens, "--runs", 3, "--no-transformers")
     longest = ("--positions", sizes.longest_context)
     return [
-        phase(350, "llama", summaries.llama, *decode, "--model", sizes.llama),
-        phase(370, "attention", summaries.attention, "attention", *longest, *sizes.attention_flags),
-        phase(425, "long-context", summaries.long_context, "long_context", *longest, *sizes.long_context_flags),
-        phase(450, "yue2", summaries.yue2, *decode, "--model", sizes.yue2, "--prompt", sizes.yue2_prompt),
-        phase(465, "gemv", summaries.gemv, "kernels", "--model", sizes.llama, "--only", "gemv"),
-        phase(490, "breakdown", summaries.breakdown, "breakdown", "--cases", *sizes.breakdown_cases),
-        phase(535, "tuning", summaries.tuning, "tuning", "--cases", *sizes.tuning_cases, "--new", sizes.new_tokens),
-        phase(585, "song", summaries.song, "song", "--model", folder / "song", "--seconds", sizes.song_s),
+        phase(345, "llama", summaries.llama, *decode, "--model", sizes.llama),
+        phase(360, "attention", summaries.attention, "attention", *longest, *sizes.attention_flags),
+        phase(440, "long-context", summaries.long_context, "long_context", *longest, *sizes.long_context_flags),
+        phase(465, "long-steps", summaries.long_steps, "long_steps", "--runs", 1, *sizes.long_steps_flags),
+        phase(485, "yue2", summaries.yue2, *decode, "--model", sizes.yue2, "--prompt", sizes.yue2_prompt),
+        phase(495, "gemv", summaries.gemv, "kernels", "--model", sizes.llama, "--only", "gemv"),
+        phase(515, "breakdown", summaries.breakdown, "breakdown", "--cases", *sizes.breakdown_cases),
+        phase(550, "tuning", summaries.tuning, "tuning", "--cases", *sizes.tuning_cases, "--new", sizes.new_tokens),
+        phase(592, "song", summaries.song, "song", "--model", folder / "song", "--seconds", sizes.song_s),
     ]
 
 

@@ -58,12 +58,20 @@ def attention(tables: Json) -> list[str]:
 def long_context(tables: Json) -> list[str]:
     lines = []
     for row in tables["Long context"]:
-        lead = row["prefill/s"] / row["prefill/s with PyTorch's attention"]
-        lines.append(
-            f"{row['model']}: decodes {row['decode/s']:.0f} tokens a second and prefills {row['prefill/s']:.0f}, "
-            f"{lead:.2f} times as many as with PyTorch's attention; {_verdict('1', lead >= 1)}"
-        )
+        line = f"{row['model']}: decodes {row['decode/s']:.0f} tokens a second and prefills {row['prefill/s']:.0f}"
+        with_torch = row["prefill/s with PyTorch's attention"]
+        if with_torch is not None:
+            lead = row["prefill/s"] / with_torch
+            line += f", {lead:.2f} times as many as with PyTorch's attention; {_verdict('1', lead >= 1)}"
+        lines.append(line)
     return lines
+
+
+def long_steps(tables: Json) -> list[str]:
+    short, long = tables["Long steps"]
+    growth = long["against the shortest"]
+    comparison = f"a step at {long['positions']} positions takes {growth:.2f} times one at {short['positions']}"
+    return [f"{long['model']}: {comparison}; {_verdict('1.3', growth <= 1.3)}"]
 
 
 def wrong_results(tables: Json) -> Json:

@@ -23,6 +23,7 @@ MEASUREMENTS = [
     "llama",
     "attention",
     "long-context",
+    "long-steps",
     "yue2",
     "gemv",
     "breakdown",
@@ -157,6 +158,11 @@ def test_a_main_job_that_falls_back_is_a_failure():
     assert "wrong sums" in gpu_summaries.main_job(f"warning: slow\n{json.dumps(result)}\n")["problem"]
 
 
+def test_a_model_that_cannot_use_pytorchs_attention_gets_no_verdict():
+    row = {"model": "indexed", "decode/s": 9, "prefill/s": 80, "prefill/s with PyTorch's attention": None}
+    assert gpu_summaries.long_context({"Long context": [row]}) == ["indexed: decodes 9 tokens a second and prefills 80"]
+
+
 def test_a_long_context_that_reuse_changes_is_a_failure():
     rows = [{"model": "dense", "reuse is exact": True}, {"model": "hybrid", "reuse is exact": False}]
     assert gpu_summaries.wrong_results({"Long context": rows})["problem"].endswith("the bits of hybrid")
@@ -169,4 +175,4 @@ def test_every_measurement_runs_and_is_summarized(tmp_path, capsys):
     status = gpu_check.main(["--output", str(tmp_path / "report.json"), "--tiny", "--only", "models", *MEASUREMENTS])
     assert status == 0, (tmp_path / "report.json").read_text()
     printed = capsys.readouterr().out
-    assert printed.count("the aim of") == 8 and "Tuning(" in printed and "of rms_quant+gemv 256 x 128" in printed
+    assert printed.count("the aim of") == 9 and "Tuning(" in printed and "of rms_quant+gemv 256 x 128" in printed
