@@ -17,7 +17,7 @@ from orbitquant.kernels.cache import PAGE_POSITIONS, Cache, count_pages
 from orbitquant.kernels.kv_append import Rope
 from orbitquant.kernels.op import TorchCall
 from orbitquant.runtime.engine.sizes import PREFILL_CHUNKS
-from orbitquant.runtime.families.architecture import AttentionSpec
+from orbitquant.runtime.families.layer_specs import AttentionSpec
 from orbitquant.runtime.network.mixers import PromptSpan
 
 

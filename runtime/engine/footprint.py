@@ -21,8 +21,8 @@ from orbitquant.runtime.engine.sizes import (
     context_bucket_for,
 )
 from orbitquant.runtime.engine.states import STORED_STATES
-from orbitquant.runtime.families.architecture import (
-    Architecture,
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.layer_specs import (
     AttentionSpec,
     ConvolutionSpec,
     LayerSpec,

@@ -12,7 +12,7 @@ from orbitquant.kernels.indexer import MOST_PRODUCTS
 from orbitquant.kernels.integer_attention import SEGMENT_POSITIONS
 from orbitquant.kernels.op import round_up
 from orbitquant.kernels.sdpa import MASKED_ROWS, MOST_MASK_ELEMENTS
-from orbitquant.runtime.families.architecture import AttentionSpec
+from orbitquant.runtime.families.layer_specs import AttentionSpec
 
 _FLOAT_BYTES = 4
 # The kernels take so many of a prompt's rows at a time.

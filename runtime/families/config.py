@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from orbitquant.errors import InputError, one_line
 from orbitquant.kernels.matmul import Activation
 from orbitquant.kernels.recurrent import CONVOLUTION_TAPS
-from orbitquant.runtime.families.architecture import RopeSpec
+from orbitquant.runtime.families.layer_specs import RopeSpec
 
 _MOST_LAYERS = 1024
 # Transformers runs a config without the keys that it does not know, and so do we. But these announce

@@ -6,8 +6,9 @@ from typing import Any
 from orbitquant.errors import InputError
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.runtime.families import FAMILIES, describe
-from orbitquant.runtime.families.architecture import Architecture, ProjectionSpec
+from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.families.config import parse, refuse
+from orbitquant.runtime.families.layer_specs import ProjectionSpec
 
 ENCODERS = ("bert", "camembert", "distilbert", "modernbert", "mpnet", "roberta", "xlm-roberta")
 # These count positions from the one after their padding id, so the first rows of their table are never used.

@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, LayerSpec, with_norms_adding_one
+from orbitquant.runtime.families.architecture import Architecture, with_norms_adding_one
 from orbitquant.runtime.families.config import activation, parse, rope, windows
+from orbitquant.runtime.families.layer_specs import AttentionSpec, LayerSpec
 
 
 def describe(settings: dict[str, Any]) -> Architecture:

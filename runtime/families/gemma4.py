@@ -5,16 +5,9 @@ from typing import Any
 
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.runtime.families import gemma3, llama
-from orbitquant.runtime.families.architecture import (
-    Architecture,
-    AttentionSpec,
-    LayerInputsSpec,
-    LayerSpec,
-    MlpSpec,
-    NormSpec,
-    ProjectionSpec,
-)
+from orbitquant.runtime.families.architecture import Architecture, LayerInputsSpec
 from orbitquant.runtime.families.config import activation, parse, refuse, rope, windows
+from orbitquant.runtime.families.layer_specs import AttentionSpec, LayerSpec, MlpSpec, NormSpec, ProjectionSpec
 
 _UNIFIED = "gemma4_unified_text"
 

@@ -7,13 +7,9 @@ import torch
 
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.runtime.families import gemma4, llama
-from orbitquant.runtime.families.architecture import (
-    Architecture,
-    AttentionSpec,
-    DraftHeadSpec,
-    ProjectionSpec,
-)
+from orbitquant.runtime.families.architecture import Architecture, DraftHeadSpec
 from orbitquant.runtime.families.config import parse, refuse
+from orbitquant.runtime.families.layer_specs import AttentionSpec, ProjectionSpec
 
 
 def describe(settings: dict[str, Any]) -> Architecture:

@@ -5,8 +5,9 @@ from typing import Any
 
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.kernels.rms_quant import Norm
-from orbitquant.runtime.families.architecture import (
-    Architecture,
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.config import activation, no_rope, parse
+from orbitquant.runtime.families.layer_specs import (
     AttentionSpec,
     LayerSpec,
     MlpSpec,
@@ -14,7 +15,6 @@ from orbitquant.runtime.families.architecture import (
     ProjectionSpec,
     RopeSpec,
 )
-from orbitquant.runtime.families.config import activation, no_rope, parse
 
 
 def describe(settings: dict[str, Any]) -> Architecture:

@@ -10,8 +10,9 @@ from orbitquant.formats.mxfp4 import Mxfp4Part
 from orbitquant.kernels.matmul import Activation, ClampedGate
 from orbitquant.method.weights import GROUP_COLUMNS
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import Architecture, ExpertsSpec, MlpSpec
+from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.families.config import activation, parse, refuse, windows
+from orbitquant.runtime.families.layer_specs import ExpertsSpec, MlpSpec
 
 
 def describe(settings: dict[str, Any]) -> Architecture:

@@ -6,8 +6,9 @@ from typing import Any
 
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import (
-    Architecture,
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.config import activation, convolution_taps, is_recurrent, no_rope, parse, refuse, rope
+from orbitquant.runtime.families.layer_specs import (
     AttentionSpec,
     ExpertsSpec,
     LayerSpec,
@@ -15,7 +16,6 @@ from orbitquant.runtime.families.architecture import (
     ProjectionSpec,
     RecurrenceSpec,
 )
-from orbitquant.runtime.families.config import activation, convolution_taps, is_recurrent, no_rope, parse, refuse, rope
 
 _OLDER_NAMES = {
     "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",

@@ -5,8 +5,8 @@ from typing import Any
 from orbitquant.kernels.cache import MAX_HEAD_SIZE
 from orbitquant.kernels.limits import BLOCK_POSITIONS, MAX_INDEX_BUDGET, MAX_INDEX_HEADS
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import IndexerSpec
 from orbitquant.runtime.families.config import refuse, whole_number
+from orbitquant.runtime.families.layer_specs import IndexerSpec
 
 _HEAD_SIZE_STEP = 16
 

@@ -6,8 +6,9 @@ from typing import Any
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.kernels.matmul import Activation
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import (
-    Architecture,
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.config import parse, refuse, rope, whole_number
+from orbitquant.runtime.families.layer_specs import (
     AttentionSpec,
     ConvolutionSpec,
     LayerSpec,
@@ -16,7 +17,6 @@ from orbitquant.runtime.families.architecture import (
     ProjectionSpec,
     RopeSpec,
 )
-from orbitquant.runtime.families.config import parse, refuse, rope, whole_number
 
 _ATTENTION_TYPES = ("full_attention", "sliding_attention")
 _MOST_TAPS = 64

@@ -7,8 +7,9 @@ from typing import Any
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.kernels.experts import MAX_CHOSEN, MAX_EXPERTS
 from orbitquant.kernels.matmul import Activation
-from orbitquant.runtime.families.architecture import (
-    Architecture,
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.config import activation, parse, refuse, rope, rope_switch
+from orbitquant.runtime.families.layer_specs import (
     AttentionSpec,
     ExpertsSpec,
     LayerSpec,
@@ -16,7 +17,6 @@ from orbitquant.runtime.families.architecture import (
     NormSpec,
     ProjectionSpec,
 )
-from orbitquant.runtime.families.config import activation, parse, refuse, rope, rope_switch
 
 # A model that was saved without its head lacks the prefix `model.`.
 WITHOUT_HEAD = {name: f"model.{name}" for name in ("embed_tokens.", "layers.", "norm.")}

@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec
+from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.families.config import parse
+from orbitquant.runtime.families.layer_specs import AttentionSpec, LayerSpec, MlpSpec
 
 
 def describe(settings: dict[str, Any]) -> Architecture:

@@ -6,15 +6,9 @@ from typing import Any
 from orbitquant.formats.checkpoint import Linear
 from orbitquant.kernels.rms_quant import Norm
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import (
-    Architecture,
-    AttentionSpec,
-    LayerSpec,
-    MlpSpec,
-    NormSpec,
-    ProjectionSpec,
-)
+from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.families.config import activation, parse, rope_switch
+from orbitquant.runtime.families.layer_specs import AttentionSpec, LayerSpec, MlpSpec, NormSpec, ProjectionSpec
 
 
 def describe(settings: dict[str, Any]) -> Architecture:

@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from orbitquant.runtime.families import llama
-from orbitquant.runtime.families.architecture import Architecture, ExpertsSpec
+from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.families.config import activation, parse, windows, with_image_axes
+from orbitquant.runtime.families.layer_specs import ExpertsSpec
 
 
 def describe(settings: dict[str, Any]) -> Architecture:

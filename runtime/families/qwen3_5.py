@@ -8,16 +8,12 @@ from orbitquant.runtime.families import llama, qwen3
 from orbitquant.runtime.families.architecture import (
     MTP_PREFIX,
     Architecture,
-    AttentionSpec,
     DraftHeadSpec,
-    LayerSpec,
-    NormSpec,
-    ProjectionSpec,
-    RecurrenceSpec,
     renamed,
     with_norms_adding_one,
 )
 from orbitquant.runtime.families.config import activation, convolution_taps, is_recurrent, parse, with_image_axes
+from orbitquant.runtime.families.layer_specs import AttentionSpec, LayerSpec, NormSpec, ProjectionSpec, RecurrenceSpec
 
 
 def describe(settings: dict[str, Any]) -> Architecture:

@@ -14,9 +14,15 @@ from orbitquant.runtime.families import llama, qwen3_5
 from orbitquant.runtime.families.architecture import (
     MTP_PREFIX,
     Architecture,
+    DraftHeadSpec,
+    renamed,
+    with_norms_adding_one,
+)
+from orbitquant.runtime.families.config import parse, refuse, whole_number
+from orbitquant.runtime.families.indexer import indexer_spec
+from orbitquant.runtime.families.layer_specs import (
     AttentionSpec,
     ConvolutionSpec,
-    DraftHeadSpec,
     HyperConnectionSpec,
     LayerSpec,
     MlpSpec,
@@ -27,11 +33,7 @@ from orbitquant.runtime.families.architecture import (
     RecurrenceSpec,
     StreamsEntry,
     StreamsSpec,
-    renamed,
-    with_norms_adding_one,
 )
-from orbitquant.runtime.families.config import parse, refuse, whole_number
-from orbitquant.runtime.families.indexer import indexer_spec
 
 _MOST_STREAMS = 16
 _MOST_HASHES = 256

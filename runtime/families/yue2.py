@@ -4,16 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from orbitquant.runtime.families import qwen3
-from orbitquant.runtime.families.architecture import (
-    Architecture,
-    AttentionSpec,
-    LayerSpec,
-    MlpSpec,
-    NormSpec,
-    ProjectionSpec,
-    Shapes,
-)
+from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.families.config import refuse
+from orbitquant.runtime.families.layer_specs import AttentionSpec, LayerSpec, MlpSpec, NormSpec, ProjectionSpec, Shapes
 from orbitquant.runtime.support.checks import check_number
 
 CONTEXT = 24576

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.recurrent import GatedConvolve, States
-from orbitquant.runtime.families.architecture import ConvolutionSpec
+from orbitquant.runtime.families.layer_specs import ConvolutionSpec
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.network.workspace import Workspace
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.recurrent import Delay, States
-from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, DraftHeadSpec
+from orbitquant.runtime.families.architecture import Architecture, DraftHeadSpec
+from orbitquant.runtime.families.layer_specs import AttentionSpec
 from orbitquant.runtime.network.draft_links import link_of
 from orbitquant.runtime.network.head import DraftLogits
 from orbitquant.runtime.network.layer import Layer, load_layers

@@ -13,7 +13,7 @@ from orbitquant.kernels.experts import ExpertMatmul, Route, Routing
 from orbitquant.kernels.matmul import Matmul
 from orbitquant.kernels.op import Op
 from orbitquant.method.weights import Basis, Weight
-from orbitquant.runtime.families.architecture import ExpertsSpec
+from orbitquant.runtime.families.layer_specs import ExpertsSpec
 from orbitquant.runtime.network.projection import (
     InputQuantizer,
     LoadedNorm,

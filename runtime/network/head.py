@@ -14,7 +14,8 @@ from orbitquant.kernels.op import Op, round_up
 from orbitquant.kernels.scoring import Scoring
 from orbitquant.method.rounding import can_coarsen, coarsen
 from orbitquant.method.weights import Weight
-from orbitquant.runtime.families.architecture import Architecture, ProjectionSpec
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.layer_specs import ProjectionSpec
 from orbitquant.runtime.network.projection import InputQuantizer, LoadedNorm, Loader, joined_bias, padded_bias, scaled
 from orbitquant.runtime.network.workspace import Workspace
 

@@ -7,7 +7,7 @@ from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.index_cache import IndexCache
 from orbitquant.kernels.indexer import ChooseBlocks, IndexAppend
 from orbitquant.kernels.kv_append import Rope
-from orbitquant.runtime.families.architecture import IndexerSpec
+from orbitquant.runtime.families.layer_specs import IndexerSpec
 from orbitquant.runtime.network.balance import balancing_factors
 from orbitquant.runtime.network.projection import LoadedNorm, Loader
 from orbitquant.runtime.network.workspace import Workspace

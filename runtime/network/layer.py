@@ -9,7 +9,7 @@ from orbitquant.kernels.experts import Blend
 from orbitquant.kernels.host import release_freed_memory
 from orbitquant.kernels.matmul import Combine
 from orbitquant.kernels.op import Op
-from orbitquant.runtime.families.architecture import (
+from orbitquant.runtime.families.layer_specs import (
     AttentionSpec,
     ExpertsSpec,
     LayerSpec,

@@ -15,7 +15,7 @@ from orbitquant.kernels.kv_append import KvAppend
 from orbitquant.kernels.op import ROW, Op
 from orbitquant.kernels.recurrent import CONVOLUTION_TAPS, Convolve, Gate, Recur, States
 from orbitquant.kernels.rms_quant import Norm, Normalize
-from orbitquant.runtime.families.architecture import AttentionSpec, NormSpec, RecurrenceSpec
+from orbitquant.runtime.families.layer_specs import AttentionSpec, NormSpec, RecurrenceSpec
 from orbitquant.runtime.network.balance import balancing_factors
 from orbitquant.runtime.network.convolution import Convolution
 from orbitquant.runtime.network.indexer import Indexer

@@ -7,7 +7,7 @@ from torch import Tensor
 from orbitquant.errors import InputError
 from orbitquant.formats.checkpoint import Checkpoint
 from orbitquant.formats.ngram_rows import open_rows
-from orbitquant.runtime.families.architecture import NgramTableSpec
+from orbitquant.runtime.families.layer_specs import NgramTableSpec
 
 
 class NgramTable:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from orbitquant.kernels.kv_append import Rope
-from orbitquant.runtime.families.architecture import RopeSpec
+from orbitquant.runtime.families.layer_specs import RopeSpec
 from orbitquant.runtime.support.locks import fork_safe_lock
 
 _POSITIONS_AT_ONCE = 4096  # This bounds the float64 temporaries.

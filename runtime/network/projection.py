@@ -19,7 +19,7 @@ from orbitquant.kernels.rms_quant import ActivationCodebook, Activations, Mixing
 from orbitquant.method.rotation import Rotation
 from orbitquant.method.weights import GROUP_COLUMNS, Weight
 from orbitquant.method.weights import stack as concatenate
-from orbitquant.runtime.families.architecture import NormSpec, ProjectionSpec
+from orbitquant.runtime.families.layer_specs import NormSpec, ProjectionSpec
 from orbitquant.runtime.network.stacks import projection_stacks
 from orbitquant.runtime.network.workspace import Workspace
 

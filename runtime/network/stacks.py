@@ -10,7 +10,7 @@ from orbitquant.formats.layouts import TILE_ROWS
 from orbitquant.kernels.matmul import gated_row_order
 from orbitquant.kernels.op import round_up
 from orbitquant.method.weights import Weight
-from orbitquant.runtime.families.architecture import ExpertsSpec, ProjectionSpec
+from orbitquant.runtime.families.layer_specs import ExpertsSpec, ProjectionSpec
 
 
 def can_stack(weights: Sequence[Weight]) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.recurrent import GatedConvolve, States
 from orbitquant.kernels.streams import Inject, Merge, Recall
-from orbitquant.runtime.families.architecture import (
+from orbitquant.runtime.families.layer_specs import (
     HyperConnectionSpec,
     NgramsSpec,
     NormSpec,

@@ -13,7 +13,8 @@ from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.recurrent import States
 from orbitquant.method.rounding import channel_scales
 from orbitquant.method.weights import Basis, Weight
-from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.layer_specs import LayerSpec, ProjectionSpec
 from orbitquant.runtime.network.experts import folds_channel_scales
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import AttentionMixer, MixTokens, PromptSpan

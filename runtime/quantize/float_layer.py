@@ -15,14 +15,8 @@ from orbitquant.kernels.matmul import ClampedGate, Combine
 from orbitquant.kernels.op import Op
 from orbitquant.kernels.recurrent import States
 from orbitquant.kernels.rms_quant import Norm
-from orbitquant.runtime.families.architecture import (
-    Architecture,
-    ExpertsSpec,
-    LayerSpec,
-    MlpSpec,
-    NgramTableSpec,
-    ProjectionSpec,
-)
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.layer_specs import ExpertsSpec, LayerSpec, MlpSpec, NgramTableSpec, ProjectionSpec
 from orbitquant.runtime.network.experts import ExpertsLike, load_biases
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import MixTokens, PromptSpan

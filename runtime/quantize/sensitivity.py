@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from orbitquant.method.rounding import channel_scales
-from orbitquant.runtime.families.architecture import Architecture, LayerSpec, ProjectionSpec
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.layer_specs import LayerSpec, ProjectionSpec
 from orbitquant.runtime.network.projection import Loader
 from orbitquant.runtime.quantize.float_layer import CalibrationSequence, FloatHead, FloatLayer, FloatProjection
 from orbitquant.runtime.quantize.widths import stacks_of

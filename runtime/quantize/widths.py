@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from orbitquant.formats.checkpoint import Linear
-from orbitquant.runtime.families.architecture import LayerSpec, ProjectionSpec
+from orbitquant.runtime.families.layer_specs import LayerSpec, ProjectionSpec
 from orbitquant.runtime.store.sizes import count_weights
 
 Projections = tuple[ProjectionSpec, ...]  # A stack: those that run as one matrix.

@@ -14,7 +14,7 @@ from orbitquant.formats.checkpoint import Linear
 from orbitquant.kernels.cache import Cache
 from orbitquant.kernels.op import Op, TorchCall
 from orbitquant.method.weights import Weight
-from orbitquant.runtime.families.architecture import LayerSpec
+from orbitquant.runtime.families.layer_specs import LayerSpec
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.mixers import MixTokens
 from orbitquant.runtime.network.network import Network

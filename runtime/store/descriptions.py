@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 
+from orbitquant.formats.mxfp4 import Mxfp4Part
 from orbitquant.notes import code_digest, remembered
-from orbitquant.runtime.families import architecture, describe
+from orbitquant.runtime.families import architecture, describe, layer_specs
 from orbitquant.runtime.families.embedders import describe_embedder
+
+# Every type that a description may hold is among these, by its name.
+_TYPES: dict[str, Any] = vars(architecture) | vars(layer_specs) | {"Mxfp4Part": Mxfp4Part}
 
 
 def remembered_description(settings: dict[str, Any], *, embeds: bool = False) -> architecture.Architecture:
@@ -38,7 +42,7 @@ def _encode(value: Any) -> Any:
     return value
 
 
-def _decode(value: Any, ropes: dict[str, architecture.RopeSpec]) -> Any:
+def _decode(value: Any, ropes: dict[str, layer_specs.RopeSpec]) -> Any:
     """Undoes `_encode`. `ropes` collects the RoPE settings that have been decoded, by their JSON."""
     if isinstance(value, list):
         return tuple(_decode(item, ropes) for item in value)
@@ -48,11 +52,11 @@ def _decode(value: Any, ropes: dict[str, architecture.RopeSpec]) -> Any:
     if kind == "Tensor":
         return torch.tensor(content, dtype=torch.float32, device="cpu")
     if not isinstance(content, dict):  # It is the value of an enum's member.
-        return getattr(architecture, kind)(content)
+        return _TYPES[kind](content)
     members = {name: _decode(member, ropes) for name, member in content.items()}
     if kind == "dict":
         return members
-    decoded = getattr(architecture, kind)(**members)
+    decoded = _TYPES[kind](**members)
     if kind == "RopeSpec":  # Layers with equal settings must get the same object, so that they share one table.
         return ropes.setdefault(json.dumps(content), decoded)
     return decoded

@@ -27,7 +27,8 @@ from orbitquant.formats.mxfp4 import check_stored_as_configured
 from orbitquant.formats.quantized_format import QuantizedCheckpoint, open_quantized
 from orbitquant.formats.tensor_files import TensorFiles, transformers_files
 from orbitquant.formats.upstream import RELEASE_MANIFEST, UpstreamCheckpoint, open_release
-from orbitquant.runtime.families.architecture import MTP_PREFIX, Architecture, ExpertsSpec
+from orbitquant.runtime.families.architecture import MTP_PREFIX, Architecture
+from orbitquant.runtime.families.layer_specs import ExpertsSpec
 from orbitquant.runtime.network.ngram_table import NgramTable
 from orbitquant.runtime.store.companions import IMAGE_CONFIGS, companion_names, find_companions
 from orbitquant.runtime.store.descriptions import remembered_description

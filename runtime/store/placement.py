@@ -14,7 +14,8 @@ from orbitquant.kernels.recurrent import MAX_KEY_SIZE
 from orbitquant.kernels.self_test import checked_backend
 from orbitquant.runtime.engine.budget import free_bytes
 from orbitquant.runtime.engine.footprint import weight_bytes
-from orbitquant.runtime.families.architecture import Architecture, AttentionSpec, ConvolutionSpec, RecurrenceSpec
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.layer_specs import AttentionSpec, ConvolutionSpec, RecurrenceSpec
 from orbitquant.runtime.support.options import LoadOptions
 
 

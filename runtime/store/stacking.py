@@ -8,7 +8,8 @@ from orbitquant.formats.checkpoint import Linear, Stack, coarse_copy_of
 from orbitquant.formats.checkpoint_writer import CheckpointWriter
 from orbitquant.method.rounding import can_coarsen, coarsen
 from orbitquant.method.weights import Basis, Weight
-from orbitquant.runtime.families.architecture import Architecture, ExpertsSpec, MlpSpec, ProjectionSpec
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.layer_specs import ExpertsSpec, MlpSpec, ProjectionSpec
 from orbitquant.runtime.network.projection import rotation_and_scales
 from orbitquant.runtime.network.stacks import experts_down_stack, experts_up_stack, projection_stacks
 

@@ -12,7 +12,8 @@ from orbitquant.kernels.scoring import MAX_END_IDS
 from orbitquant.runtime.engine.prefix_index import common_length
 from orbitquant.runtime.engine.prompt import EmbeddingSpan
 from orbitquant.runtime.engine.request import Request
-from orbitquant.runtime.families.architecture import Architecture, AttentionSpec
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.layer_specs import AttentionSpec
 from orbitquant.runtime.store.folder import ModelFolder
 from orbitquant.runtime.store.loaded_model import checked_ids
 from orbitquant.runtime.support.checks import check_text

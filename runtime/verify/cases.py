@@ -15,7 +15,8 @@ from orbitquant.runtime.engine.request import Request
 from orbitquant.runtime.engine.scheduler import Scheduler
 from orbitquant.runtime.engine.sequence import PagedSequence
 from orbitquant.runtime.engine.teacher_forcing import TeacherForcing, checked_finite
-from orbitquant.runtime.families.architecture import Architecture, AttentionSpec
+from orbitquant.runtime.families.architecture import Architecture
+from orbitquant.runtime.families.layer_specs import AttentionSpec
 from orbitquant.runtime.support.options import Sampling
 from orbitquant.runtime.verify.metrics import Decision, decisions, divergences, error_of_mean, least_cosine
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 import orbitquant
-from orbitquant.runtime.families.architecture import RopeSpec
+from orbitquant.runtime.families.layer_specs import RopeSpec
 from orbitquant.runtime.network.positions import PositionTables
 from tests.tiny_models import random_ids
 
