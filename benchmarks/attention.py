@@ -49,8 +49,8 @@ class AttentionBench:
 
     def prompt(self) -> Iterator[harness.Row]:
         rows = min(PREFILL_CHUNKS[self._bench.device.type], self._positions)
-        span = PromptSpan(0, self._positions - rows)
-        op = PromptAttention(*self._arguments(rows, self._int8_caches[0]), **vars(span))
+        arguments = self._arguments(rows, self._int8_caches[0])
+        op = PromptAttention(*arguments, sequence=0, first_position=self._positions - rows, rope_offset=0)
         by_torch = TorchCall(replace(op, cache=self._bf16_caches[0]).attend_by_sdpa)
         entries = {"INT8": Entry([[op]]), "torch SDPA, BF16 cache": Entry([[by_torch]])}
         yield from self._bench.race({"positions": self._positions, "rows": rows}, entries)

@@ -28,12 +28,20 @@ ORBITQUANT_SHARED int steps_per_tile(const Matrix& matrix) {
   return padded_columns(matrix.columns) / step_columns(matrix.format);
 }
 
-// Byte `offset` of a row, as it would be counted in a row-major matrix. Not for codebook5 or trellis3.
-__device__ inline const uint8_t* find_byte(const Matrix& matrix, int row, int offset) {
-  const int64_t step = int64_t{row / kTileRows} * steps_per_tile(matrix) + offset / 32;
-  const int lane = 4 * (row % 8) + offset % 32 / 8;
-  const int half = row % kTileRows / 8;
-  return static_cast<const uint8_t*>(matrix.data) + step * kLevelBytes + 16 * lane + 8 * half + offset % 8;
-}
+// A row's bytes, counted as in a row-major matrix. Not for codebook5 or trellis3.
+struct TiledRow {
+  const uint8_t* first;
+
+  __device__ TiledRow(const Matrix& matrix, int row) {
+    const int64_t step = int64_t{row / kTileRows} * steps_per_tile(matrix);
+    const int lane = 4 * (row % 8);
+    const int half = row % kTileRows / 8;
+    first = static_cast<const uint8_t*>(matrix.data) + step * kLevelBytes + 16 * lane + 8 * half;
+  }
+
+  __device__ const uint8_t* byte(int offset) const {
+    return first + offset / 32 * kLevelBytes + 16 * (offset % 32 / 8) + offset % 8;
+  }
+};
 
 }  // namespace orbitquant::gpu

@@ -8,8 +8,9 @@ namespace orbitquant::gpu {
 // Copies a row of the table into `levels`, with zeros up to its padded width.
 __device__ inline void read_levels(const Matrix& table, int row, RowBuffer levels) {
   const bool is_int8 = table.format == Format::int8;
+  const TiledRow bytes(table, row);
   // Eight bytes of a row lie together.
-  const auto load = [&](int run) { return *reinterpret_cast<const uint2*>(find_byte(table, row, 8 * run)); };
+  const auto load = [&](int run) { return *reinterpret_cast<const uint2*>(bytes.byte(8 * run)); };
   for_each_in_row(is_int8 ? levels.quads() / 2 : levels.quads(), load, [&](int run, uint2 words) {
     if (is_int8) {
       float v[8];

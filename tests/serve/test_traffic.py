@@ -95,7 +95,7 @@ def test_punctuation_within_a_string_is_not_counted(http):
 def test_a_large_body_holds_up_no_small_one(http, model, monkeypatch):
     entered = threading.Event()
     released = threading.Event()
-    check = model.prompter.check
+    check = model.prompter.check_without_decoding
 
     def slow_if_long(prompt, *rest):
         if len(prompt) > 2:
@@ -103,7 +103,7 @@ def test_a_large_body_holds_up_no_small_one(http, model, monkeypatch):
             released.wait(120)
         return check(prompt, *rest)
 
-    monkeypatch.setattr(model.prompter, "check", slow_if_long)
+    monkeypatch.setattr(model.prompter, "check_without_decoding", slow_if_long)
     with ThreadPoolExecutor(1) as pool:
         large = pool.submit(http.post, PATH, json=dict(prompt="a" * 100_000))
         assert entered.wait(60) and http.post(PATH, json=dict(prompt="Hi")).status_code == 200

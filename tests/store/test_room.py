@@ -160,10 +160,12 @@ def test_a_16_gb_card_is_told_the_bits_with_which_it_holds_qwen_27b(shared, monk
     architecture = describe(json.loads((shared / "data/configs/Qwen3.5-27B.json").read_text()))
     needs = room.Needs(architecture, room.Plan("Qwen/Qwen3.5-27B", "w4a8", LoadOptions(backend=Card())))
     leave_free(10**12)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 25_200_000_000))
     monkeypatch.setattr(room, "free_bytes", lambda device: 24_700_000_000)
     needs.check()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 17_100_000_000))
     monkeypatch.setattr(room, "free_bytes", lambda device: 16_600_000_000)
-    with pytest.raises(InputError, match=r"of memory on cuda:0, where 16.60 GB are free. Run .* --bits 3(\.25)? "):
+    with pytest.raises(InputError, match=r"of memory on cuda:0, where 16.60 GB are free. Run .* --bits 3\.5 "):
         needs.check()
 
 

@@ -357,7 +357,7 @@ def test_real_smolvlm_opens_with_its_template_and_its_end():
     folder = open_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
     prompter = Prompter(folder)
     tokenizer = prompter.tokenizer.inner
-    ids = prompter.encode([{"role": "user", "content": "Hi"}], 100)
+    ids = prompter.encode([{"role": "user", "content": "Hi"}], 100).ids
     assert tokenizer.decode(ids) == "<|im_start|>User: Hi<end_of_utterance>\nAssistant:"
     assert set(tokenizer.convert_ids_to_tokens(prompter.end_ids(chat=True))) == {"<end_of_utterance>", "<|im_end|>"}
     assert folder.blindness is None and 180e6 < folder.tower_bytes < 190e6
