@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kRowThreads, 2) inject(const __grid_constant__
 
 constexpr int kStreamMergeThreads = 128;
 
-__global__ void __launch_bounds__(kStreamMergeThreads) merge_streams(const __grid_constant__ Merge op, Context context) {
+__global__ void __launch_bounds__(kStreamMergeThreads)
+    merge_streams(const __grid_constant__ Merge op, Context context) {
   const KernelScope scope(context);
   wait_for_previous_kernel();
   const int row = blockIdx.x, column = blockIdx.y * kStreamMergeThreads + thread_index();

@@ -170,7 +170,8 @@ class VisionTower:
             )
         if not is_finite:
             raise NumericalError(
-                f"the embeddings of {place} hold NaN or infinity. The weights are probably damaged; replace them."
+                f"the embeddings of {place} hold NaN or infinity. "
+                "The tower's weights or its preprocessor_config.json are probably damaged; replace them."
             )
         return result
 

@@ -68,6 +68,11 @@ def test_optional_settings_equal_transformers(tiny, family, changes):
     assert_matches_transformers(tiny(family, **changes))
 
 
+def test_lfm3_loads_under_the_names_that_transformers_and_its_adapters_use(tiny, tmp_path):
+    tiny_models.reference_model(tiny("lfm3")).save_pretrained(tmp_path, save_original_format=False)
+    assert_matches_transformers(tmp_path, reference=tiny("lfm3"))
+
+
 def assert_kernels_match_torch(folder, kernels, ids, prefill, tolerance, **options):
     options |= dict(calibration="none", max_length=32)
     model = orbitquant.load(folder, **kernels_named(kernels), **options)
