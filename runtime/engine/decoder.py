@@ -61,7 +61,7 @@ class Decoder:
         self.head_states = self.cache.states
         if network.draft_head and not network.draft_head.spec.has_cache:
             self.head_states = RecurrentStates([network.draft_head], self._device)
-        self.ngrams = NgramLookup(network, _FORCED_ROW + 1)
+        self.ngrams = NgramLookup(network, _FORCED_ROW + 1, self.chunk_size)
 
         vocabulary = network.architecture.vocabulary
         self.mask_words = mask_words(vocabulary)
@@ -195,8 +195,10 @@ class Decoder:
     def _lend_states(self, rows: Sequence[Row]) -> None:
         sequences = [row.sequence for row in rows]
         following = [number for number, sequence in enumerate(sequences) if sequence in sequences[:number]]
-        for states in self._all_states if following else ():
-            free_indices = self.cache.allocator.free_indices()[: len(following)]
+        if not following:
+            return
+        free_indices = self.cache.allocator.free_indices()[: len(following)]
+        for states in self._all_states:
             states.lend(dict(zip(following, free_indices, strict=True)))
 
     def set_rows(self, rows: Sequence[Row], first: int = 0) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from orbitquant.kernels.graph import upload
 from orbitquant.runtime.engine.sequence import PagedSequence
-from orbitquant.runtime.engine.sizes import PREFILL_CHUNKS
 from orbitquant.runtime.engine.step import Row
 from orbitquant.runtime.network.layer import Layer
 from orbitquant.runtime.network.network import Network
@@ -30,9 +29,10 @@ class _ReadAhead(NamedTuple):
 class NgramLookup:
     """Serves each layer of a network that has a table. For most networks that is none."""
 
-    def __init__(self, network: Network, step_rows: int) -> None:
+    def __init__(self, network: Network, step_rows: int, chunk_size: int) -> None:
         self._tables = network.ngram_tables
         self._device = network.backend.device
+        self._chunk_size = chunk_size
         self._of_steps = {
             layer: torch.zeros(step_rows, table.spec.width, device=self._device)
             for layer, table in self._tables.items()
@@ -74,7 +74,7 @@ class NgramLookup:
 
     def _read_ahead(self, sequence: PagedSequence, begin: int) -> None:
         """Starts to read a chunk of the prompt. Only that is sure to keep its tokens."""
-        positions = range(begin, min(begin + PREFILL_CHUNKS[self._device.type], len(sequence.prompt)))
+        positions = range(begin, min(begin + self._chunk_size, len(sequence.prompt)))
         if not positions:
             return
         read = partial(self._read, sequence.tokens[: positions.stop], len(positions))
