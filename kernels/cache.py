@@ -1,7 +1,7 @@
 """One layer's KV cache, as the ops see it. csrc/ops/attention.h describes how an INT8 one lies in memory."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -63,10 +63,10 @@ class Cache:
         return cls(keys, torch.empty_like(keys), key_scales, torch.empty_like(key_scales))
 
     @classmethod
-    def holding(cls, keys: Tensor, values: Tensor, dtype: torch.dtype, index: IndexCache | None = None) -> "Cache":
+    def holding(cls, keys: Tensor, values: Tensor, dtype: torch.dtype) -> "Cache":
         """A cache without a page table that stores float32 keys and values [sequences, heads, positions, head_size]."""
         sequences, heads, positions, head_size = keys.shape
-        cache = replace(cls.empty((sequences, heads, positions, head_size), dtype, keys.device), index=index)
+        cache = cls.empty((sequences, heads, positions, head_size), dtype, keys.device)
         for stored, fresh in zip(cache._by_position(*cache._kv_tensors()), cache._encode(keys, values), strict=True):
             padded = fresh.new_zeros(sequences, heads, cache.page_size, *fresh.shape[3:])
             padded[:, :, :positions] = fresh

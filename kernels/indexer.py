@@ -9,7 +9,16 @@ from orbitquant.kernels.cache import MAX_HEAD_SIZE, Cache, count_pages, rotate_h
 from orbitquant.kernels.index_cache import PAGE_BLOCKS, IndexCache, keys_by_block
 from orbitquant.kernels.kv_append import Rope
 from orbitquant.kernels.limits import BLOCK_POSITIONS, MAX_INDEX_HEADS
-from orbitquant.kernels.op import ROW, Op, absmax_int8, check_floats, check_tensor, row_fields
+from orbitquant.kernels.op import (
+    ROW,
+    Op,
+    absmax_int8,
+    check_floats,
+    check_tensor,
+    rms_normalized,
+    row_fields,
+    writing_rows,
+)
 
 MOST_PRODUCTS = 1 << 22  # The reference of a prompt holds no more products of a query and a block's key at once.
 
@@ -42,7 +51,7 @@ class _IndexerOp(Op):
         return self.cache.index
 
     def _normalize(self, heads: Tensor) -> Tensor:
-        return heads * (heads.square().mean(dim=-1, keepdim=True) + self.eps).rsqrt() * self.norm
+        return rms_normalized(heads, (-1,), self.eps) * self.norm
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +94,7 @@ def _write(table: Tensor, places: tuple[Tensor, ...], entries: Tensor, enabled: 
 
     If no row is enabled, all go to the first row's place, and write back what it holds.
     """
-    writer = torch.where(enabled, torch.arange(len(enabled), device=enabled.device), enabled.int().argmax())
+    writer = writing_rows(enabled)
     places = tuple(each[writer] for each in places)
     table[places] = torch.where(enabled.any(), entries[writer], table[places])
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from orbitquant.kernels.cache import Cache
-from orbitquant.kernels.op import ROW, Op, check_floats, check_tensor, row_fields
+from orbitquant.kernels.op import ROW, Op, check_floats, check_tensor, rms_normalized, row_fields, writing_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,8 +110,8 @@ class KvAppend(Op):
 
         # Graph capture needs fixed shapes, so inactive rows cannot be skipped. They repeat the first active row's
         # write, and if no row is active, they all write back what the cache already holds.
-        writer = torch.where(active, torch.arange(row_count, device=active.device), active.int().argmax())
+        writer = writing_rows(active)
         cache.store(sequences[writer], positions[writer], keys[writer], values[writer], active.any())
 
     def _normalize(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        return x * (x.square().mean(dim=axes, keepdim=True) + self.eps).rsqrt()
+        return rms_normalized(x, axes, self.eps)

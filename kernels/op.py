@@ -126,3 +126,13 @@ def absmax_int8(values: Tensor) -> tuple[Tensor, Tensor]:
     # This is a tensor because torch divides with a Python number by way of a rounded reciprocal.
     top = torch.full_like(peak, 127)
     return (values * (top / peak)).round().to(torch.int8), (peak / top)[..., 0]
+
+
+def rms_normalized(x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
+    """An RMS norm over these axes, without a weight."""
+    return x * (x.square().mean(dim=axes, keepdim=True) + eps).rsqrt()
+
+
+def writing_rows(enabled: Tensor) -> Tensor:
+    """Each enabled row's own number, and for every other row that of the first enabled one."""
+    return torch.where(enabled, torch.arange(len(enabled), device=enabled.device), enabled.int().argmax())

@@ -73,7 +73,7 @@ def attend_to_blocks(queries: Tensor, keys: Tensor, values: Tensor, scale: float
     keys = keys.nan_to_num(0, 0, 0)[None]
     values = values.nan_to_num(0, 0, 0)[None]
     positions = torch.arange(length - rows, length, device=keys.device)
-    rows_at_once = min(MASKED_ROWS, max(1, MOST_MASK_ELEMENTS // (group * length)))
+    rows_at_once = _rows_under_one_mask(group, length)
     parts = []
     for first_row in range(0, rows, rows_at_once):
         own = slice(first_row, first_row + rows_at_once)
@@ -91,6 +91,10 @@ def _keys_of_blocks(positions: Tensor, chosen: Tensor, length: int) -> Tensor:
     is_unfinished = blocks == (positions[:, None] + 1) // BLOCK_POSITIONS
     is_seen = is_unfinished.scatter_(1, chosen.long(), True).repeat_interleave(BLOCK_POSITIONS, dim=1)
     return is_seen[:, :length] & visible_keys(positions, 0, length, window=0)
+
+
+def _rows_under_one_mask(group: int, length: int) -> int:
+    return min(MASKED_ROWS, max(1, MOST_MASK_ELEMENTS // (group * length)))
 
 
 def _remove_non_finite(keys: Tensor, values: Tensor, rows: int, window: int) -> Tensor:
@@ -143,7 +147,7 @@ def _attend_under_masks(
     """Attends a block of rows at a time, under an explicit mask. A group's heads count as further rows."""
     _, group, rows, head_size = queries.shape
     length = keys.shape[2]
-    block_rows = min(MASKED_ROWS, max(1, MOST_MASK_ELEMENTS // (group * length)))
+    block_rows = _rows_under_one_mask(group, length)
     blocks = []
     positions = torch.arange(length - rows, length, device=keys.device)
     for first_row in range(0, rows, block_rows):

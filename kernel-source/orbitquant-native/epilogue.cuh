@@ -49,8 +49,7 @@ __device__ void write_tile(const Matmul& op, int tile, Fragment<Sum> sums, RowPa
     const auto finish = [&](Sum sum, float scale, float offset) {
       return soft_cap(float(sum) * (token.scale * scale) + offset, op.softcap);
     };
-    const float plain_upper = finish(i ? sums.at[1] : sums.at[0], scales.upper, bias.upper);
-    const float upper = expert.clamp.limit > 0 ? plain_upper : activate(op.activation, plain_upper);
+    const float upper = activate(op.activation, finish(i ? sums.at[1] : sums.at[0], scales.upper, bias.upper));
     const float lower = finish(i ? sums.at[3] : sums.at[2], scales.lower, bias.lower);
     float* out = token.out + column;
     const float gated = expert.clamp.limit > 0 ? apply_gate(expert.clamp, upper, lower) : upper * lower;

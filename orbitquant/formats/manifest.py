@@ -24,6 +24,13 @@ class DamagedCheckpoint(InputError):
     """A file is not what the manifest says it is."""
 
 
+def way_out_of_damage(*, is_cached: bool) -> str:
+    """What to do about a damaged file that a load does not check."""
+    if is_cached:
+        return "Delete that file, and the model's next load makes its cached copy again."
+    return "Copy or quantize the model again."
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Reads a folder's manifest. An unknown version, missing keys and a wrong checksum are refused."""
     path = folder / MANIFEST

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from orbitquant.errors import InputError
 from orbitquant.formats.disk_rows import DiskRows
-from orbitquant.formats.manifest import DamagedCheckpoint
+from orbitquant.formats.manifest import DamagedCheckpoint, way_out_of_damage
 from orbitquant.formats.tensor_files import FLOAT_TYPES, TensorFiles
 
 _PIECE_WEIGHTS = 1 << 20
@@ -105,11 +105,7 @@ def _source_names(files: TensorFiles, module: str) -> list[str]:
     """The names of a source's tensors that hold a table's rows, in their order."""
     shard = re.compile(rf"{re.escape(module)}\.shard_\d+\.weight")
     count = sum(1 for name in files.names if shard.fullmatch(name))
-    names = [f"{module}.shard_{index}.weight" for index in range(count)] or [f"{module}.weight"]
-    for name in names:
-        if name not in files:
-            raise InputError(f"{files.paths[0].parent} lacks the tensor {name}. The checkpoint is incomplete.")
-    return names
+    return [f"{module}.shard_{index}.weight" for index in range(count)] or [f"{module}.weight"]
 
 
 class _QuantizedRows(NgramRows):
@@ -137,10 +133,7 @@ def open_rows(files: TensorFiles, module: str, rows: int, columns: int, *, is_ca
     """Checks the types and shapes of a table's tensors, and reads none of its rows."""
     if f"{module}.seed" not in files:
         return _SourceRows(files, module, rows, columns)
-    way_out = "Copy or quantize the model again."
-    if is_cached:
-        way_out = "Delete that file, and the model's next load makes its cached copy again."
-    return _QuantizedRows(files, module, rows, columns, way_out)
+    return _QuantizedRows(files, module, rows, columns, way_out_of_damage(is_cached=is_cached))
 
 
 def write_rows(source: NgramRows, module: str, path: Path, advance: Callable[[int], object]) -> dict[str, Tensor]:

@@ -269,6 +269,8 @@ class TensorFiles:
                     self._locations[part_name] = whole._replace(part=Part(matrix, run_rows))
 
     def location(self, name: str) -> Location:
+        if name not in self:
+            raise InputError(f"{self.paths[0].parent} lacks the tensor {name}. The checkpoint is incomplete.")
         return self._locations[name]
 
     def mapped(self, name: str) -> Tensor:
@@ -283,9 +285,7 @@ class TensorFiles:
 
     def header(self, name: str) -> TensorHeader:
         """A tensor's type and shape, without reading its data."""
-        if name not in self:
-            raise InputError(f"{self.paths[0].parent} lacks the tensor {name}. The checkpoint is incomplete.")
-        location = self._locations[name]
+        location = self.location(name)
         stored = location.stored_header
         if location.part is None:
             return stored

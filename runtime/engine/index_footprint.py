@@ -10,6 +10,7 @@ from orbitquant.kernels.cache import TILE_POSITIONS
 from orbitquant.kernels.index_cache import IndexCache
 from orbitquant.kernels.indexer import MOST_PRODUCTS
 from orbitquant.kernels.integer_attention import SEGMENT_POSITIONS
+from orbitquant.kernels.limits import BLOCK_POSITIONS
 from orbitquant.kernels.op import round_up
 from orbitquant.kernels.sdpa import MASKED_ROWS, MOST_MASK_ELEMENTS
 from orbitquant.runtime.families.layer_specs import AttentionSpec
@@ -34,7 +35,6 @@ class IndexFootprint:
     head_size: int
     index_heads: int
     index_head_size: int
-    block_size: int
     budget: int
 
     @classmethod
@@ -47,13 +47,12 @@ class IndexFootprint:
             spec.head_size,
             indexer.heads,
             indexer.head_size,
-            indexer.block_size,
             indexer.budget,
         )
 
     def row_bytes(self, positions: int, cache_dtype: torch.dtype, *, native: bool, on_gpu: bool) -> int:
         """The temporaries of one row that chooses among so many positions."""
-        blocks = positions // self.block_size
+        blocks = positions // BLOCK_POSITIONS
         if not native:
             scoring = self._torch_key_bytes(blocks) + blocks * self.index_heads * _TORCH_PRODUCT_BYTES
             return max(scoring, self._picked_elements(positions) * _TORCH_ELEMENT_BYTES)
@@ -68,7 +67,7 @@ class IndexFootprint:
         if native:
             at_once = min(rows, _GPU_ROWS if on_gpu else _CPU_ROWS)
             return at_once * self.row_bytes(positions, cache_dtype, native=True, on_gpu=on_gpu)
-        blocks = positions // self.block_size
+        blocks = positions // BLOCK_POSITIONS
         products = min(rows * blocks * self.index_heads, MOST_PRODUCTS)
         peak = self._torch_key_bytes(blocks) + products * _TORCH_PRODUCT_BYTES
         masked = 0 if cache_dtype == torch.int8 else min(positions, MOST_MASKED_BUDGETS * self.budget)
@@ -84,7 +83,7 @@ class IndexFootprint:
         return positions * self.kv_heads * self.head_size * _TORCH_ELEMENT_BYTES + mask * _TORCH_MASK_BYTES
 
     def _visible(self, positions: int) -> int:
-        return round_up(min(positions, self.budget + self.block_size), TILE_POSITIONS)
+        return round_up(min(positions, self.budget + BLOCK_POSITIONS), TILE_POSITIONS)
 
     def _picked_elements(self, positions: int) -> int:
         return self._visible(positions) * self.kv_heads * self.head_size

@@ -23,7 +23,6 @@ def indexer_spec(config: Any, layer_index: int) -> IndexerSpec:
     return IndexerSpec(
         heads=whole_number(config, "indexer_n_heads", 1, MAX_INDEX_HEADS),
         head_size=size,
-        block_size=BLOCK_POSITIONS,
         budget=whole_number(config, "indexer_budget", BLOCK_POSITIONS, MAX_INDEX_BUDGET),
         query_norm=llama.norm(config, layer_index, "self_attn.indexer.q_layernorm", size),
         key_norm=llama.norm(config, layer_index, "self_attn.indexer.k_layernorm", size),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from orbitquant.formats.checkpoint import Linear
+from orbitquant.kernels.limits import BLOCK_POSITIONS
 from orbitquant.kernels.matmul import Activation, ClampedGate
 from orbitquant.kernels.rms_quant import Norm
 
@@ -91,7 +92,6 @@ class IndexerSpec:
 
     heads: int  # Of its queries. There is one head of keys.
     head_size: int
-    block_size: int
     budget: int  # The most positions in the chosen blocks. Those of a query's own, unfinished block come on top.
     query_norm: NormSpec
     key_norm: NormSpec
@@ -99,7 +99,7 @@ class IndexerSpec:
     @property
     def most_chosen(self) -> int:
         """The most complete blocks that a query attends to."""
-        return self.budget // self.block_size
+        return self.budget // BLOCK_POSITIONS
 
     def shapes(self) -> Shapes:
         return joined_shapes([self.query_norm, self.key_norm])

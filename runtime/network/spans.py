@@ -14,7 +14,7 @@ from orbitquant.kernels.op import Op, TorchCall
 class Tower(Protocol):
     """Turns images into embeddings, on a thread of its own."""
 
-    working_bytes: int  # The most that it takes of the device. It has no share of its own: see Footprint.working_bytes.
+    working_bytes: int  # The most that it takes of the device. Footprint.working_bytes plans for that.
     # Set while it needs the memory that is planned for prefill chunks. None may begin until this is done.
     borrowed_memory: Future[None] | None
 

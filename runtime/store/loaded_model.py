@@ -58,7 +58,7 @@ class LoadedModel(ABC):
 
     def logits(self, ids: PromptInput, *, prefill: int = 1) -> Tensor:
         """float32 [len(ids), vocabulary], teacher-forced: `prefill` ids at once, the rest by decode steps."""
-        tokens = self._encode(ids)
+        tokens = checked_ids(ids, self.network.architecture.vocabulary, self.max_length, "ids")
         check_integer("prefill", prefill, 1, len(tokens))
         return forced_logits(self.scheduler, tokens, prefill)
 
@@ -92,9 +92,6 @@ class LoadedModel(ABC):
         if self._placed is None:
             raise InputError(f"{self.name} was closed. Load it again.")
         return self._placed
-
-    def _encode(self, ids: PromptInput) -> list[int]:
-        return checked_ids(ids, self.network.architecture.vocabulary, self.network.max_length, "ids")
 
     def _run_first_request(self, allowed: range) -> None:
         """Starts the threads, or loads and compiles a GPU's kernels, and records a step.

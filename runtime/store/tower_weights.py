@@ -12,7 +12,7 @@ from orbitquant.formats.checkpoint import Checkpoint
 from orbitquant.formats.checkpoint_writer import CheckpointWriter
 from orbitquant.formats.checksums import has_sha256
 from orbitquant.formats.lora import Adapter, MergedCheckpoint
-from orbitquant.formats.manifest import DamagedCheckpoint
+from orbitquant.formats.manifest import DamagedCheckpoint, way_out_of_damage
 from orbitquant.formats.tensor_files import TensorFiles
 from orbitquant.runtime.families.architecture import Architecture
 from orbitquant.runtime.families.multimodal import VISION_TENSORS, common_spelling
@@ -89,9 +89,7 @@ class TowerShards(Checkpoint):
     def __init__(self, folder: Path, digests: Mapping[str, str]) -> None:
         super().__init__(TensorFiles([folder / name for name in digests]))
         self._unchecked = dict(digests)
-        self._way_out = "Copy or quantize the model again."
-        if is_own_copy(folder):
-            self._way_out = "Delete that file, and the model's next load makes its cached copy again."
+        self._way_out = way_out_of_damage(is_cached=is_own_copy(folder))
 
     def tensor(self, name: str) -> Tensor:
         file = self.files.location(name).file

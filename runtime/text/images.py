@@ -135,7 +135,7 @@ class ImageReader:
 
     @cached_property
     def _processor(self) -> ImageProcessor:
-        return ImageProcessor.of(self._folder, self._tokenizer.encode_rendered)
+        return ImageProcessor(self._folder, self._tokenizer.encode_rendered)
 
 
 def _parts(message: object) -> Sequence[object]:

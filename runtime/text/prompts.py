@@ -201,7 +201,7 @@ class Prompter:
         else:
             encoded = EncodedPrompt(checked_ids(prompt, self.vocabulary, most, name), ReplyLayout())
         placeholder_id = self.tokenizer.placeholder_id if self.tokenizer else None
-        if not encoded.spans and placeholder_id in encoded.ids:
+        if placeholder_id is not None and not encoded.spans and placeholder_id in encoded.ids:
             raise InputError(
                 f"{name} holds the token {placeholder_id}, which stands for an image, but not that image. "
                 "Give messages that hold it, in place of ids or a raw text."

@@ -1,7 +1,6 @@
 """A tower with its weights, and how each back end runs it. Only the tower's thread uses one."""
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
@@ -216,6 +215,4 @@ def _keep_torch_to_this_thread() -> None:
             return
         # The call sets its own thread's count and that of all later threads. So another thread puts the latter back.
         torch.set_num_threads(1)
-        restorer = threading.Thread(target=torch.set_num_threads, args=[count_for_new_threads])
-        restorer.start()
-        restorer.join()
+        on_new_thread(partial(torch.set_num_threads, count_for_new_threads), "thread count").result()

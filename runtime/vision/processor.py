@@ -70,10 +70,6 @@ class ImageProcessor:
         self._family_class = FAMILIES[folder.settings["model_type"]]
         self.marker = self._family_class.marker  # The text that the chat template writes for an image.
 
-    @classmethod
-    def of(cls, folder: ModelFolder, encode: Callable[[str], list[int]]) -> "ImageProcessor":
-        return cls(folder, encode)
-
     @cached_property
     def placeholder_id(self) -> int:
         """The id that every position of a span has."""

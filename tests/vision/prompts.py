@@ -20,7 +20,7 @@ def encoder_of(folder):
 
 
 def processor_of(folder):
-    return ImageProcessor.of(folder, encoder_of(folder))
+    return ImageProcessor(folder, encoder_of(folder))
 
 
 def prompt_of(model, *parts):
